@@ -1,0 +1,51 @@
+#pragma once
+
+#include <csignal>
+#include <memory>
+#include <optional>
+
+#include "daemon/cli/announcer.h"
+#include "daemon/cli/commands.h"
+#include "daemon/ingest/server.h"
+#include "daemon/node.h"
+#include "daemon/serve/http.h"
+
+namespace gradwatch::daemon {
+
+// A running daemon, for `serve` and `run`. The main thread owns it, and keeps it ticking by waiting
+// for signals in it.
+class Daemon {
+ public:
+  // Whether a default port or data folder that is in use gives way to another.
+  enum class Defaults { kFixed, kYielding };
+
+  // Blocks the signals that Wait returns, so it comes before any other thread starts.
+  static absl::StatusOr<std::unique_ptr<Daemon>> Start(const ServeOptions& options,
+                                                       Defaults defaults);
+
+  // Waits a fraction of a second for SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2 or SIGCHLD.
+  std::optional<siginfo_t> Wait();
+
+  // Ends the streams, closes the steps that were waiting, and prints what is still due.
+  void StopIngest();
+
+  const Node& node() const { return *node_; }
+  const Address& ingest_address() const { return ingest_->address(); }
+  const Address& http_address() const { return http_->address(); }
+  const std::string& data_folder() const { return data_folder_; }
+  const sigset_t& original_signal_mask() const { return original_mask_; }
+
+ private:
+  absl::StatusOr<std::unique_ptr<Store>> OpenStore(const ServeOptions& options, Defaults defaults);
+
+  sigset_t signals_{};
+  sigset_t original_mask_{};
+  std::string data_folder_;
+  Terminal terminal_{stderr};
+  Announcer announcer_;
+  std::unique_ptr<Node> node_;
+  std::unique_ptr<IngestServer> ingest_;
+  std::unique_ptr<HttpServer> http_;
+};
+
+}  // namespace gradwatch::daemon

@@ -1,0 +1,64 @@
+#include "daemon/cli/terminal.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <vector>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "daemon/rules/wording.h"
+
+namespace gradwatch::daemon {
+namespace {
+
+constexpr char kBold[] = "1";
+constexpr char kDim[] = "2";
+constexpr const char* kSeverityColours[] = {"1;36", "1;33", "1;31"};
+
+}  // namespace
+
+Terminal::Terminal(std::FILE* file)
+    : file_(file), colour_(isatty(fileno(file)) != 0 && std::getenv("NO_COLOR") == nullptr) {}
+
+std::string Terminal::Styled(const char* code, const std::string& text) const {
+  return colour_ ? absl::StrCat("\033[", code, "m", text, "\033[0m") : text;
+}
+
+void Terminal::Print(const std::string& text) const {
+  std::fwrite(text.data(), 1, text.size(), file_);
+  std::fflush(file_);
+}
+
+void Terminal::PrintIncident(const Incident& incident) const {
+  const auto line = [&](const char* label, const std::string& text) {
+    return absl::StrCat("  ", Styled(kDim, absl::StrFormat("%-8s", label)), " ", text, "\n");
+  };
+  Print(absl::StrCat(
+      Styled(kSeverityColours[static_cast<int>(incident.severity)],
+             absl::AsciiStrToUpper(std::string(NameOf(incident.severity)))),
+      " ", Styled(kBold, Headline(incident)),
+      incident.open ? "" : absl::StrCat(", over since step ", incident.last.step), "\n",
+      line("began", Began(incident)),
+      line(incident.kind == IncidentKind::kOverflow ? "spread" : "evidence", incident.evidence),
+      line("next", incident.next)));
+}
+
+void Terminal::PrintVerdict(const AttemptRow& attempt, std::span<const Incident> incidents) const {
+  std::vector<std::string> counts;
+  for (const Severity severity : {Severity::kCritical, Severity::kWarning, Severity::kInfo}) {
+    const auto count = std::count_if(incidents.begin(), incidents.end(),
+                                     [&](const Incident& i) { return i.severity == severity; });
+    if (count > 0) counts.push_back(absl::StrCat(count, " ", std::string(NameOf(severity))));
+  }
+  const Verdict verdict = Judge(incidents, attempt.steps, attempt.ended);
+  Print(absl::StrCat(attempt.job, ": ", Styled(kBold, std::string(NameOf(verdict))), " (",
+                     Counted(attempt.steps, "step"), " on ", Counted(attempt.world_size, "rank"),
+                     "; ", counts.empty() ? "no incidents" : absl::StrJoin(counts, ", "),
+                     "; attempt ", attempt.name, ")\n"));
+}
+
+}  // namespace gradwatch::daemon

@@ -1,0 +1,31 @@
+#include "daemon/file_lock.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <filesystem>
+#include <system_error>
+
+namespace gradwatch::daemon {
+
+absl::StatusOr<FileLock> FileLock::Take(const std::string& path) {
+  FileLock lock(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600));
+  if (lock.fd_ >= 0 && flock(lock.fd_, LOCK_EX | LOCK_NB) == 0) return lock;
+  if (errno == EWOULDBLOCK) return absl::AlreadyExistsError("another gradwatch daemon is using it");
+  return absl::PermissionDeniedError(std::generic_category().message(errno));
+}
+
+FileLock::~FileLock() {
+  if (fd_ >= 0) close(fd_);
+}
+
+absl::Status MakeFolder(const std::string& path) {
+  namespace fs = std::filesystem;
+  std::error_code error;
+  if (fs::create_directories(path, error)) fs::permissions(path, fs::perms::owner_all, error);
+  return error ? absl::PermissionDeniedError(error.message()) : absl::OkStatus();
+}
+
+}  // namespace gradwatch::daemon

@@ -1,0 +1,46 @@
+#include "daemon/ingest/stream.h"
+
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+
+namespace gradwatch::daemon {
+namespace {
+
+// A shim's batch of 1 MiB holds about 10,000 of the smallest steps. An empty step takes two bytes
+// on the wire, and far more once decoded.
+constexpr size_t kMaxStepsInBatch = 1 << 15;
+
+}  // namespace
+
+IngestStream::~IngestStream() {
+  if (session_) node_.Close(*session_);
+}
+
+absl::Status IngestStream::Receive(v1::Batch& message, Seconds now) {
+  const absl::StatusOr<Batch> batch = DecodeBatch(message);
+  if (!batch.ok()) return batch.status();
+  if (batch->hello.has_value() == session_.has_value()) {
+    return absl::InvalidArgumentError("a stream has one hello, in its first batch");
+  }
+  if (batch->steps.size() > kMaxStepsInBatch) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("a batch can have at most ", kMaxStepsInBatch, " steps"));
+  }
+  const size_t tensors = (session_ ? session_->tensors : 0) + batch->tensors.size();
+  std::vector<StepRecord> steps;
+  for (const std::string& bytes : batch->steps) {
+    absl::StatusOr<StepRecord> step = DecodeStep(bytes, tensors);
+    if (!step.ok()) return step.status();
+    steps.push_back(*std::move(step));
+  }
+  if (!session_) {
+    const absl::StatusOr<Node::Session> session = node_.Open(*batch->hello, now);
+    if (!session.ok()) return session.status();
+    session_ = *session;
+  }
+  return node_.Deliver(*session_, *batch, std::move(steps), now);
+}
+
+}  // namespace gradwatch::daemon

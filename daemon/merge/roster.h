@@ -1,0 +1,74 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "daemon/clock.h"
+#include "proto/records.h"
+
+namespace gradwatch::daemon {
+
+// What the daemon knows of one rank.
+struct Rank {
+  // Where an entry of the rank's table stands in the Roster.
+  struct Place {
+    uint32_t tensor;
+    uint32_t piece;  // Equal for copies.
+  };
+
+  uint32_t number = 0;
+  std::string host;
+  std::string device;
+  std::vector<TensorInfo> table;
+  std::vector<Place> places;
+
+  uint64_t next_sequence = 0;  // Steps before this are duplicates.
+  uint64_t dropped = 0;
+  std::optional<Goodbye> goodbye;
+
+  uint64_t stream = 0;  // The id of its open stream, or 0.
+  Seconds last_heard = 0;
+  Heartbeat heartbeat;
+  Seconds last_progress = 0;
+};
+
+// An attempt's ranks and tensors. Ranks may list their tensors in any order, so a tensor's id here
+// is given by its kind and name. Ranks keep their address for as long as the Roster lives.
+class Roster {
+ public:
+  Rank& Join(uint32_t number) {
+    Rank& rank = ranks_[number];
+    rank.number = number;
+    return rank;
+  }
+
+  void AddTensor(Rank& rank, TensorInfo tensor) {
+    const auto [id, is_new] = ids_.try_emplace({tensor.kind, tensor.name}, tensors_.size());
+    if (is_new) tensors_.push_back(tensor);
+    const auto piece = pieces_.try_emplace({id->second, tensor.owner}, pieces_.size()).first;
+    rank.places.push_back({id->second, piece->second});
+    rank.table.push_back(std::move(tensor));
+  }
+
+  std::optional<uint32_t> Find(Kind kind, const std::string& name) const {
+    const auto id = ids_.find({kind, name});
+    return id == ids_.end() ? std::nullopt : std::optional(id->second);
+  }
+
+  std::map<uint32_t, Rank>& ranks() { return ranks_; }
+  const std::map<uint32_t, Rank>& ranks() const { return ranks_; }
+  const std::vector<TensorInfo>& tensors() const { return tensors_; }
+  size_t pieces() const { return pieces_.size(); }
+
+ private:
+  std::map<uint32_t, Rank> ranks_;
+  std::vector<TensorInfo> tensors_;
+  std::map<std::pair<Kind, std::string>, uint32_t> ids_;
+  std::map<std::pair<uint32_t, uint32_t>, uint32_t> pieces_;
+};
+
+}  // namespace gradwatch::daemon

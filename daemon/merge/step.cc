@@ -1,0 +1,75 @@
+#include "daemon/merge/step.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <utility>
+
+namespace gradwatch::daemon {
+namespace {
+
+void MergeTensors(const Roster& roster, ClosedStep& step) {
+  constexpr uint32_t kUnseen = std::numeric_limits<uint32_t>::max();
+  std::vector<uint32_t> position(roster.tensors().size(), kUnseen);
+  std::vector<uint8_t> counted(roster.pieces());
+  step.tensors.reserve(step.ranks.front().record.observations.size());
+  for (const auto& [rank, record] : step.ranks) {
+    for (const Observation& observation : record.observations) {
+      const Rank::Place place = rank->places[observation.tensor];
+      if (std::exchange(counted[place.piece], 1) != 0) continue;
+      uint32_t& at = position[place.tensor];
+      if (at == kUnseen) {
+        at = step.tensors.size();
+        step.tensors.push_back(observation);
+        step.tensors.back().tensor = place.tensor;
+      } else {
+        step.tensors[at].summary = Concatenate(step.tensors[at].summary, observation.summary);
+      }
+      if (rank->table[observation.tensor].scattered) {
+        Summary& summary = step.tensors[at].summary;
+        summary.abs_argmin = summary.abs_argmax = summary.first_nonfinite = kNoIndex;
+      }
+    }
+  }
+}
+
+}  // namespace
+
+ClosedStep MergeRanks(const Roster& roster, std::vector<RankStep> ranks) {
+  std::sort(ranks.begin(), ranks.end(),
+            [](const RankStep& a, const RankStep& b) { return a.rank->number < b.rank->number; });
+  const auto voted = std::find_if(ranks.begin(), ranks.end(),
+                                  [](const RankStep& rank) { return rank.record.vote.has_value(); });
+  const StepRecord& lead = (voted == ranks.end() ? ranks.front() : *voted).record;
+
+  ClosedStep step;
+  step.sequence = lead.sequence;
+  step.step = lead.step;
+  step.time = lead.time;
+  step.loss_scale = lead.loss_scale;
+  step.learning_rate = lead.learning_rate;
+  step.guarded = lead.guarded;
+  step.relative = lead.relative;
+  step.vote = lead.vote;
+  step.finished = lead.vote.has_value();
+  if (lead.vote) {
+    step.loss = lead.vote->loss;
+    step.grad_norm = lead.vote->grad_norm;
+    step.bad_gradient = lead.vote->bad_gradient > 0;
+    step.bad_loss = lead.vote->bad_loss > 0;
+  }
+  for (const auto& [rank, record] : ranks) {
+    step.origin = Combine(step.origin, Origin::Of(record, rank->number, rank->host));
+    // If any rank applied the update, the weights have changed.
+    if (step.previous_applied != Applied::kYes && record.previous_applied != Applied::kUnknown) {
+      step.previous_applied = record.previous_applied;
+    }
+  }
+  step.bad_parameter = step.origin.evidence == Evidence::kParameter;
+  step.roster = &roster;
+  step.ranks = std::move(ranks);
+  MergeTensors(roster, step);
+  return step;
+}
+
+}  // namespace gradwatch::daemon

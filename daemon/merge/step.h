@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "daemon/merge/origin.h"
+#include "daemon/merge/roster.h"
+#include "proto/records.h"
+
+namespace gradwatch::daemon {
+
+// A step's job-wide values: what the store keeps of every step, and all that a log file has.
+struct StepRow {
+  uint64_t sequence = 0;
+  int64_t step = 0;
+  double time = 0;
+  std::optional<double> loss;
+  std::optional<double> grad_norm;
+  std::optional<double> loss_scale;
+  std::optional<double> learning_rate;
+  bool bad_gradient = false;
+  bool bad_loss = false;
+  bool bad_parameter = false;
+  bool guarded = false;
+  bool relative = false;
+  bool partial = false;  // A rank of this node had not reported when the step closed.
+  Applied previous_applied = Applied::kUnknown;
+
+  bool overflow() const { return bad_gradient || bad_loss || bad_parameter; }
+};
+
+struct RankStep {
+  const Rank* rank;
+  StepRecord record;
+};
+
+// A step with the ranks' records merged. It points into the Roster.
+struct ClosedStep : StepRow {
+  bool finished = true;  // False if the ranks ended in the middle of it.
+  std::optional<Vote> vote;
+  Origin origin;
+  const Roster* roster = nullptr;
+  std::vector<RankStep> ranks;  // By rank number.
+  // With the Roster's ids, in order of first observation. Shards and the ranks' samples are
+  // concatenated, and one copy stands for all.
+  std::vector<Observation> tensors;
+};
+
+// Merges the records of one step, at least one.
+ClosedStep MergeRanks(const Roster& roster, std::vector<RankStep> ranks);
+
+}  // namespace gradwatch::daemon

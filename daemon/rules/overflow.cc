@@ -1,0 +1,142 @@
+// overflow: a non-finite loss, gradient or parameter.
+//   info      while a loss scaler or the guard skips the step and training goes on
+//   warning   for a lone bad loss with finite gradients
+//   critical  otherwise
+#include "absl/strings/str_cat.h"
+#include "daemon/rules/rule.h"
+#include "daemon/rules/wording.h"
+
+namespace gradwatch::daemon {
+namespace {
+
+// Bad losses in a row that are no longer "lone".
+constexpr uint64_t kLoneLosses = 3;
+// Skipped steps in a row, without the loss scale falling, that are no longer "training goes on".
+constexpr uint64_t kHopelessSkips = 20;
+
+std::string Spread(const ClosedStep& step) {
+  if (!step.finished) return "no further: the process ended in the middle of this step";
+  if (!step.bad_gradient) return "not to the gradients";
+  if (!step.vote || step.vote->voters <= 1) return "to the gradients";
+  if (step.vote->bad_gradient == step.vote->voters) {
+    return absl::StrCat("to the gradients of all ", step.vote->voters, " ranks");
+  }
+  return absl::StrCat("to the gradients of ", step.vote->bad_gradient, " of ", step.vote->voters,
+                      " ranks");
+}
+
+class OverflowRule final : public Rule {
+ public:
+  std::string_view name() const override { return "overflow"; }
+  uint64_t quiet_steps() const override { return 10; }
+
+  std::optional<Finding> Check(const ClosedStep& step) override {
+    const bool bad = step.overflow() || (!step.finished && !step.origin.ranks.empty());
+    if (!bad) {
+      run_.reset();
+    } else {
+      // A step that was skipped did no harm, so damage after it is a story of its own.
+      if (!run_ || (step.bad_parameter && run_->harmless())) Begin(step);
+      Extend(step);
+    }
+    if (!step.bad_parameter && HasParameters(step)) weights_seen_clean_ = previous_;
+    before_previous_ = previous_;
+    previous_ = step.step;
+    return run_ ? std::optional(Describe()) : std::nullopt;
+  }
+
+  std::optional<Finding> Resolve(Applied applied) override {
+    if (!run_ || !run_->last_had_bad_gradient || applied == Applied::kUnknown) return std::nullopt;
+    if (run_->applied != Applied::kYes) run_->applied = applied;
+    return Describe();
+  }
+
+ private:
+  // Bad steps in a row.
+  struct Run {
+    Finding start;
+    std::string spread;
+    uint64_t steps = 0;
+    uint64_t skips_at_one_scale = 0;
+    std::optional<double> loss_scale;
+    bool bad_gradient = false;
+    bool last_had_bad_gradient = false;
+    bool bad_parameter = false;
+    bool guarded = false;
+    bool finished = true;
+    Applied applied = Applied::kUnknown;
+
+    bool harmless() const {
+      return !bad_parameter && applied != Applied::kYes &&
+             (guarded || !bad_gradient || applied == Applied::kNo);
+    }
+  };
+
+  static bool HasParameters(const ClosedStep& step) {
+    for (auto row = step.tensors.rbegin(); row != step.tensors.rend(); ++row) {
+      if (step.roster->tensors()[row->tensor].kind == Kind::kParam) return true;
+    }
+    return false;
+  }
+
+  void Begin(const ClosedStep& step) {
+    run_ = Run{.start = {.first = PointOf(step), .last_clean_step = previous_, .origin = step.origin},
+               .spread = Spread(step)};
+    if (step.bad_parameter) {
+      // The update before made the weight bad, if the damage shows in this step. If it does not,
+      // it may have been there since the weights were last read.
+      run_->start.last_clean_step =
+          step.bad_gradient || step.bad_loss ? before_previous_ : weights_seen_clean_;
+    }
+  }
+
+  void Extend(const ClosedStep& step) {
+    Run& run = *run_;
+    ++run.steps;
+    const bool backing_off = step.loss_scale && run.loss_scale && *step.loss_scale < *run.loss_scale;
+    run.skips_at_one_scale = backing_off ? 1 : run.skips_at_one_scale + 1;
+    run.loss_scale = step.loss_scale;
+    run.bad_gradient |= step.bad_gradient;
+    run.last_had_bad_gradient = step.bad_gradient;
+    run.bad_parameter |= step.bad_parameter;
+    run.guarded = step.guarded;
+    run.finished = step.finished;
+  }
+
+  Finding Describe() const {
+    const Run& run = *run_;
+    Finding finding = run.start;
+    finding.kind = IncidentKind::kOverflow;
+    finding.severity = Severity::kCritical;
+    finding.evidence = absl::StrCat(
+        run.spread,
+        run.applied == Applied::kYes  ? "; the update was applied"
+        : run.applied == Applied::kNo ? "; the update was skipped"
+                                      : "",
+        run.steps > 1 ? absl::StrCat("; ", run.steps, " bad steps in a row") : "");
+    finding.next = RestartAdvice(finding.last_clean_step);
+    if (!run.harmless() || !run.finished) return finding;
+
+    if (!run.bad_gradient) {
+      if (run.steps < kLoneLosses) finding.severity = Severity::kWarning;
+      finding.next = "the weights are unharmed; look at how the loss treats this batch";
+    } else if (run.guarded && run.skips_at_one_scale < kHopelessSkips) {
+      finding.severity = Severity::kInfo;
+      finding.next = "nothing, while training goes on";
+    } else {
+      finding.next = "the weights are unharmed while such steps are skipped; fix the cause";
+    }
+    return finding;
+  }
+
+  std::optional<Run> run_;
+  std::optional<int64_t> previous_;
+  std::optional<int64_t> before_previous_;
+  std::optional<int64_t> weights_seen_clean_;
+};
+
+}  // namespace
+
+std::unique_ptr<Rule> MakeOverflowRule() { return std::make_unique<OverflowRule>(); }
+
+}  // namespace gradwatch::daemon

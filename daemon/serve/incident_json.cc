@@ -1,0 +1,44 @@
+#include "daemon/serve/incident_json.h"
+
+#include <nlohmann/json.hpp>
+
+#include "daemon/rules/wording.h"
+
+namespace gradwatch::daemon {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+Json TextOrNull(std::string_view text) { return text.empty() ? Json() : Json(text); }
+
+Json ToJson(const Origin& origin) {
+  return {{"rank", origin.ranks.empty() ? Json() : Json(origin.ranks.front())},
+          {"ranks", origin.ranks},
+          {"host", TextOrNull(origin.host)},
+          {"phase", origin.phase == Phase::kUnknown ? Json() : Json(NameOf(origin.phase))},
+          {"tensor", TextOrNull(origin.tensor)}};
+}
+
+}  // namespace
+
+std::string IncidentsAsJson(std::span<const Incident> incidents) {
+  Json array = Json::array();
+  for (const Incident& incident : incidents) {
+    array.push_back(
+        {{"id", incident.id},
+         {"job", incident.job},
+         {"attempt", incident.attempt},
+         {"kind", NameOf(incident.kind)},
+         {"severity", NameOf(incident.severity)},
+         {"first_step", incident.first.step},
+         {"raised_step", incident.raised.step},
+         {"last_step", incident.last.step},
+         {"open", incident.open},
+         {"last_clean_step", incident.last_clean_step ? Json(*incident.last_clean_step) : Json()},
+         {"message", Message(incident)},
+         {"origin", ToJson(incident.origin.Named())}});
+  }
+  return array.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
+}
+
+}  // namespace gradwatch::daemon

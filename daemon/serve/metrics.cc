@@ -1,0 +1,185 @@
+#include "daemon/serve/metrics.h"
+
+#include <prometheus/metric_family.h>
+#include <prometheus/text_serializer.h>
+
+#include <algorithm>
+#include <cfloat>
+#include <map>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "daemon/merge/layers.h"
+
+namespace gradwatch::daemon {
+namespace {
+
+using Labels = std::vector<prometheus::ClientMetric::Label>;
+
+constexpr size_t kMaxLayers = 256;  // The rest are added up as "other".
+constexpr size_t kMaxDescribedIncidents = 20;
+
+// Gathers one scrape's samples into families.
+class Scrape {
+ public:
+  // The samples that follow are this job's.
+  void SetJob(const std::string& job) { labels_ = {{"training_job", job}}; }
+
+  void Counter(const char* name, const char* help, uint64_t value, const Labels& labels = {}) {
+    Add(name, help, prometheus::MetricType::Counter, labels).counter.value =
+        static_cast<double>(value);
+  }
+
+  void Gauge(const char* name, const char* help, std::optional<double> value,
+             const Labels& labels = {}) {
+    if (value) Add(name, help, prometheus::MetricType::Gauge, labels).gauge.value = *value;
+  }
+
+  std::string Text() && {
+    std::vector<prometheus::MetricFamily> families;
+    for (auto& [name, family] : families_) families.push_back(std::move(family));
+    return prometheus::TextSerializer().Serialize(families);
+  }
+
+ private:
+  prometheus::ClientMetric& Add(const char* name, const char* help, prometheus::MetricType type,
+                                const Labels& labels) {
+    prometheus::MetricFamily& family = families_[name];
+    if (family.metric.empty()) family = {absl::StrCat("gradwatch_", name), help, type, {}};
+    prometheus::ClientMetric& metric = family.metric.emplace_back();
+    metric.label = labels_;
+    metric.label.insert(metric.label.end(), labels.begin(), labels.end());
+    return metric;
+  }
+
+  Labels labels_;
+  std::map<std::string_view, prometheus::MetricFamily> families_;
+};
+
+void AddCounters(Scrape& scrape, const Job& job) {
+  uint64_t steps = job.past_steps;
+  uint64_t overflow_steps = job.past_overflow_steps;
+  uint64_t partial_steps = job.past_partial_steps;
+  uint64_t dropped = job.past_dropped;
+  double connected = 0;
+  for (const auto& attempt : job.attempts) {
+    steps += attempt->row().steps;
+    overflow_steps += attempt->row().overflow_steps;
+    partial_steps += attempt->partial_steps();
+    for (const auto& [number, rank] : attempt->roster().ranks()) {
+      dropped += rank.dropped;
+      connected += rank.stream != 0 ? 1 : 0;
+    }
+  }
+  scrape.Counter("steps_total", "Training steps closed.", steps);
+  scrape.Counter("overflow_steps_total", "Steps with a non-finite loss, gradient or parameter.",
+                 overflow_steps);
+  scrape.Counter("partial_steps_total", "Steps closed without all of this node's ranks.",
+                 partial_steps);
+  scrape.Counter("records_dropped_total", "Records that this node's ranks could not deliver.",
+                 dropped);
+  scrape.Gauge("ranks_connected", "Ranks with an open stream to this daemon.", connected);
+}
+
+void AddGauges(Scrape& scrape, const Attempt& attempt) {
+  const Gauges& gauges = attempt.gauges();
+  scrape.Gauge("world_size", "Ranks in the whole job.", attempt.row().world_size);
+  scrape.Gauge("step", "The number of the last step.", gauges.step);
+  scrape.Gauge("last_step_timestamp_seconds", "When the last step ended.", gauges.step_time);
+  scrape.Gauge("loss", "The last finite loss, averaged over the job's ranks.", gauges.loss);
+  scrape.Gauge("grad_norm", "The last finite job-wide gradient norm, unscaled and unclipped.",
+               gauges.grad_norm);
+  if (gauges.grad_norm) {
+    scrape.Gauge("grad_norm_peak", "The largest finite norm of the last one to two minutes.",
+                 gauges.grad_norm_peak.value());
+  }
+  scrape.Gauge("loss_scale", "The loss scale.", gauges.loss_scale);
+  scrape.Gauge("learning_rate", "The first parameter group's learning rate.", gauges.learning_rate);
+
+  const Verdict verdict = Judge(attempt.incidents(), attempt.row().steps, attempt.row().ended);
+  for (const std::string_view name : kVerdictNames) {
+    scrape.Gauge("verdict", "1 for the job's verdict.", name == NameOf(verdict) ? 1 : 0,
+                 {{"verdict", std::string(name)}});
+  }
+}
+
+// Only a piece's owner counts it, so the sum over nodes has each element once.
+void AddLayers(Scrape& scrape, const ClosedStep& step) {
+  std::map<std::string_view, double> squares;
+  for (const auto& [rank, record] : step.ranks) {
+    for (const Observation& observation : record.observations) {
+      const TensorInfo& tensor = rank->table[observation.tensor];
+      if (tensor.kind != Kind::kGrad || tensor.owner != rank->number) continue;
+      std::string_view layer = LayerOf(tensor.name);
+      if (squares.size() >= kMaxLayers && !squares.contains(layer)) layer = "other";
+      const double norm = observation.summary.norm();
+      squares[layer] += norm * norm;
+    }
+  }
+  for (const auto& [layer, square] : squares) {
+    scrape.Gauge("layer_grad_norm_squared", "This node's part of a layer's squared gradient norm.",
+                 std::min(square, DBL_MAX), {{"layer", std::string(layer)}});
+  }
+}
+
+void DescribeIncident(Scrape& scrape, const Incident& incident) {
+  const Origin origin = incident.origin.Named();
+  scrape.Gauge(
+      "incident_first_step", "Where an active incident began; the labels give its origin.",
+      incident.first.step,
+      {{"id", incident.id},
+       {"kind", std::string(NameOf(incident.kind))},
+       {"severity", std::string(NameOf(incident.severity))},
+       {"rank", origin.ranks.empty() ? "" : absl::StrCat(origin.ranks.front())},
+       {"host", origin.host},
+       {"phase", origin.phase == Phase::kUnknown ? "" : std::string(NameOf(origin.phase))},
+       {"tensor", origin.tensor}});
+}
+
+void AddIncidents(Scrape& scrape, const Job& job, Seconds now) {
+  std::vector<const Incident*> active;
+  for (const auto& attempt : job.attempts) {
+    for (size_t i = 0; i < attempt->incidents().size(); ++i) {
+      const Incident& incident = attempt->incidents()[i];
+      const std::optional<Seconds> changed = attempt->changed_at(i);
+      if (incident.open || (changed && now - *changed < kIncidentHold)) active.push_back(&incident);
+    }
+  }
+  for (const std::string_view kind : kIncidentKindNames) {
+    for (const std::string_view severity : kSeverityNames) {
+      const bool any = std::any_of(active.begin(), active.end(), [&](const Incident* incident) {
+        return NameOf(incident->kind) == kind && NameOf(incident->severity) == severity;
+      });
+      scrape.Gauge("incident_active", "1 while an incident is open, and for five minutes at least.",
+                   any ? 1 : 0, {{"kind", std::string(kind)}, {"severity", std::string(severity)}});
+    }
+  }
+  std::stable_sort(active.begin(), active.end(),
+                   [](const Incident* a, const Incident* b) { return a->severity > b->severity; });
+  active.resize(std::min(active.size(), kMaxDescribedIncidents));
+  for (const Incident* incident : active) DescribeIncident(scrape, *incident);
+}
+
+}  // namespace
+
+std::string RenderMetrics(const Node& node, Seconds now) {
+  Scrape scrape;
+  node.Inspect([&](const Node::View& view) {
+    scrape.Gauge("build_info", "The daemon's version.", 1, {{"version", GRADWATCH_VERSION}});
+    scrape.Gauge("store_healthy", "1 while steps are being saved.", view.store.healthy() ? 1 : 0);
+    scrape.Gauge("store_bytes", "The size of the stored data.", view.store.bytes());
+    scrape.Counter("streams_refused_total", "Streams ended for malformed input or a limit.",
+                   view.refused_streams);
+    for (const auto& [name, job] : view.jobs) {
+      scrape.SetJob(name);
+      const Attempt& latest = *job.attempts.back();
+      AddCounters(scrape, job);
+      AddGauges(scrape, latest);
+      if (latest.last_finite_step()) AddLayers(scrape, *latest.last_finite_step());
+      AddIncidents(scrape, job, now);
+    }
+  });
+  return std::move(scrape).Text();
+}
+
+}  // namespace gradwatch::daemon

@@ -1,0 +1,180 @@
+#include "daemon/store/archive.h"
+
+#include <algorithm>
+#include <filesystem>
+#include <map>
+#include <set>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "daemon/status.h"
+#include "daemon/store/schema.h"
+
+namespace gradwatch::daemon {
+namespace {
+
+namespace fs = std::filesystem;
+
+absl::Status About(const std::string& path, const absl::Status& status) {
+  if (status.ok()) return status;
+  return {status.code(), absl::StrCat("cannot read ", path, ": ", status.message())};
+}
+
+bool SameEpisode(const Incident& a, const Incident& b) {
+  return a.rule == b.rule && a.first.sequence <= b.last.sequence &&
+         b.first.sequence <= a.last.sequence;
+}
+
+// The node that knows most speaks for both.
+void Absorb(Incident& into, Incident other) {
+  const bool same_overflow = into.kind == IncidentKind::kOverflow && into.first == other.first;
+  const Origin origin = Combine(into.origin, other.origin);
+  const auto standing = [&](const Incident& incident) {
+    const bool names = same_overflow ? incident.origin.evidence == origin.evidence &&
+                                           incident.origin.tensor == origin.tensor
+                                     : !incident.origin.ranks.empty();
+    return std::tuple(incident.severity, ~incident.first.sequence, names);
+  };
+  if (standing(other) > standing(into)) std::swap(into, other);
+  if (same_overflow) into.origin = origin;
+  if (other.last.sequence > into.last.sequence) {
+    into.last = other.last;
+    into.open = other.open;
+  }
+}
+
+}  // namespace
+
+void History::AddPart(Reader& reader, const AttemptRow& row) {
+  // A node that has not seen the end may only have been stopped before it.
+  const bool ended = row_.ended || row.ended;
+  if (parts_.empty() || row.steps > row_.steps) row_ = row;
+  row_.ended = ended;
+  parts_.push_back({&reader, row.id});
+}
+
+const Roster& History::roster() {
+  if (!roster_) {
+    roster_.emplace();
+    for (const Part& part : parts_) part.reader->LoadRanks(part.id, *roster_);
+  }
+  return *roster_;
+}
+
+std::vector<Incident> History::Incidents() {
+  std::vector<Incident> merged;
+  std::set<std::string> seen;
+  for (const Part& part : parts_) {
+    const auto others = static_cast<ptrdiff_t>(merged.size());
+    for (Incident& incident : part.reader->Incidents(part.id)) {
+      if (!seen.insert(incident.id).second) continue;  // From a copy of a store.
+      const auto same = std::find_if(merged.begin(), merged.begin() + others,
+                                     [&](const Incident& other) { return SameEpisode(incident, other); });
+      if (same == merged.begin() + others) {
+        merged.push_back(std::move(incident));
+      } else {
+        Absorb(*same, std::move(incident));
+      }
+    }
+  }
+  std::stable_sort(merged.begin(), merged.end(), [](const Incident& a, const Incident& b) {
+    return a.first.sequence < b.first.sequence;
+  });
+  return merged;
+}
+
+void History::ForEachStep(const std::function<void(const StepRow&, Applied)>& visit) {
+  constexpr size_t kPage = 16384;
+  std::optional<StepRow> held;
+  for (uint64_t from = 0;;) {
+    std::vector<StepRow> page;
+    for (const Part& part : parts_) {
+      const std::vector<StepRow> rows = part.reader->Steps(part.id, from, kPage);
+      std::vector<StepRow> both;
+      std::set_union(page.begin(), page.end(), rows.begin(), rows.end(), std::back_inserter(both),
+                     [](const StepRow& a, const StepRow& b) { return a.sequence < b.sequence; });
+      page = std::move(both);
+    }
+    if (page.empty()) break;
+    page.resize(std::min(page.size(), kPage));
+    for (const StepRow& step : page) {
+      const bool follows = held && step.sequence == held->sequence + 1;
+      if (held) visit(*held, follows ? step.previous_applied : Applied::kUnknown);
+      held = step;
+    }
+    from = page.back().sequence + 1;
+  }
+  if (held) visit(*held, row_.last_applied);
+}
+
+std::vector<uint64_t> History::RecordedSequences() {
+  std::set<uint64_t> sequences;
+  for (const Part& part : parts_) {
+    for (const uint64_t sequence : part.reader->RecordedSequences(part.id)) sequences.insert(sequence);
+  }
+  return {sequences.begin(), sequences.end()};
+}
+
+std::vector<RankStep> History::Records(uint64_t sequence) {
+  std::vector<RankStep> records;
+  std::set<const Rank*> seen;
+  for (const Part& part : parts_) {
+    for (RankStep& record : part.reader->Records(part.id, sequence, roster())) {
+      if (seen.insert(record.rank).second) records.push_back(std::move(record));
+    }
+  }
+  return records;
+}
+
+std::optional<ClosedStep> History::Recorded(uint64_t sequence) {
+  std::vector<RankStep> records = Records(sequence);
+  if (records.empty()) return std::nullopt;
+  return MergeRanks(roster(), std::move(records));
+}
+
+absl::StatusOr<std::unique_ptr<Archive>> Archive::Open(const std::vector<std::string>& folders) {
+  auto archive = std::make_unique<Archive>();
+  for (const std::string& folder : folders) {
+    std::error_code error;
+    std::set<fs::path> candidates = {folder};
+    for (const fs::directory_entry& entry : fs::directory_iterator(folder, error)) {
+      candidates.insert(entry.path());
+    }
+    if (error) return About("the data folder " + folder, absl::NotFoundError(error.message()));
+    const size_t before = archive->readers_.size();
+    for (const fs::path& candidate : candidates) {
+      const fs::path path = fs::absolute(candidate / kStoreFile);
+      if (fs::exists(path, error)) GW_RETURN_IF_ERROR(About(path, archive->Add(path)));
+    }
+    if (archive->readers_.size() == before) {
+      return absl::NotFoundError(absl::StrCat(
+          "there is no gradwatch data in ", folder, "; give --data the folder that the daemon used"));
+    }
+  }
+  std::stable_sort(archive->attempts_.begin(), archive->attempts_.end(),
+                   [](const auto& a, const auto& b) { return a->row().started < b->row().started; });
+  GW_RETURN_IF_ERROR(archive->TakeStatus());
+  return archive;
+}
+
+absl::Status Archive::Add(const std::string& path) {
+  absl::StatusOr<Reader> opened = Reader::Open(path);
+  if (!opened.ok()) return opened.status();
+  Reader& reader = *readers_.emplace_back(path, std::make_unique<Reader>(*std::move(opened))).second;
+  std::map<std::pair<std::string, std::string>, History*> known;
+  for (const auto& history : attempts_) known[{history->row().job, history->row().name}] = history.get();
+  for (const AttemptRow& row : reader.Attempts()) {
+    History*& history = known[{row.job, row.name}];
+    if (history == nullptr) history = attempts_.emplace_back(std::make_unique<History>()).get();
+    history->AddPart(reader, row);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Archive::TakeStatus() {
+  absl::Status status;
+  for (const auto& [path, reader] : readers_) status.Update(About(path, reader->TakeStatus()));
+  return status;
+}
+
+}  // namespace gradwatch::daemon

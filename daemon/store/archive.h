@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "daemon/store/reader.h"
+
+namespace gradwatch::daemon {
+
+// One attempt, put together from every store that has a part of it. Records are merged by the
+// daemon's own code, so the result is what one daemon would have made of all ranks.
+class History {
+ public:
+  void AddPart(Reader& reader, const AttemptRow& row);
+
+  const AttemptRow& row() const { return row_; }
+  const Roster& roster();
+
+  // An episode that several nodes saw is one incident, with the best origin among them.
+  std::vector<Incident> Incidents();
+
+  // In order of sequence, each with what became of its update.
+  void ForEachStep(const std::function<void(const StepRow&, Applied)>& visit);
+
+  // The sequences for which per-tensor values remain.
+  std::vector<uint64_t> RecordedSequences();
+  std::optional<ClosedStep> Recorded(uint64_t sequence);
+
+ private:
+  struct Part {
+    Reader* reader;
+    int64_t id;
+  };
+
+  std::vector<RankStep> Records(uint64_t sequence);
+
+  AttemptRow row_;
+  std::vector<Part> parts_;
+  std::optional<Roster> roster_;
+};
+
+// The stores of one or more nodes, as the commands read them.
+class Archive {
+ public:
+  // Reads the store in each folder, and those in its subfolders.
+  static absl::StatusOr<std::unique_ptr<Archive>> Open(const std::vector<std::string>& folders);
+
+  // Oldest first.
+  const std::vector<std::unique_ptr<History>>& attempts() const { return attempts_; }
+
+  // Whether everything asked for so far could be read.
+  absl::Status TakeStatus();
+
+ private:
+  absl::Status Add(const std::string& path);
+
+  std::vector<std::pair<std::string, std::unique_ptr<Reader>>> readers_;
+  std::vector<std::unique_ptr<History>> attempts_;
+};
+
+}  // namespace gradwatch::daemon

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "daemon/rules/incident.h"
+
+namespace gradwatch::daemon {
+
+// An incident as the store keeps it: all of it, unlike the JSON that users get.
+std::string EncodeIncident(const Incident& incident);
+std::optional<Incident> DecodeIncident(std::string_view text);
+
+}  // namespace gradwatch::daemon

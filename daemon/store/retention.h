@@ -1,0 +1,27 @@
+// What the store keeps, and what goes first when it is full.
+#pragma once
+
+#include <cstdint>
+
+#include "daemon/rules/incident.h"
+#include "daemon/store/reader.h"
+#include "daemon/store/sqlite.h"
+
+namespace gradwatch::daemon {
+
+inline constexpr uint64_t kFlightSteps = 100;
+
+// More than a flight record, since a rule may take a few steps to be sure of an onset.
+inline constexpr uint64_t kRingSteps = 128;
+
+// Keeps the records of the steps before an incident, and a few after, from being thinned.
+void KeepFlightRecord(Database& database, int64_t attempt, const Incident& incident);
+
+// See Store::Thin. Widens the attempt's stride when its history has grown too long.
+uint64_t ThinRecords(Database& database, AttemptRow& attempt, uint64_t from,
+                     uint64_t bytes_per_step, uint64_t max_store_bytes);
+
+// Deletes the least valuable data until the store fits. Returns its size.
+uint64_t EvictDownTo(Database& database, uint64_t max_bytes);
+
+}  // namespace gradwatch::daemon

@@ -1,0 +1,113 @@
+#include "daemon/store/schema.h"
+
+#include "absl/strings/str_cat.h"
+#include "daemon/status.h"
+
+namespace gradwatch::daemon {
+namespace {
+
+constexpr int64_t kApplicationId = 0x67726164;  // "grad"
+
+constexpr char kTables[] = R"sql(
+CREATE TABLE attempts (
+  id INTEGER PRIMARY KEY AUTOINCREMENT,
+  job TEXT NOT NULL,
+  name TEXT NOT NULL,
+  key_hash INTEGER NOT NULL,
+  node TEXT NOT NULL,
+  world_size INTEGER NOT NULL,
+  local_ranks INTEGER NOT NULL,
+  started REAL NOT NULL,
+  updated REAL NOT NULL,
+  next_sequence INTEGER NOT NULL,  -- Steps before it have closed.
+  steps INTEGER NOT NULL,
+  overflow_steps INTEGER NOT NULL,
+  ended INTEGER NOT NULL,
+  last_applied INTEGER NOT NULL,
+  stride INTEGER NOT NULL,         -- Outside the ring, records remain for its multiples.
+  UNIQUE (job, name));
+
+CREATE TABLE ranks (
+  attempt INTEGER NOT NULL,
+  rank INTEGER NOT NULL,
+  host TEXT NOT NULL,
+  device TEXT NOT NULL,
+  next_sequence INTEGER NOT NULL,
+  dropped INTEGER NOT NULL,
+  said_goodbye INTEGER NOT NULL,
+  PRIMARY KEY (attempt, rank)) WITHOUT ROWID;
+
+CREATE TABLE tensor_tables (
+  attempt INTEGER NOT NULL,
+  rank INTEGER NOT NULL,
+  data BLOB NOT NULL,              -- A gradwatch.v1.Batch with only `tensors`.
+  UNIQUE (attempt, rank));
+
+CREATE TABLE steps (
+  attempt INTEGER NOT NULL,
+  sequence INTEGER NOT NULL,
+  step INTEGER NOT NULL,
+  time REAL NOT NULL,
+  loss REAL,                       -- SQLite has no NaN: it is NULL, with the bad_loss flag.
+  grad_norm REAL,
+  loss_scale REAL,
+  learning_rate REAL,
+  flags INTEGER NOT NULL,
+  previous_applied INTEGER NOT NULL,
+  PRIMARY KEY (attempt, sequence)) WITHOUT ROWID;
+
+-- The ring of the latest steps, the flight records, and the thinned history.
+CREATE TABLE records (
+  attempt INTEGER NOT NULL,
+  sequence INTEGER NOT NULL,
+  rank INTEGER NOT NULL,
+  data BLOB NOT NULL,              -- A gradwatch.v1.Step.
+  UNIQUE (attempt, sequence, rank));
+
+-- Ranges of sequences whose records an incident keeps.
+CREATE TABLE flights (
+  attempt INTEGER NOT NULL,
+  first INTEGER NOT NULL,
+  last INTEGER NOT NULL,
+  PRIMARY KEY (attempt, last, first)) WITHOUT ROWID;
+
+CREATE TABLE incidents (
+  id TEXT NOT NULL UNIQUE,
+  attempt INTEGER NOT NULL,
+  data TEXT NOT NULL);             -- JSON.
+CREATE INDEX incidents_by_attempt ON incidents (attempt);
+)sql";
+
+}  // namespace
+
+bool IsBlank(Database& database) {
+  Query tables = database.Select("SELECT count(*) FROM sqlite_master");
+  return tables.Next() && tables.Integer(0) == 0;
+}
+
+void CreateSchema(Database& database) {
+  // Larger than the default, since most of the data is records of many kilobytes.
+  database.Script("PRAGMA page_size = 8192; BEGIN");
+  database.Script(kTables);
+  database.Script(absl::StrCat("PRAGMA application_id = ", kApplicationId,
+                               "; PRAGMA user_version = ", kStoreVersion)
+                      .c_str());
+  database.EndTransaction();
+}
+
+absl::Status CheckSchema(Database& database) {
+  const int64_t application = database.Scalar("PRAGMA application_id");
+  const int64_t version = database.Scalar("PRAGMA user_version");
+  GW_RETURN_IF_ERROR(database.TakeStatus());
+  if (application != kApplicationId) {
+    return absl::FailedPreconditionError("it is not a gradwatch store");
+  }
+  if (version > kStoreVersion) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("it has store format ", version, ", from a newer gradwatch; this one reads up to ",
+                     kStoreVersion));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace gradwatch::daemon

@@ -1,0 +1,29 @@
+// The store's format. Within a version, columns, JSON keys and flag bits are only ever added. Any
+// other change raises kStoreVersion and comes with a migration.
+#pragma once
+
+#include <cstdint>
+
+#include "absl/status/status.h"
+#include "daemon/merge/step.h"
+#include "daemon/store/sqlite.h"
+
+namespace gradwatch::daemon {
+
+inline constexpr int64_t kStoreVersion = 1;
+inline constexpr char kStoreFile[] = "gradwatch.db";
+
+// The bits of steps.flags, from the lowest.
+inline constexpr bool StepRow::*kStepFlags[] = {&StepRow::bad_gradient,  &StepRow::bad_loss,
+                                                &StepRow::bad_parameter, &StepRow::guarded,
+                                                &StepRow::relative,      &StepRow::partial};
+
+// Whether the database has nothing in it yet.
+bool IsBlank(Database& database);
+
+void CreateSchema(Database& database);
+
+// FailedPrecondition for another program's database, or a newer release's.
+absl::Status CheckSchema(Database& database);
+
+}  // namespace gradwatch::daemon

@@ -1,0 +1,94 @@
+#include "daemon/store/sqlite.h"
+
+#include <sqlite3.h>
+
+namespace gradwatch::daemon {
+
+Query::~Query() {
+  if (statement_ != nullptr) sqlite3_reset(statement_);
+}
+
+bool Query::Next() {
+  if (statement_ == nullptr || !database_.status_.ok()) return false;
+  const int code = sqlite3_step(statement_);
+  if (code != SQLITE_ROW && code != SQLITE_DONE) database_.Check(code);
+  return code == SQLITE_ROW;
+}
+
+int64_t Query::Integer(int column) const { return sqlite3_column_int64(statement_, column); }
+
+std::optional<double> Query::Real(int column) const {
+  if (sqlite3_column_type(statement_, column) == SQLITE_NULL) return std::nullopt;
+  return sqlite3_column_double(statement_, column);
+}
+
+std::string_view Query::Bytes(int column) const {
+  const auto* bytes = static_cast<const char*>(sqlite3_column_blob(statement_, column));
+  return {bytes, static_cast<size_t>(sqlite3_column_bytes(statement_, column))};
+}
+
+void Query::BindInteger(int index, int64_t value) {
+  database_.Check(sqlite3_bind_int64(statement_, index, value));
+}
+
+void Query::Bind(int index, std::optional<double> value) {
+  database_.Check(value ? sqlite3_bind_double(statement_, index, *value)
+                        : sqlite3_bind_null(statement_, index));
+}
+
+void Query::Bind(int index, const std::string& text) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): SQLITE_TRANSIENT is such a cast.
+  database_.Check(sqlite3_bind_text64(statement_, index, text.data(), text.size(), SQLITE_TRANSIENT,
+                                      SQLITE_UTF8));
+}
+
+void Query::Bind(int index, Blob blob) {
+  const char* bytes = blob.bytes.empty() ? "" : blob.bytes.data();
+  database_.Check(sqlite3_bind_blob64(statement_, index, bytes, blob.bytes.size(), SQLITE_STATIC));
+}
+
+absl::StatusOr<std::unique_ptr<Database>> Database::Open(const std::string& path, Access access) {
+  const int flags =
+      access == Access::kRead ? SQLITE_OPEN_READONLY : SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE;
+  sqlite3* handle = nullptr;
+  const int code = sqlite3_open_v2(path.c_str(), &handle, flags | SQLITE_OPEN_NOMUTEX, nullptr);
+  std::unique_ptr<Database> database(new Database(handle));
+  database->Check(code);
+  if (code != SQLITE_OK) return database->TakeStatus();
+  sqlite3_busy_timeout(handle, 2000);
+  return database;
+}
+
+Database::~Database() {
+  for (const auto& [sql, statement] : statements_) sqlite3_finalize(statement);
+  sqlite3_close(handle_);
+}
+
+void Database::Script(const char* sql) {
+  if (status_.ok()) Check(sqlite3_exec(handle_, sql, nullptr, nullptr, nullptr));
+}
+
+void Database::EndTransaction() {
+  if (sqlite3_get_autocommit(handle_) == 0) Run("COMMIT");
+  if (sqlite3_get_autocommit(handle_) == 0) {
+    sqlite3_exec(handle_, "ROLLBACK", nullptr, nullptr, nullptr);
+  }
+}
+
+sqlite3_stmt* Database::Prepare(const char* sql) {
+  if (!status_.ok()) return nullptr;
+  sqlite3_stmt*& statement = statements_[sql];
+  if (statement == nullptr) Check(sqlite3_prepare_v2(handle_, sql, -1, &statement, nullptr));
+  return statement;
+}
+
+int64_t Database::Changes() const { return status_.ok() ? sqlite3_changes(handle_) : 0; }
+
+void Database::Check(int code) {
+  if (code == SQLITE_OK || !status_.ok()) return;
+  const bool damaged = code == SQLITE_CORRUPT || code == SQLITE_NOTADB;
+  status_ = {damaged ? absl::StatusCode::kDataLoss : absl::StatusCode::kUnavailable,
+             sqlite3_errmsg(handle_)};
+}
+
+}  // namespace gradwatch::daemon

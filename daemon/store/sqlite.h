@@ -1,0 +1,111 @@
+// The little of SQLite that the store uses. Every value is a bound parameter, never part of the SQL.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <type_traits>
+
+#include "absl/status/statusor.h"
+
+struct sqlite3;
+struct sqlite3_stmt;
+
+namespace gradwatch::daemon {
+
+struct Blob {
+  std::string_view bytes;
+};
+
+class Database;
+
+// A statement with its parameters bound. It must end before the same SQL runs again.
+class Query {
+ public:
+  Query(const Query&) = delete;
+  ~Query();
+
+  // Moves to the next row. False at the end, and after any error of the Database.
+  bool Next();
+
+  int64_t Integer(int column) const;
+  std::optional<double> Real(int column) const;
+  std::string_view Bytes(int column) const;  // Until the next row.
+  std::string Text(int column) const { return std::string(Bytes(column)); }
+
+ private:
+  friend class Database;
+
+  template <class... Values>
+  Query(Database& database, sqlite3_stmt* statement, const Values&... values)
+      : database_(database), statement_(statement) {
+    [[maybe_unused]] int index = 0;
+    if (statement_ != nullptr) (Bind(++index, values), ...);
+  }
+
+  template <class T>
+  requires std::is_integral_v<T> || std::is_enum_v<T>
+  void Bind(int index, T value) { BindInteger(index, static_cast<int64_t>(value)); }
+  void BindInteger(int index, int64_t value);
+  void Bind(int index, std::optional<double> value);
+  void Bind(int index, const std::string& text);
+  void Bind(int index, Blob blob);
+
+  Database& database_;
+  sqlite3_stmt* const statement_;
+};
+
+// One connection, for one thread at a time. The first error sticks, and later statements do nothing
+// until it is taken, so a run of statements needs one check at its end.
+class Database {
+ public:
+  enum class Access { kRead, kWrite };
+
+  static absl::StatusOr<std::unique_ptr<Database>> Open(const std::string& path, Access access);
+  ~Database();
+
+  // Any number of statements, without parameters.
+  void Script(const char* sql);
+
+  // `sql` is a literal: its statement is cached by address. A Blob must outlive the Query.
+  template <class... Values>
+  Query Select(const char* sql, const Values&... values) {
+    return Query(*this, Prepare(sql), values...);
+  }
+
+  // Returns the number of rows changed.
+  template <class... Values>
+  int64_t Run(const char* sql, const Values&... values) {
+    Select(sql, values...).Next();
+    return Changes();
+  }
+
+  // The first column of the first row, or 0.
+  template <class... Values>
+  int64_t Scalar(const char* sql, const Values&... values) {
+    Query query = Select(sql, values...);
+    return query.Next() ? query.Integer(0) : 0;
+  }
+
+  // Commits if no error has occurred, and rolls back otherwise.
+  void EndTransaction();
+
+  absl::Status TakeStatus() { return std::exchange(status_, absl::OkStatus()); }
+
+ private:
+  friend class Query;
+
+  explicit Database(sqlite3* handle) : handle_(handle) {}
+  sqlite3_stmt* Prepare(const char* sql);
+  int64_t Changes() const;
+  void Check(int code);
+
+  sqlite3* const handle_;
+  std::map<const char*, sqlite3_stmt*> statements_;
+  absl::Status status_;
+};
+
+}  // namespace gradwatch::daemon

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "kernels/ballot.h"
+#include "kernels/task.h"
+
+namespace gradwatch {
+
+// A cudaStream_t. The CPU ignores it.
+using Stream = void*;
+
+// The most rows that a step can have.
+inline constexpr uint32_t kMaxRows = 1 << 17;
+
+struct FrameHeader {
+  uint64_t sequence = 0;  // How many frames the device published before this one.
+  uint64_t ticket = 0;    // The caller's. It repeats when a captured step is replayed.
+  double loss_scale = 1;
+  double tally[kVoteSize] = {};
+  uint64_t rows = 0;
+};
+
+// A finished step, back on the host.
+struct Frame {
+  FrameHeader header;
+  std::vector<Row> rows;
+};
+
+// Runs the kernels of a step on one device. Every call only enqueues: the work happens in stream
+// order, and each pointer passed is that device's memory, which must stay as it is until then. The
+// spans themselves may be reused at once.
+//
+// A step is any number of Observe calls, on any streams, and then, on one stream, Vote, the
+// caller's all-reduce of the ballot, ObserveIfNonFinite and Publish. The caller serialises these.
+// One other thread calls Collect and progress.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  // Summarizes one transient tensor. Once that is done, progress() returns `mark`.
+  virtual absl::Status Observe(const Task& task, uint64_t mark, Stream stream) = 0;
+
+  // Waits, in stream order, for the step's observations, summarizes `tasks`, and writes the ballot
+  // of the first `rows` rows. Then progress() returns `mark`.
+  virtual absl::Status Vote(std::span<const Task> tasks, uint32_t rows, double* ballot,
+                            uint64_t mark, Stream stream) = 0;
+
+  // Summarizes `tasks` if SawNonFinite(tally). Otherwise their rows are left as they are.
+  virtual absl::Status ObserveIfNonFinite(std::span<const Task> tasks, const double* tally,
+                                          Stream stream) = 0;
+
+  // Sends the first `rows` rows to the host, and then sets progress() to 0. When too many
+  // frames await Collect, the frame is lost, and leaves a gap in the sequence.
+  virtual absl::Status Publish(uint64_t ticket, uint32_t rows, const double* tally, Scale scale,
+                               Stream stream) = 0;
+
+  // Whether work on `stream` is being recorded, to be replayed any number of times.
+  virtual bool Capturing(Stream stream) = 0;
+
+  // Takes the oldest frame that has arrived, if any. Never waits.
+  virtual bool Collect(Frame& frame) = 0;
+
+  virtual uint64_t progress() const = 0;
+};
+
+}  // namespace gradwatch

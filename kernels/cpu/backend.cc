@@ -1,0 +1,103 @@
+#include "kernels/cpu/backend.h"
+
+#include <algorithm>
+#include <atomic>
+#include <deque>
+#include <mutex>
+#include <utility>
+
+#include "kernels/cpu/summarize.h"
+
+namespace gradwatch::cpu {
+namespace {
+
+// Of frames that await Collect. One frame is always allowed.
+constexpr size_t kMaxWaitingBytes = size_t{16} << 20;
+
+size_t BytesOf(size_t rows) { return sizeof(Frame) + rows * sizeof(Row); }
+
+class CpuBackend final : public Backend {
+ public:
+  explicit CpuBackend(int threads) : threads_(threads) {}
+
+  absl::Status Observe(const Task& task, uint64_t mark, Stream /*stream*/) override {
+    Run({&task, 1});
+    progress_ = mark;
+    return absl::OkStatus();
+  }
+
+  absl::Status Vote(std::span<const Task> tasks, uint32_t rows, double* ballot, uint64_t mark,
+                    Stream /*stream*/) override {
+    Run(tasks);
+    Marks marks;
+    for (uint32_t row = 0; row < rows; ++row) marks.Add(rows_[row]);
+    marks.Write(ballot);
+    progress_ = mark;
+    return absl::OkStatus();
+  }
+
+  absl::Status ObserveIfNonFinite(std::span<const Task> tasks, const double* tally,
+                                  Stream /*stream*/) override {
+    if (SawNonFinite(tally)) Run(tasks);
+    return absl::OkStatus();
+  }
+
+  absl::Status Publish(uint64_t ticket, uint32_t rows, const double* tally, Scale scale,
+                       Stream /*stream*/) override {
+    Frame frame;
+    frame.header = {
+        .sequence = published_++, .ticket = ticket, .loss_scale = scale.Read(), .rows = rows};
+    std::copy_n(tally, kVoteSize, frame.header.tally);
+    rows_.resize(rows);
+    frame.rows = std::exchange(rows_, {});
+    rows_.reserve(rows);
+
+    const std::lock_guard lock(mutex_);
+    if (waiting_.empty() || waiting_bytes_ + BytesOf(rows) <= kMaxWaitingBytes) {
+      waiting_bytes_ += BytesOf(rows);
+      waiting_.push_back(std::move(frame));
+    }
+    progress_ = 0;
+    return absl::OkStatus();
+  }
+
+  bool Capturing(Stream /*stream*/) override { return false; }
+
+  bool Collect(Frame& frame) override {
+    const std::lock_guard lock(mutex_);
+    if (waiting_.empty()) return false;
+    std::swap(frame, waiting_.front());
+    waiting_.pop_front();
+    waiting_bytes_ -= BytesOf(frame.rows.size());
+    return true;
+  }
+
+  uint64_t progress() const override { return progress_; }
+
+ private:
+  void Run(std::span<const Task> tasks) {
+    readings_.clear();
+    for (const Task& task : tasks) readings_.push_back(task.reading);
+    const std::vector<Summary> summaries = Summarize(readings_, threads_);
+    for (size_t i = 0; i < tasks.size(); ++i) {
+      if (tasks[i].row >= rows_.size()) rows_.resize(tasks[i].row + 1);
+      rows_[tasks[i].row] = {summaries[i], tasks[i].role};
+    }
+  }
+
+  const int threads_;
+  std::vector<Reading> readings_;
+  std::vector<Row> rows_;
+  uint64_t published_ = 0;
+  std::atomic<uint64_t> progress_ = 0;
+
+  std::mutex mutex_;
+  std::deque<Frame> waiting_;
+  size_t waiting_bytes_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> MakeBackend(int threads) { return std::make_unique<CpuBackend>(threads); }
+
+}  // namespace gradwatch::cpu

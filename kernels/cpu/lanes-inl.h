@@ -1,0 +1,241 @@
+// How each format sits in vectors. Included once for each Highway target.
+#if defined(GRADWATCH_KERNELS_CPU_LANES_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef GRADWATCH_KERNELS_CPU_LANES_INL_H_
+#undef GRADWATCH_KERNELS_CPU_LANES_INL_H_
+#else
+#define GRADWATCH_KERNELS_CPU_LANES_INL_H_
+#endif
+
+#include <cstring>
+
+#include "hwy/highway.h"
+#include "kernels/chunk.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace gradwatch::cpu::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+template <class F>
+struct Lanes {
+  using Stored = typename F::Stored;
+  using Bits = typename F::Bits;
+  using Float = typename F::Float;
+  using DBits = hn::ScalableTag<Bits>;
+  using DSigned = hn::RebindToSigned<DBits>;
+  using DFloat = hn::Repartition<Float, DBits>;
+  using DWord = hn::Repartition<uint32_t, DBits>;
+  using VBits = hn::Vec<DBits>;
+  using VSigned = hn::Vec<DSigned>;
+  using VFloat = hn::Vec<DFloat>;
+  using VWord = hn::Vec<DWord>;
+
+  static constexpr uint32_t kCount = hn::MaxLanes(DBits());
+  // E4M3 becomes a float by way of fp16, whose bias is larger by 8.
+  static constexpr Float kFloatUnit = F::kDType == DType::kFloat8E4M3 ? 256 : 1;
+
+  static HWY_INLINE VBits Load(const Stored* data) {
+    if constexpr (sizeof(Stored) == 1) {
+      const auto bytes = hn::LoadU(hn::Rebind<uint8_t, DBits>(), data);
+      return hn::ShiftLeft<8>(hn::PromoteTo(DBits(), bytes));
+    } else {
+      return hn::LoadU(DBits(), data);
+    }
+  }
+
+  // Loads from `index` on. Lanes from `count` on are `fill`, and their memory is not touched.
+  static HWY_INLINE VBits LoadAt(const Stored* data, int64_t index, int64_t count, VBits fill) {
+    if (HWY_LIKELY(index + kCount <= count)) return Load(data + index);
+    if (index >= count) return fill;
+    Stored padded[kCount] = {};
+    std::memcpy(padded, data + index, (count - index) * sizeof(Stored));
+    return hn::IfThenElse(hn::FirstN(DBits(), count - index), Load(padded), fill);
+  }
+
+  // Signed, because x86 before AVX-512 has no unsigned comparison.
+  static HWY_INLINE VSigned Magnitude(VBits bits) {
+    return hn::BitCast(DSigned(), hn::And(bits, hn::Set(DBits(), F::kMagnitude)));
+  }
+
+  static HWY_INLINE VSigned Splat(Bits bits) {
+    return hn::Set(DSigned(), static_cast<typename F::Signed>(bits));
+  }
+
+  // The values of all lanes, in units of kFloatUnit and in no particular order: in `a` and, for
+  // 16-bit lanes, in `b`. Only finite lanes are right: several targets convert an fp16 infinity to
+  // a finite number.
+  static constexpr bool kTwoFloats = sizeof(Bits) == 2;
+  static HWY_INLINE void ToFloats(VBits bits, VFloat& a, VFloat& b) {
+    if constexpr (!kTwoFloats) {
+      a = b = hn::BitCast(DFloat(), bits);
+    } else if constexpr (F::kDType == DType::kBFloat16) {
+      const VWord pairs = hn::BitCast(DWord(), bits);
+      a = hn::BitCast(DFloat(), hn::ShiftLeft<16>(pairs));
+      b = hn::BitCast(DFloat(), hn::And(pairs, hn::Set(DWord(), 0xFFFF0000)));
+    } else {
+      if constexpr (F::kDType == DType::kFloat8E4M3) {
+        const VBits halved = hn::BitCast(DBits(), hn::ShiftRight<1>(Magnitude(bits)));
+        bits = hn::Or(halved, hn::And(bits, hn::Set(DBits(), F::kSign)));
+      }
+      const hn::Half<DBits> half;
+      const hn::Rebind<hwy::float16_t, DFloat> fp16;
+      a = hn::PromoteTo(DFloat(), hn::BitCast(fp16, hn::LowerHalf(half, bits)));
+      b = hn::PromoteTo(DFloat(), hn::BitCast(fp16, hn::UpperHalf(half, bits)));
+    }
+  }
+
+  // The fingerprint terms of a vector in 32-bit words, each still to be weighed by its position.
+  static HWY_INLINE VWord Terms(VBits bits) {
+    const VWord words = hn::BitCast(DWord(), bits);
+    if constexpr (sizeof(Bits) == 2) {
+      // The term of a pair is low + kBase * high.
+      const hn::RebindToSigned<DWord> di;
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_SSSE3
+      // Here the instruction multiplies neighbours and adds them; elsewhere its order is another.
+      const auto weights = hn::BitCast(DSigned(), hn::Set(DWord(), 1 | fingerprint::kBase << 16));
+      auto unused = hn::Zero(di);
+      return hn::BitCast(DWord(), hn::ReorderWidenMulAccumulate(di, hn::BitCast(DSigned(), bits),
+                                                                weights, hn::Zero(di), unused));
+#else
+      const auto low = hn::ShiftRight<16>(hn::BitCast(di, hn::ShiftLeft<16>(words)));
+      const auto high = hn::ShiftRight<16>(hn::BitCast(di, words));
+      return hn::BitCast(DWord(), hn::Add(low, hn::Mul(high, hn::Set(di, fingerprint::kBase))));
+#endif
+    } else {
+      return hn::Xor(words, hn::ShiftRight<16>(words));
+    }
+  }
+
+  static HWY_INLINE uint32_t WeighTerms(VWord terms) {
+    constexpr int kWords = hn::MaxLanes(DWord());
+    uint32_t words[kWords];
+    hn::StoreU(terms, DWord(), words);
+    uint32_t sum = 0;
+    for (int i = 0; i < kWords; ++i) sum += words[i] * kWeights.of[i];
+    return sum;
+  }
+
+ private:
+  struct Weights {
+    uint32_t of[hn::MaxLanes(DWord())];
+  };
+  static constexpr Weights kWeights = [] {
+    Weights weights{};
+    for (size_t i = 0; i < hn::MaxLanes(DWord()); ++i) {
+      const bool upper_half = sizeof(Bits) == 8 && i % 2 == 1;
+      weights.of[i] =
+          fingerprint::Power(i * 4 / sizeof(Bits)) * (upper_half ? fingerprint::kUpperHalf : 1);
+    }
+    return weights;
+  }();
+};
+
+// Counts the lanes for which masks were true.
+template <class D>
+class LaneCounter {
+ public:
+  // Written out, here and below, since GCC compiles an implicit constructor for the wrong target.
+  HWY_INLINE LaneCounter() : lanes_(hn::Zero(D())) {}
+
+  HWY_INLINE void Add(hn::Mask<D> mask) {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+    // A mask register is counted by the scalar units, which have nothing else to do.
+    total_ += hn::CountTrue(D(), mask);
+#else
+    lanes_ = hn::Sub(lanes_, hn::VecFromMask(D(), mask));
+#endif
+  }
+
+  HWY_INLINE uint32_t total() const {
+    const hn::RebindToUnsigned<D> du;
+    return total_ + hn::GetLane(hn::SumOfLanes(du, hn::BitCast(du, lanes_)));
+  }
+
+ private:
+  hn::Vec<D> lanes_;
+  size_t total_ = 0;
+};
+
+template <class F>
+class LaneExtremes {
+  using L = Lanes<F>;
+
+ public:
+  HWY_INLINE LaneExtremes()
+      : signed_max_(L::Splat(F::kSign)),
+        unsigned_max_(hn::Zero(typename L::DBits())),
+        abs_min_(L::Splat(F::kMagnitude)) {}
+
+  HWY_INLINE void Add(typename L::VBits bits) {
+    signed_max_ = hn::Max(signed_max_, hn::BitCast(typename L::DSigned(), bits));
+    unsigned_max_ = hn::Max(unsigned_max_, bits);
+    abs_min_ = hn::Min(abs_min_, L::Magnitude(bits));
+  }
+
+  HWY_INLINE void AddWhere(hn::Mask<typename L::DSigned> mask, typename L::VBits bits) {
+    const auto as_signed = hn::BitCast(typename L::DSigned(), bits);
+    signed_max_ = hn::IfThenElse(mask, hn::Max(signed_max_, as_signed), signed_max_);
+    unsigned_max_ = hn::Max(unsigned_max_,
+                            hn::BitCast(typename L::DBits(), hn::IfThenElseZero(mask, as_signed)));
+    abs_min_ = hn::IfThenElse(mask, hn::Min(abs_min_, L::Magnitude(bits)), abs_min_);
+  }
+
+  // Whether a zero was added since the last call.
+  HWY_INLINE bool TakeZero() {
+    const typename L::DSigned ds;
+    const auto is_zero = hn::Eq(abs_min_, hn::Zero(ds));
+    if (hn::AllFalse(ds, is_zero)) return false;
+    abs_min_ = L::Splat(F::kMagnitude);
+    return true;
+  }
+
+  HWY_INLINE Extremes<F> Reduce() const {
+    const typename L::DSigned ds;
+    return {hn::GetLane(hn::MaxOfLanes(ds, signed_max_)),
+            hn::GetLane(hn::MaxOfLanes(typename L::DBits(), unsigned_max_)),
+            static_cast<typename F::Bits>(hn::GetLane(hn::MinOfLanes(ds, abs_min_)))};
+  }
+
+ private:
+  typename L::VSigned signed_max_;
+  typename L::VBits unsigned_max_;
+  typename L::VSigned abs_min_;
+};
+
+// fp32 sums drift with their length, most of all on constant data. So this many pairs of vectors
+// are summed on their own, and then those sums: no sum has more than 128 terms.
+constexpr int64_t kPairsPerRun = 32;
+
+template <class F>
+struct LaneSums {
+  using D = typename Lanes<F>::DFloat;
+  using V = hn::Vec<D>;
+
+  V deviation;
+  V squared;
+  V absolute;
+
+  HWY_INLINE LaneSums() : deviation(hn::Zero(D())), squared(deviation), absolute(deviation) {}
+
+  // Adds two vectors at once, which halves the chain of dependent additions.
+  HWY_INLINE void Add(V a, V b, V magnitudes) {
+    deviation = hn::Add(deviation, hn::Add(a, b));
+    squared = hn::Add(squared, hn::MulAdd(a, a, hn::Mul(b, b)));
+    absolute = hn::Add(absolute, magnitudes);
+  }
+  HWY_INLINE void Add(const LaneSums& other) {
+    deviation = hn::Add(deviation, other.deviation);
+    squared = hn::Add(squared, other.squared);
+    absolute = hn::Add(absolute, other.absolute);
+  }
+  HWY_INLINE Sums<F> Reduce(typename F::Float unit) const {
+    return {hn::GetLane(hn::SumOfLanes(D(), deviation)) * unit,
+            hn::GetLane(hn::SumOfLanes(D(), squared)) * unit * unit,
+            hn::GetLane(hn::SumOfLanes(D(), absolute)) * unit};
+  }
+};
+
+}  // namespace gradwatch::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,160 @@
+#include "kernels/cpu/scan.h"
+
+#include <algorithm>
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/cpu/scan.cc"
+#include "hwy/foreach_target.h"  // Must come before highway.h.
+
+#include "hwy/highway.h"
+#include "kernels/cpu/fast_pass-inl.h"
+#include "kernels/cpu/lanes-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace gradwatch::cpu::HWY_NAMESPACE {
+namespace {
+
+// The passes of MeasureChunk.
+template <class F>
+class Passes {
+  using L = Lanes<F>;
+  using Float = typename F::Float;
+  using VBits = typename L::VBits;
+  using VFloat = typename L::VFloat;
+  using DSigned = typename L::DSigned;
+  static constexpr int64_t kPair = 2 * L::kCount;
+
+ public:
+  Passes(const void* data, int64_t count, Thresholds<F> thresholds)
+      : data_(static_cast<const typename F::Stored*>(data)),
+        count_(count),
+        thresholds_(thresholds) {}
+
+  Scan<F> Fast() const { return FastPass<F>(data_, count_, thresholds_); }
+
+  HWY_NOINLINE Census<F> CountNonFinite() const {
+    LaneExtremes<F> extremes;
+    LaneCounter<DSigned> finite;
+    LaneCounter<DSigned> pos_inf;
+    LaneCounter<DSigned> neg_inf;
+    for (int64_t i = 0; i < count_; i += L::kCount) {
+      const VBits bits = LoadAt(i, NanLanes());
+      const auto is_finite = IsFinite(bits);
+      extremes.AddWhere(is_finite, bits);
+      finite.Add(is_finite);
+      if constexpr (F::kHasInfinity) {
+        pos_inf.Add(hn::Eq(hn::BitCast(DSigned(), bits), L::Splat(F::kNonFinite)));
+        neg_inf.Add(hn::Eq(hn::BitCast(DSigned(), bits), L::Splat(F::kNonFinite | F::kSign)));
+      }
+    }
+    return {extremes.Reduce(), static_cast<uint32_t>(count_ - finite.total()), pos_inf.total(),
+            neg_inf.total()};
+  }
+
+  HWY_NOINLINE Sums<F> Careful(Float factor, Float center) const {
+    const VFloat factors = hn::Set(typename L::DFloat(), factor * L::kFloatUnit);
+    const VFloat centers = hn::Set(typename L::DFloat(), center * L::kFloatUnit);
+    LaneSums<F> sums;
+    for (int64_t i = 0; i < count_;) {
+      LaneSums<F> run;
+      for (const int64_t end = std::min(count_, i + kPairsPerRun * kPair); i < end; i += kPair) {
+        AddCentered(LoadAt(i, NanLanes()), factors, centers, run);
+        AddCentered(LoadAt(i + L::kCount, NanLanes()), factors, centers, run);
+      }
+      sums.Add(run);
+    }
+    return sums.Reduce(1);
+  }
+
+ private:
+  static HWY_INLINE VBits NanLanes() { return hn::Set(typename L::DBits(), F::kMagnitude); }
+
+  static HWY_INLINE hn::Mask<DSigned> IsFinite(VBits bits) {
+    return hn::Lt(L::Magnitude(bits), L::Splat(F::kNonFinite));
+  }
+
+  // Non-finite lanes become zero, and so does their center. `ones` goes through the same
+  // conversion as the values, so its lanes end up in the same order.
+  static HWY_INLINE void AddCentered(VBits bits, VFloat factors, VFloat centers,
+                                     LaneSums<F>& sums) {
+    constexpr auto kOne = static_cast<typename F::Bits>(typename F::Bits{F::kBias}
+                                                        << F::kMantissaBits);
+    const typename L::DBits du;
+    const VBits keep = hn::BitCast(du, hn::VecFromMask(DSigned(), IsFinite(bits)));
+    VFloat a, b, ones_a, ones_b;
+    L::ToFloats(hn::And(keep, bits), a, b);
+    L::ToFloats(hn::And(keep, hn::Set(du, kOne)), ones_a, ones_b);
+    if constexpr (!L::kTwoFloats) b = ones_b = hn::Zero(typename L::DFloat());
+    a = hn::Mul(a, factors);
+    b = hn::Mul(b, factors);
+    sums.Add(hn::NegMulAdd(ones_a, centers, a), hn::NegMulAdd(ones_b, centers, b),
+             hn::Add(hn::Abs(a), hn::Abs(b)));
+  }
+
+  HWY_INLINE VBits LoadAt(int64_t index, VBits fill) const {
+    return L::LoadAt(data_, index, count_, fill);
+  }
+
+  const typename F::Stored* const data_;
+  const int64_t count_;
+  const Thresholds<F> thresholds_;
+};
+
+template <class F>
+HWY_NOINLINE int64_t Find(const void* data, int64_t count, uint64_t least, uint64_t most) {
+  using L = Lanes<F>;
+  const typename L::DSigned ds;
+  const auto* elements = static_cast<const typename F::Stored*>(data);
+  const auto zero = hn::Zero(typename L::DBits());
+  for (int64_t i = 0; i < count; i += L::kCount) {
+    Prefetch(elements + i, kPrefetchBytes);
+    const auto magnitude = L::Magnitude(L::LoadAt(elements, i, count, zero));
+    const auto outside =
+        hn::Or(hn::Lt(magnitude, L::Splat(least)), hn::Gt(magnitude, L::Splat(most)));
+    if (!hn::AllTrue(ds, outside)) {
+      return std::min<int64_t>(count, i + hn::FindFirstTrue(ds, hn::Not(outside)));
+    }
+  }
+  return count;
+}
+
+}  // namespace
+
+Summary ScanChunkFor(const Reading& reading, double divisor, const void* data, int64_t start,
+                     int64_t count) {
+  return WithFormat(reading.view.dtype, [&]<class F>(F) {
+    const Passes<F> passes(data, count, Thresholds<F>::For(divisor, reading.narrow));
+    return SummaryOf(MeasureChunk<F>(passes, count), start, count);
+  });
+}
+
+int64_t FindMagnitudeFor(DType dtype, const void* data, int64_t count, uint64_t least,
+                         uint64_t most) {
+  return WithFormat(dtype, [&]<class F>(F) { return Find<F>(data, count, least, most); });
+}
+
+const char* TargetNameFor() { return hwy::TargetName(HWY_TARGET); }
+
+}  // namespace gradwatch::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace gradwatch::cpu {
+
+HWY_EXPORT(ScanChunkFor);
+HWY_EXPORT(FindMagnitudeFor);
+HWY_EXPORT(TargetNameFor);
+
+Summary ScanChunk(const Reading& reading, double divisor, const void* data, int64_t start,
+                  int64_t count) {
+  return HWY_DYNAMIC_DISPATCH(ScanChunkFor)(reading, divisor, data, start, count);
+}
+
+int64_t FindMagnitude(DType dtype, const void* data, int64_t count, uint64_t least, uint64_t most) {
+  return HWY_DYNAMIC_DISPATCH(FindMagnitudeFor)(dtype, data, count, least, most);
+}
+
+const char* TargetName() { return HWY_DYNAMIC_DISPATCH(TargetNameFor)(); }
+
+}  // namespace gradwatch::cpu
+#endif

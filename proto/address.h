@@ -1,0 +1,36 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+
+namespace gradwatch {
+
+// Where a daemon listens: a Unix socket, or else a host and a port.
+struct Address {
+  std::string path;
+  std::string host;
+  int port = 0;
+
+  // Takes "unix:PATH" or "HOST:PORT", with brackets around an IPv6 host.
+  static absl::StatusOr<Address> Parse(std::string_view text);
+
+  // GRADWATCH_ADDRESS if it is set, else a socket in PrivateFolder().
+  static absl::StatusOr<Address> FromEnvironment();
+
+  bool is_unix() const { return !path.empty(); }
+  bool is_loopback() const;
+  std::string ToString() const;
+
+  // The same in gRPC's syntax, which is a URI.
+  std::string Target() const;
+
+  // Fails if the socket lies in PrivateFolder() and another user could have put it there.
+  absl::Status CheckPrivate() const;
+};
+
+// Not under XDG_RUNTIME_DIR, which batch jobs lack and logins lose at logout.
+std::string PrivateFolder();
+
+}  // namespace gradwatch

@@ -1,0 +1,33 @@
+// Between the records and their protobuf form. Decoding trusts nothing: it checks every length, id
+// and limit, and makes every name printable.
+#pragma once
+
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "proto/records.h"
+
+namespace gradwatch {
+
+namespace v1 {
+class Batch;
+}
+
+std::string EncodeStep(const StepRecord& record);
+
+// `tensors` is the size of the rank's table.
+absl::StatusOr<StepRecord> DecodeStep(std::string_view bytes, size_t tensors);
+
+void EncodeBatch(const Batch& batch, v1::Batch& message);
+
+// Moves the steps out of `message`, and leaves them encoded.
+absl::StatusOr<Batch> DecodeBatch(v1::Batch& message);
+
+// A rank's table, as the store keeps it.
+std::string EncodeTable(std::span<const TensorInfo> table);
+absl::StatusOr<std::vector<TensorInfo>> DecodeTable(std::string_view bytes);
+
+}  // namespace gradwatch

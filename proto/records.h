@@ -1,0 +1,155 @@
+// The wire's messages as plain values, so that only the two ends of the stream need protobuf's
+// headers. gradwatch/v1/ingest.proto says what each field means; enum values match it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "kernels/summary.h"
+#include "kernels/tensor_view.h"
+
+namespace gradwatch {
+
+inline constexpr uint32_t kWireVersion = 1;
+
+// The shim keeps within these, and the daemon refuses what does not.
+inline constexpr size_t kMaxTensors = 1 << 16;  // In a rank's table, all kinds together.
+inline constexpr size_t kMaxNameBytes = 512;
+inline constexpr uint32_t kMaxWorldSize = 1 << 20;
+inline constexpr size_t kMaxMessageBytes = size_t{16} << 20;
+
+enum class Kind : uint8_t {
+  kUnknown,
+  kGrad,
+  kLocalGrad,
+  kActivation,
+  kActivationGrad,
+  kLoss,
+  kParam,
+  kOptimizerState,
+  kInput,
+  kInputGrad,
+  kClippedGrad,
+};
+enum class Phase : uint8_t { kUnknown, kParameter, kForward, kLoss, kBackward, kReduced };
+enum class Evidence : uint8_t { kUnknown, kParameter, kMade, kOwnGradient, kReceived, kReduced };
+enum class Applied : uint8_t { kUnknown, kYes, kNo };
+enum class Stage : uint8_t { kBetweenSteps, kForward, kBackward, kVote };
+
+inline constexpr std::string_view kKindNames[] = {
+    "unknown", "grad",  "local_grad",      "activation", "activation_grad", "loss",
+    "param",   "optimizer_state", "input", "input_grad", "clipped_grad"};
+inline constexpr std::string_view kPhaseNames[] = {"unknown", "parameter", "forward",
+                                                   "loss",    "backward",  "reduced"};
+inline constexpr std::string_view kDTypeNames[] = {"float32", "bfloat16",      "float16",
+                                                   "float64", "float8_e4m3fn", "float8_e5m2"};
+
+inline std::string_view NameOf(Kind kind) { return kKindNames[static_cast<int>(kind)]; }
+inline std::string_view NameOf(Phase phase) { return kPhaseNames[static_cast<int>(phase)]; }
+inline std::string_view NameOf(DType dtype) { return kDTypeNames[static_cast<int>(dtype)]; }
+
+struct Hello {
+  std::string job;
+  std::string attempt;
+  std::string key;
+  uint32_t rank = 0;
+  uint32_t world_size = 1;
+  uint32_t local_ranks = 1;
+  std::string host;
+  std::string device;
+};
+
+struct TensorInfo {
+  std::string name;
+  Kind kind = Kind::kUnknown;
+  uint32_t owner = 0;
+  uint32_t copies = 1;
+  bool data_parallel = false;
+  bool scattered = false;
+
+  bool operator==(const TensorInfo&) const = default;
+};
+
+// The name of what enters the model as a whole.
+inline constexpr std::string_view kModelInput = "input";
+
+// A module's outputs are named "module[key]" when it has several.
+inline std::string_view ModuleOf(std::string_view output) {
+  return output.ends_with(']') ? output.substr(0, output.find('[')) : output;
+}
+
+struct Observation {
+  uint32_t tensor = 0;
+  DType dtype = DType::kFloat32;
+  bool scaled = false;  // As stored. The Summary is unscaled either way.
+  Summary summary;
+};
+
+struct Vote {
+  uint32_t voters = 0;
+  uint32_t bad_gradient = 0;
+  uint32_t bad_loss = 0;
+  uint32_t holds_origin = 0;
+  uint32_t unmeasured = 0;
+  std::optional<double> grad_norm;
+  std::optional<double> loss;
+  bool data_parallel_mismatch = false;
+  bool other_copies_mismatch = false;
+
+  bool nonfinite() const { return bad_gradient > 0 || bad_loss > 0; }
+};
+
+struct RankOrigin {
+  Evidence evidence = Evidence::kUnknown;
+  Phase phase = Phase::kUnknown;
+  std::string tensor;
+  uint32_t order = 0;
+  uint64_t nan = 0;
+  uint64_t inf = 0;
+};
+
+struct StepRecord {
+  uint64_t sequence = 0;
+  int64_t step = 0;
+  bool relative = false;
+  double time = 0;
+  std::optional<Vote> vote;
+  std::optional<double> loss_scale;
+  std::optional<double> learning_rate;
+  bool guarded = false;
+  Applied previous_applied = Applied::kUnknown;
+  std::vector<Observation> observations;
+  std::vector<uint32_t> absent;
+  std::optional<RankOrigin> origin;
+  uint32_t lost_observations = 0;
+};
+
+struct Heartbeat {
+  uint64_t sequence = 0;
+  Stage stage = Stage::kBetweenSteps;
+  uint32_t observations = 0;
+  bool saw_backward = false;
+  uint64_t evaluations = 0;
+
+  bool operator==(const Heartbeat&) const = default;
+};
+
+struct Goodbye {
+  Applied last_applied = Applied::kUnknown;
+  std::string error;
+};
+
+struct Batch {
+  std::optional<Hello> hello;
+  std::vector<TensorInfo> tensors;
+  std::vector<std::string> steps;  // Each from EncodeStep.
+  std::optional<Heartbeat> heartbeat;
+  std::optional<Goodbye> goodbye;
+  uint64_t dropped = 0;
+};
+
+}  // namespace gradwatch

@@ -1,0 +1,238 @@
+#include <algorithm>
+#include <array>
+#include <cfloat>
+#include <cmath>
+
+#include "absl/strings/str_cat.h"
+#include "gradwatch/v1/ingest.pb.h"
+#include "proto/codec.h"
+#include "proto/enums.h"
+#include "proto/text.h"
+
+namespace gradwatch {
+namespace {
+
+constexpr std::array kValues = {&Summary::mean, &Summary::abs_mean, &Summary::std,
+                                &Summary::min,  &Summary::max,      &Summary::abs_min};
+constexpr int kValuesPerRow = kValues.size();
+constexpr int kNonFiniteFields = 5;
+constexpr uint8_t kScaledBit = 0x80;
+
+// Far above real use, and low enough that sums over all ranks, tensors and steps cannot overflow.
+constexpr uint64_t kMaxCount = uint64_t{1} << 44;
+constexpr uint64_t kMaxSequence = uint64_t{1} << 53;
+
+absl::Status Malformed(const std::string& what) {
+  return absl::InvalidArgumentError(absl::StrCat("malformed step: ", what));
+}
+
+bool NeedsDoubles(const Observation& observation) {
+  return observation.dtype == DType::kFloat64 ||
+         std::any_of(kValues.begin(), kValues.end(), [&](auto field) {
+           const double magnitude = std::fabs(observation.summary.*field);
+           return magnitude > FLT_MAX || (magnitude != 0 && magnitude < FLT_MIN);
+         });
+}
+
+void EncodeSummaries(std::span<const Observation> observations, v1::Summaries& out) {
+  for (const Observation& observation : observations) {
+    const Summary& summary = observation.summary;
+    const int row = out.tensor_size();
+    out.add_tensor(observation.tensor);
+    out.mutable_format()->push_back(static_cast<char>(static_cast<uint8_t>(observation.dtype) |
+                                                      (observation.scaled ? kScaledBit : 0)));
+    out.add_count(summary.count);
+    out.add_zeros(summary.zeros);
+    out.add_near_zero(summary.near_zero);
+    out.add_underflow(summary.underflow);
+    out.add_abs_argmin(summary.abs_argmin + 1);
+    out.add_abs_argmax(summary.abs_argmax + 1);
+    out.add_fingerprint(summary.fingerprint);
+    if (NeedsDoubles(observation)) {
+      out.add_wide_rows(row);
+      for (const auto field : kValues) out.add_wide_values(summary.*field);
+    } else {
+      for (const auto field : kValues) out.add_values(static_cast<float>(summary.*field));
+    }
+    if (summary.nonfinite() > 0) {
+      for (const int64_t field : {int64_t{row}, summary.nan, summary.pos_inf, summary.neg_inf,
+                                  summary.first_nonfinite + 1}) {
+        out.add_nonfinite(field);
+      }
+    }
+  }
+}
+
+bool ColumnsAgree(const v1::Summaries& in) {
+  const int rows = in.tensor_size();
+  const std::array sizes = {static_cast<int>(in.format().size()),
+                            in.count_size(),
+                            in.zeros_size(),
+                            in.near_zero_size(),
+                            in.underflow_size(),
+                            in.abs_argmin_size(),
+                            in.abs_argmax_size(),
+                            in.fingerprint_size()};
+  return std::all_of(sizes.begin(), sizes.end(), [&](int size) { return size == rows; }) &&
+         in.wide_values_size() == in.wide_rows_size() * kValuesPerRow &&
+         in.values_size() == (rows - in.wide_rows_size()) * kValuesPerRow &&
+         in.nonfinite_size() % kNonFiniteFields == 0;
+}
+
+absl::Status DecodeNonFinite(const v1::Summaries& in, std::vector<Observation>& out) {
+  for (int i = 0; i < in.nonfinite_size(); i += kNonFiniteFields) {
+    const uint64_t* fields = in.nonfinite().data() + i;
+    if (fields[0] >= out.size()) return Malformed("non-finite counts for a row that is not there");
+    Summary& summary = out[fields[0]].summary;
+    const auto count = static_cast<uint64_t>(summary.count);
+    if (std::max({fields[1], fields[2], fields[3], fields[4]}) > count ||
+        fields[1] + fields[2] + fields[3] > count) {
+      return Malformed("more non-finite elements than elements");
+    }
+    summary.nan = static_cast<int64_t>(fields[1]);
+    summary.pos_inf = static_cast<int64_t>(fields[2]);
+    summary.neg_inf = static_cast<int64_t>(fields[3]);
+    summary.first_nonfinite = static_cast<int64_t>(fields[4]) - 1;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status DecodeSummaries(const v1::Summaries& in, size_t tensors,
+                             std::vector<Observation>& out) {
+  if (static_cast<size_t>(in.tensor_size()) > tensors) return Malformed("more rows than tensors");
+  if (!ColumnsAgree(in)) return Malformed("its columns differ in length");
+  out.resize(in.tensor_size());
+  int wide = 0;
+  for (int row = 0; row < in.tensor_size(); ++row) {
+    Observation& observation = out[row];
+    observation.tensor = in.tensor(row);
+    if (observation.tensor >= tensors) return Malformed("a tensor that is not in the table");
+    const auto format = static_cast<uint8_t>(in.format()[row]);
+    observation.dtype = KnownOrFirst(format & ~kScaledBit, DType::kFloat8E5M2);
+    observation.scaled = (format & kScaledBit) != 0;
+
+    if (in.count(row) > kMaxCount ||
+        std::max({in.zeros(row), in.near_zero(row), in.underflow(row), in.abs_argmin(row),
+                  in.abs_argmax(row)}) > in.count(row)) {
+      return Malformed("a count or an index beyond the tensor's size");
+    }
+    Summary& summary = observation.summary;
+    summary.count = static_cast<int64_t>(in.count(row));
+    summary.zeros = static_cast<int64_t>(in.zeros(row));
+    summary.near_zero = static_cast<int64_t>(in.near_zero(row));
+    summary.underflow = static_cast<int64_t>(in.underflow(row));
+    summary.abs_argmin = static_cast<int64_t>(in.abs_argmin(row)) - 1;
+    summary.abs_argmax = static_cast<int64_t>(in.abs_argmax(row)) - 1;
+    summary.fingerprint = in.fingerprint(row);
+
+    const bool is_wide = wide < in.wide_rows_size() && in.wide_rows(wide) == uint32_t(row);
+    const int first = (is_wide ? wide++ : row - wide) * kValuesPerRow;
+    if (!is_wide && first >= in.values_size()) return Malformed("its wide rows are out of order");
+    for (int i = 0; i < kValuesPerRow; ++i) {
+      const double value = is_wide ? in.wide_values(first + i) : in.values(first + i);
+      if (!std::isfinite(value)) return Malformed("a statistic that is not finite");
+      summary.*kValues[i] = value;
+    }
+  }
+  return DecodeNonFinite(in, out);
+}
+
+void EncodeVote(const Vote& vote, v1::Vote& out) {
+  out.set_voters(vote.voters);
+  out.set_bad_gradient(vote.bad_gradient);
+  out.set_bad_loss(vote.bad_loss);
+  out.set_holds_origin(vote.holds_origin);
+  out.set_unmeasured(vote.unmeasured);
+  if (vote.grad_norm) out.set_grad_norm(*vote.grad_norm);
+  if (vote.loss) out.set_loss(*vote.loss);
+  out.set_data_parallel_mismatch(vote.data_parallel_mismatch);
+  out.set_other_copies_mismatch(vote.other_copies_mismatch);
+}
+
+std::optional<double> If(bool present, double value) {
+  return present ? std::optional(value) : std::nullopt;
+}
+
+Vote DecodeVote(const v1::Vote& in) {
+  return {.voters = in.voters(),
+          .bad_gradient = in.bad_gradient(),
+          .bad_loss = in.bad_loss(),
+          .holds_origin = in.holds_origin(),
+          .unmeasured = in.unmeasured(),
+          .grad_norm = If(in.has_grad_norm(), in.grad_norm()),
+          .loss = If(in.has_loss(), in.loss()),
+          .data_parallel_mismatch = in.data_parallel_mismatch(),
+          .other_copies_mismatch = in.other_copies_mismatch()};
+}
+
+void EncodeOrigin(const RankOrigin& origin, v1::Origin& out) {
+  out.set_evidence(static_cast<v1::Evidence>(origin.evidence));
+  out.set_phase(static_cast<v1::Phase>(origin.phase));
+  out.set_tensor(origin.tensor);
+  out.set_order(origin.order);
+  out.set_nan(origin.nan);
+  out.set_inf(origin.inf);
+}
+
+RankOrigin DecodeOrigin(const v1::Origin& in) {
+  return {.evidence = KnownOrFirst(in.evidence(), Evidence::kReduced),
+          .phase = KnownOrFirst(in.phase(), Phase::kReduced),
+          .tensor = Printable(Shortened(in.tensor())),
+          .order = in.order(),
+          .nan = std::min(in.nan(), kMaxCount),
+          .inf = std::min(in.inf(), kMaxCount)};
+}
+
+}  // namespace
+
+std::string EncodeStep(const StepRecord& record) {
+  v1::Step out;
+  out.set_sequence(record.sequence);
+  out.set_step(record.step);
+  out.set_relative(record.relative);
+  out.set_time(record.time);
+  if (record.vote) EncodeVote(*record.vote, *out.mutable_vote());
+  if (record.loss_scale) out.set_loss_scale(*record.loss_scale);
+  if (record.learning_rate) out.set_learning_rate(*record.learning_rate);
+  out.set_guarded(record.guarded);
+  out.set_previous_applied(static_cast<v1::Applied>(record.previous_applied));
+  EncodeSummaries(record.observations, *out.mutable_summaries());
+  out.mutable_absent()->Add(record.absent.begin(), record.absent.end());
+  if (record.origin) EncodeOrigin(*record.origin, *out.mutable_origin());
+  out.set_lost_observations(record.lost_observations);
+  return out.SerializeAsString();
+}
+
+absl::StatusOr<StepRecord> DecodeStep(std::string_view bytes, size_t tensors) {
+  v1::Step in;
+  if (!in.ParseFromArray(bytes.data(), static_cast<int>(bytes.size()))) {
+    return Malformed("it is not a gradwatch.v1.Step");
+  }
+  constexpr auto kMaxStep = static_cast<int64_t>(kMaxSequence);
+  if (in.sequence() > kMaxSequence || in.step() > kMaxStep || in.step() < -kMaxStep) {
+    return Malformed("a step number beyond 2^53");
+  }
+  if (!std::isfinite(in.time())) return Malformed("its time is not finite");
+  StepRecord record{.sequence = in.sequence(),
+                    .step = in.step(),
+                    .relative = in.relative(),
+                    .time = in.time(),
+                    .loss_scale = If(in.has_loss_scale(), in.loss_scale()),
+                    .learning_rate = If(in.has_learning_rate(), in.learning_rate()),
+                    .guarded = in.guarded(),
+                    .previous_applied = KnownOrFirst(in.previous_applied(), Applied::kNo),
+                    .absent = {in.absent().begin(), in.absent().end()},
+                    .lost_observations = in.lost_observations()};
+  if (in.has_vote()) record.vote = DecodeVote(in.vote());
+  if (in.has_origin()) record.origin = DecodeOrigin(in.origin());
+  if (record.absent.size() > tensors ||
+      std::any_of(record.absent.begin(), record.absent.end(),
+                  [&](uint32_t tensor) { return tensor >= tensors; })) {
+    return Malformed("an absent tensor that is not in the table");
+  }
+  const absl::Status status = DecodeSummaries(in.summaries(), tensors, record.observations);
+  if (!status.ok()) return status;
+  return record;
+}
+
+}  // namespace gradwatch

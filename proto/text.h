@@ -1,0 +1,20 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+namespace gradwatch {
+
+// Makes a user's name safe for metrics, JSON and terminals: bytes that are not UTF-8, and control
+// characters, are written as \xNN. Applying it twice changes nothing more.
+std::string Printable(std::string_view text);
+
+// Fits a name into kMaxNameBytes. A longer one keeps its start and gains a hash of the whole, so
+// different names stay different.
+std::string Shortened(std::string_view name);
+
+// A hash that is the same in every process and release (FNV-1a).
+uint64_t StableHash(std::string_view text);
+
+}  // namespace gradwatch

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "proto/records.h"
+
+namespace gradwatch::shim {
+
+// What became of the step before, as far as the host can tell without asking the device.
+enum class Outcome : uint8_t {
+  kUnknown,
+  kApplied,
+  kSkipped,
+  kAppliedUnlessOverflow,  // A fused optimizer decides on the device.
+};
+
+// What the trainer says about a step.
+struct StepFacts {
+  std::optional<int64_t> step;
+  std::optional<double> learning_rate;
+  bool has_loss_scale = false;
+  bool guarded = false;
+  Outcome previous = Outcome::kUnknown;
+};
+
+// The host's half of a step: what each row of the device's Frame is.
+struct Plan {
+  struct Entry {
+    uint32_t tensor;
+    DType dtype;
+    bool scaled;
+    bool quiet;
+  };
+
+  std::vector<Entry> rows;
+  size_t unconditional_rows = 0;  // The rest are filled only when the vote saw a non-finite value.
+  std::vector<uint32_t> absent;
+  uint32_t lost_observations = 0;
+  StepFacts facts;
+  bool finished = true;   // False if the process is ending in the middle of the step.
+  bool captured = false;  // In a CUDA graph, so it serves every replay.
+  std::optional<uint64_t> first_sequence;
+};
+
+// A rank's progress through a step, in the one word that the device hands back.
+struct Mark {
+  static uint64_t Pack(Stage stage, bool saw_backward, uint32_t observations) {
+    return uint64_t{observations} << 32 | (saw_backward ? 0x100 : 0) | static_cast<uint64_t>(stage);
+  }
+
+  static Heartbeat Unpack(uint64_t mark) {
+    return {.stage = static_cast<Stage>(mark & 0xFF),
+            .observations = static_cast<uint32_t>(mark >> 32),
+            .saw_backward = (mark & 0x100) != 0};
+  }
+};
+
+}  // namespace gradwatch::shim

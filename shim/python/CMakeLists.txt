@@ -1,0 +1,14 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
+  OUTPUT_STRIP_TRAILING_WHITESPACE OUTPUT_VARIABLE nanobind_ROOT)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS module.cc tensor_reader.cc)
+target_link_libraries(_core PRIVATE gradwatch_collector)
+if(SKBUILD)
+  install(TARGETS _core LIBRARY DESTINATION gradwatch COMPONENT wheel)
+else()
+  # Beside the Python sources, which a checkout imports in place.
+  set_target_properties(_core PROPERTIES
+    LIBRARY_OUTPUT_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}/gradwatch")
+endif()

@@ -1,0 +1,117 @@
+"""Everything that is observed and sent. An error in here switches it off, and goes no further."""
+
+import torch
+from torch import Tensor
+
+from gradwatch import _names
+from gradwatch._core import Kind, Outcome
+from gradwatch._fallback import Scale
+from gradwatch._group import VoteGroup
+from gradwatch._hooks import Hooks
+from gradwatch._layout import Placement
+from gradwatch._options import Options
+from gradwatch._passes import Passes
+from gradwatch._pieces import Piece
+from gradwatch._reporter import Reporter
+from gradwatch._updates import Updates
+from gradwatch._weights import OwnGradients, Weights
+
+
+class Collection:
+    def __init__(
+        self,
+        options: Options,
+        roots: list[_names.Node],
+        pieces: list[Piece],
+        group: VoteGroup,
+        device: torch.device,
+        updates: Updates,
+    ) -> None:
+        self._options = options
+        self._updates = updates
+        self._hooks = Hooks()
+        self._weights: Weights | None = None
+        self._read_parameters = False
+        self.sequence = 0
+        self.reporter = reporter = Reporter(options, group, device)
+        try:
+            self._loss_id = reporter.id_of(Kind.loss, "loss")
+            self.passes = Passes(options, roots, reporter, updates, self._hooks)
+            # Alone, a rank's own gradient is the gradient.
+            shared = pieces if len(group.ranks) > 1 else []
+            self._own = OwnGradients(options, shared, reporter, updates, self._hooks)
+            if options.every[Kind.clipped_grad]:
+                for optimizer in updates.optimizers:
+                    self._hooks.keep(optimizer.register_step_pre_hook(self._before_update))
+        except Exception as error:
+            reporter.fail(error)
+
+    def place(self, pieces: list[Piece], placements: list[Placement]) -> None:
+        try:
+            self._weights = Weights(self._options, pieces, placements, self.reporter, self._updates)
+        except Exception as error:
+            self.reporter.fail(error)
+
+    def cast(
+        self,
+        ballot: Tensor,
+        gradients: list[Tensor | None],
+        scales: Scale | list[Scale],
+        loss: Tensor | None,
+    ) -> bool:
+        """Reads the step's last tensors and fills `ballot`. False if it has not."""
+        reporter, weights, sequence = self.reporter, self._weights, self.sequence
+        if not reporter.on or weights is None:
+            return False
+        try:
+            collector = reporter.collector
+            collector.expect(self.passes.take_expected())
+            collector.stage([self._loss_id], [loss], None)
+            weights.stage_gradients(gradients, scales, sequence)
+            # Parameters enter the replica check, so all ranks must read them on the same steps.
+            self._read_parameters = self._options.due(Kind.param, sequence)
+            if self._read_parameters:
+                weights.stage_parameters()
+            after_overflow = collector.take_overflow() and self._options.every[Kind.optimizer_state]
+            if after_overflow or self._options.due(Kind.optimizer_state, sequence):
+                weights.stage_optimizer_state()
+            collector.vote(ballot.data_ptr(), reporter.stream())
+        except Exception as error:
+            reporter.fail(error)
+        return reporter.on
+
+    def finish(self, tally: Tensor, step: int | None, previous: Outcome) -> None:
+        reporter, updates = self.reporter, self._updates
+        if not reporter.on or self._weights is None:
+            return
+        try:
+            if not self._read_parameters and self._options.every[Kind.param]:
+                self._weights.stage_parameters()  # Read only if the tally is bad.
+            reporter.collector.finish(
+                tally.data_ptr(),
+                step,
+                updates.learning_rate(),
+                updates.loss_scale(),
+                updates.guarded,
+                previous,
+                reporter.stream(),
+            )
+            self.sequence += 1
+            self.passes.begin_step(self.sequence)
+            self._own.begin_step(self.sequence)
+        except Exception as error:
+            reporter.fail(error)
+
+    def _before_update(self, optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
+        if self._weights is None or not self._options.due(Kind.clipped_grad, self.sequence - 1):
+            return
+        try:
+            self._weights.observe_clipped(optimizer)
+        except Exception as error:
+            self.reporter.fail(error)
+
+    def close(self, last: Outcome) -> None:
+        try:
+            self._hooks.close()
+        finally:
+            self.reporter.close(last)

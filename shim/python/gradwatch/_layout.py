@@ -1,0 +1,116 @@
+"""Which ranks hold copies of each piece, so that every element is counted once.
+
+This is the one place that decides it. In order: what the user declared with `replicas=`, what the
+piece's framework says, and, for ranks that neither speaks for, a comparison of the tensors.
+"""
+
+import collections
+import dataclasses
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from gradwatch import _names
+from gradwatch._group import VoteGroup
+from gradwatch._pieces import Piece
+from gradwatch._summary import Summary, summarize
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    owner: int  # The lowest rank that holds the piece.
+    copies: int = 1
+    data_parallel: bool = False
+    scattered: bool = False
+
+
+def _key(*parts: object) -> int:
+    return int.from_bytes(hashlib.sha256(ascii(parts).encode()).digest()[:7], "big")
+
+
+def _summaries(tensors: Sequence[Tensor | None]) -> list[Summary | None]:
+    return summarize(None if t is None or nn.parameter.is_lazy(t) or t.is_meta else t for t in tensors)
+
+
+def _content(piece: Piece, summary: Summary | None) -> int:
+    if summary is None:
+        return _key(piece.name, piece.sharing.shard)
+    shape = tuple(piece.parameter.shape)
+    return _key(piece.name, piece.sharing.shard, shape, summary.count, summary.fingerprint)
+
+
+class Layout:
+    """Built with the Watch, and resolved, collectively, at its first step."""
+
+    def __init__(self, pieces: list[Piece], replicas: Mapping[str, Any], group: VoteGroup) -> None:
+        self._replicas = replicas
+        self._group = group
+        self._voters = set(group.ranks)
+        _names.warn_if_unmatched("replicas", replicas, [piece.name for piece in pieces])
+        unknown = [piece for piece in pieces if self._declared(piece) is None]
+        values = _summaries([piece.value() for piece in unknown])
+        self._at_construction = {
+            piece.name: _content(piece, value) for piece, value in zip(unknown, values, strict=True)
+        }
+        # Under DDP or FSDP over the whole job no rank has any, and the first step needs no meeting.
+        self._compares = any(counts[0] for counts in group.gather([len(unknown)]))
+
+    def _known_copies(self, piece: Piece) -> set[int]:
+        ranks = {self._group.rank, *piece.sharing.copies}
+        if piece.ddp is not None:
+            ranks.update(dist.get_process_group_ranks(piece.ddp.process_group))
+        return ranks & self._voters
+
+    def _declared(self, piece: Piece) -> Placement | None:
+        for glob, group in self._replicas.items():
+            if _names.matches(piece.name, [glob]):
+                ranks = [self._group.rank] if group is None else dist.get_process_group_ranks(group)
+                # A single group is the data-parallel one; a glob may name ties and norm layers.
+                return self._placement(piece, self._voters.intersection(ranks), glob == "*")
+        if piece.sharing.scope >= len(self._voters):
+            return self._placement(piece, self._known_copies(piece), piece.sharing.data_parallel)
+        return None
+
+    @staticmethod
+    def _placement(piece: Piece, ranks: set[int], data_parallel: bool) -> Placement:
+        return Placement(min(ranks), len(ranks), data_parallel, piece.sharing.scattered)
+
+    def resolve(self, pieces: list[Piece], gradients: list[Tensor | None]) -> list[Placement]:
+        """Collective, the first time. `pieces` is empty on a rank that cannot read its own."""
+        declared = [self._declared(piece) for piece in pieces]
+        unknown = [index for index, placement in enumerate(declared) if placement is None]
+        found = iter(self._compare([pieces[i] for i in unknown], [gradients[i] for i in unknown]))
+        return [placement or next(found) for placement in declared]
+
+    def _compare(self, pieces: list[Piece], gradients: list[Tensor | None]) -> list[Placement]:
+        keys: list[int] = []
+        try:
+            values = _summaries([piece.value() for piece in pieces])
+            for piece, value, gradient in zip(pieces, values, _summaries(gradients), strict=True):
+                now = _content(piece, value)
+                constant = value is None or value.min == value.max
+                # Weights may have been broadcast since construction, or have drifted apart since.
+                keys += [self._at_construction.get(piece.name, now), now]
+                keys.append(_key(now, gradient and gradient.fingerprint) if constant else -1)
+        finally:
+            compares, self._compares = self._compares, False
+            everyone = self._group.gather(keys) if compares else [[]] * len(self._voters)
+        holders: dict[int, set[int]] = collections.defaultdict(set)
+        for rank, theirs in zip(self._group.ranks, everyone, strict=True):
+            for key in theirs:
+                holders[key].add(rank)
+
+        alike = [holders[keys[i]] | holders[keys[i + 1]] for i in range(0, len(keys), 3)]
+        # Ranks whose every tensor matches run the same model. Between other ranks, ones and zeros
+        # match by chance (two stages' norm layers, two experts' biases): there the gradient decides.
+        same_model = set.intersection(*alike) if alike else set()
+        placements = []
+        for piece, ranks, by_gradient in zip(pieces, alike, keys[2::3], strict=True):
+            if by_gradient != -1:
+                ranks = ranks & (same_model | holders[by_gradient])  # noqa: PLW2901
+            copies = ranks | self._known_copies(piece)
+            placements.append(self._placement(piece, copies, copies <= same_model))
+        return placements

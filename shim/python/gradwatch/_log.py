@@ -1,0 +1,13 @@
+"""The package's one logger. With no logging set up, its warnings go to standard error."""
+
+import logging
+
+_logger = logging.getLogger("gradwatch")
+
+
+def warn(message: str) -> None:
+    _logger.warning("gradwatch: %s", " ".join(message.split()))
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error)[:300]}"

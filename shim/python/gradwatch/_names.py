@@ -1,0 +1,112 @@
+"""A model's modules under the names that its author gave them, and which of them are blocks."""
+
+import collections
+import dataclasses
+import difflib
+import fnmatch
+from collections.abc import Iterable, Iterator, Sequence
+
+from torch import nn
+
+from gradwatch._log import warn
+
+_WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+_WITHOUT_FORWARD = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+
+
+@dataclasses.dataclass
+class Node:
+    """A module, with the wrappers around it (DDP, FSDP, torch.compile, checkpointing)."""
+
+    name: str
+    layers: list[nn.Module]  # From the outermost wrapper to the module itself.
+    children: list["Node"]
+
+    @property
+    def callable(self) -> bool:
+        return not isinstance(self.layers[-1], _WITHOUT_FORWARD)
+
+    def walk(self) -> Iterator["Node"]:
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
+
+def join(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix and name else prefix or name
+
+
+def _wrapped_by(module: nn.Module) -> nn.Module | None:
+    if isinstance(module, (nn.parallel.DistributedDataParallel, nn.DataParallel)):
+        inner: nn.Module = module.module
+        return inner
+    return next((module._modules[key] for key in _WRAPPED if key in module._modules), None)
+
+
+def tree(module: nn.Module, name: str = "", seen: set[int] | None = None) -> Node:
+    """A shared module appears once, under its first name."""
+    seen = set() if seen is None else seen
+    layers = [module]
+    while (inner := _wrapped_by(layers[-1])) is not None:
+        layers.append(inner)
+    seen.update(map(id, layers))
+    children = [
+        tree(child, join(name, key), seen)
+        for key, child in layers[-1]._modules.items()
+        if child is not None and id(child) not in seen
+    ]
+    return Node(name, layers, children)
+
+
+def _is_repeated(node: Node) -> bool:
+    module = node.layers[-1]
+    if not node.children or not isinstance(module, (nn.ModuleList, nn.Sequential, nn.ModuleDict)):
+        return False
+    if isinstance(module, nn.ModuleList) or all(key.isdigit() for key in module._modules) and (
+        isinstance(module, nn.ModuleDict)
+    ):
+        return True
+    # By name, since FSDP gives each module a class of its own.
+    types = collections.Counter(type(child.layers[-1]).__name__ for child in node.children)
+    most = max(types.values())
+    return most >= 2 and 2 * most >= len(node.children)
+
+
+def blocks(node: Node) -> Iterator[Node]:
+    """The members of the outermost repeated containers, and the modules outside those."""
+    repeated = _is_repeated(node)
+    for child in node.children:
+        if not child.callable or (not repeated and any(map(_is_repeated, child.walk()))):
+            yield from blocks(child)
+        else:
+            yield child
+
+
+def matches(name: str, globs: Iterable[str]) -> bool:
+    return any(name == glob or fnmatch.fnmatchcase(name, glob) for glob in globs)
+
+
+def warn_if_unmatched(argument: str, globs: Iterable[str], names: Sequence[str]) -> None:
+    for glob in globs:
+        if not any(matches(name, [glob]) for name in names):
+            near = difflib.get_close_matches(glob, names, n=3, cutoff=0)
+            hint = f"; near names: {', '.join(near)}" if near else ""
+            warn(f"{glob!r} in {argument}= matches nothing{hint}")
+
+
+def select(roots: Sequence[Node], activations: str | Sequence[str]) -> list[Node]:
+    """The modules whose outputs are observed."""
+    if activations == "none":
+        return []
+    if activations == "blocks":
+        return [block for root in roots for block in list(blocks(root)) or [root] if block.callable]
+    nodes = [
+        node
+        for root in roots
+        for node in root.walk()
+        if node.callable and (node is not root or not root.children)
+    ]
+    if activations == "all":
+        return nodes
+    warn_if_unmatched("activations", activations, [node.name for node in nodes])
+    return [node for node in nodes if matches(node.name, activations)]

@@ -1,0 +1,137 @@
+"""The arguments of Watch, checked. A wrong one raises at once, and is named."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from gradwatch import _core, _names
+from gradwatch._core import Kind
+from gradwatch._group import distributed
+
+_MODULE_SETS = ("blocks", "all", "none")
+
+# Steps between two observations; 0 is never.
+_DEFAULT_EVERY = {
+    Kind.grad: 1,
+    Kind.local_grad: 1,
+    Kind.activation: 1,
+    Kind.activation_grad: 1,
+    Kind.param: 100,
+    Kind.optimizer_state: 100,
+    Kind.input: 0,
+    Kind.input_grad: 0,
+    Kind.clipped_grad: 0,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    models: list[nn.Module]
+    optimizers: list[torch.optim.Optimizer]
+    scaler: Any
+    job: str | None
+    address: str
+    activations: str | list[str]
+    every: dict[Kind, int]
+    include: list[str]
+    exclude: list[str]
+    narrow: _core.Narrow
+    group: Any
+    replicas: dict[str, Any]
+    timeout: float | None
+
+    def due(self, kind: Kind, sequence: int) -> bool:
+        every = self.every[kind]
+        return every > 0 and sequence % every == 0
+
+    def reports(self, name: str) -> bool:
+        included = not self.include or _names.matches(name, self.include)
+        return included and not _names.matches(name, self.exclude)
+
+
+def _wrong(argument: str, wanted: str, value: object) -> TypeError:
+    return TypeError(f"{argument} must be {wanted}, not {type(value).__name__}")
+
+
+def one_or_many(argument: str, value: object, kind: type, wanted: str) -> list[Any]:
+    items = list(value) if isinstance(value, (list, tuple)) else [value]
+    for item in items:
+        if not isinstance(item, kind):
+            raise _wrong(argument, f"{wanted} or a list of them", item)
+    return items
+
+
+def check_scaler(scaler: object, optimizers: Sequence[object]) -> Any:
+    """None for a scaler that is switched off."""
+    if scaler is None:
+        return None
+    if not isinstance(scaler, torch.amp.GradScaler):
+        raise _wrong("scaler", "a torch.amp.GradScaler", scaler)
+    if not optimizers:
+        raise ValueError("scaler needs optimizer, to tell whether gradients are already unscaled")
+    return scaler if scaler.is_enabled() else None
+
+
+def check_text(argument: str, text: object) -> str | None:
+    if text is not None and not isinstance(text, str):
+        raise _wrong(argument, "a string", text)
+    if text == "":
+        raise ValueError(f"{argument} must not be empty")
+    return text
+
+
+def check_globs(argument: str, globs: object) -> list[str]:
+    return [] if globs is None else one_or_many(argument, globs, str, "a name glob")
+
+
+def check_activations(activations: object) -> str | list[str]:
+    if not isinstance(activations, str):
+        return one_or_many("activations", activations, str, "'blocks', 'all', 'none'")
+    if activations not in _MODULE_SETS:
+        raise ValueError(
+            f"activations must be 'blocks', 'all', 'none' or a list of globs, not {activations!r}"
+        )
+    return activations
+
+
+def check_every(every: object) -> dict[Kind, int]:
+    if every is not None and not isinstance(every, Mapping):
+        raise _wrong("every", "a dict from kind to number of steps", every)
+    intervals = dict(_DEFAULT_EVERY)
+    kinds = [kind.name for kind in intervals]
+    for name, steps in (every or {}).items():
+        if name not in kinds:
+            raise ValueError(f"every has the unknown kind {name!r}; kinds are {', '.join(kinds)}")
+        if not isinstance(steps, int) or steps < 0:
+            raise ValueError(f"every[{name!r}] must be a number of steps or 0, not {steps!r}")
+        intervals[Kind[name]] = steps
+    return intervals
+
+
+def check_group(argument: str, group: object) -> Any:
+    if group is not None and not (distributed() and isinstance(group, dist.ProcessGroup)):
+        raise _wrong(argument, "a process group that has this rank", group)
+    return group
+
+
+def check_replicas(replicas: object) -> dict[str, Any]:
+    if replicas is None:
+        return {}
+    if not isinstance(replicas, Mapping):
+        return {"*": check_group("replicas", replicas)}
+    globs = check_globs("replicas' keys", list(replicas))
+    return {glob: check_group(f"replicas[{glob!r}]", replicas[glob]) for glob in globs}
+
+
+def check_positive(argument: str, value: object) -> float | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, (int, float)):
+        raise _wrong(argument, "a number", value)
+    if not value > 0:
+        raise ValueError(f"{argument} must be positive, not {value!r}")
+    return float(value)

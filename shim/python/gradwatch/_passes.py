@@ -1,0 +1,212 @@
+"""Observes the forward and backward passes: modules' outputs and inputs, and their gradients.
+
+A tensor is read inside its hook and no reference to it is kept, since an in-place operation may
+change it next. Hooks add nothing to autograd's graph, and return nothing.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradwatch import _names
+from gradwatch._core import Kind
+from gradwatch._hooks import Hooks
+from gradwatch._options import Options
+from gradwatch._reporter import Reporter
+from gradwatch._tensors import leaves
+from gradwatch._updates import Updates
+
+_MAX_TENSORS_IN_VALUE = 16
+_MODEL_INPUT = "input"
+_UNNAMED_MODEL = "model"
+
+_graph_task_id = torch._C._current_graph_task_id
+
+
+@dataclasses.dataclass
+class _Channel:
+    """A kind of value and the kind of its gradient, and whether this step observes each."""
+
+    value_kind: Kind
+    grad_kind: Kind
+    values: bool = False
+    grads: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class _Site:
+    """A place where tensors are observed. The first has the site's name; others add their path."""
+
+    name: str
+    channel: _Channel
+    value_id: int
+    grad_id: int
+
+
+class Passes:
+    def __init__(
+        self,
+        options: Options,
+        roots: Sequence[_names.Node],
+        reporter: Reporter,
+        updates: Updates,
+        hooks: Hooks,
+    ) -> None:
+        self._options = options
+        self._reporter = reporter
+        self._updates = updates
+        self._models = [root.layers[-1] for root in roots]
+        self._outputs = _Channel(Kind.activation, Kind.activation_grad)
+        self._inputs = _Channel(Kind.input, Kind.input_grad)
+        self._model_inputs = _Channel(Kind.input, Kind.input_grad)
+        self._probes: dict[str, _Site] = {}
+        self._attached: list[int] = []
+        self._awaited: set[int] = set()  # Gradients whose hooks have been set in this step.
+        self._in_training_pass: bool | None = None  # None outside the model's own forward.
+        self.begin_step(0)
+
+        for root in roots:
+            if _takes_hooks(root.layers[0]):
+                self._hook_model(root.layers[0], hooks)
+        for node in _names.select(roots, options.activations):
+            if options.reports(node.name) and _takes_hooks(node.layers[0]):
+                self._hook_module(node.name or _UNNAMED_MODEL, node.layers[0], hooks)
+
+    def begin_step(self, sequence: int) -> None:
+        for channel in (self._outputs, self._inputs):
+            channel.values = self._options.due(channel.value_kind, sequence)
+            channel.grads = self._options.due(channel.grad_kind, sequence)
+        # Without the model's input, bad data would be blamed on the first module.
+        self._model_inputs.values = self._outputs.values and self._options.activations != "none"
+        # Some train in eval mode, to keep dropout off; the mode at the last step tells.
+        self._trains_in_eval_mode = not all(model.training for model in self._models)
+
+    def take_expected(self) -> list[int]:
+        """The tensors that should have reported in the step that is ending."""
+        awaited, self._awaited = self._awaited, set()
+        return [*(self._attached if self._outputs.values else ()), *awaited]
+
+    def probe(self, name: str, value: object) -> None:
+        if name not in self._probes:
+            try:
+                self._probes[name] = self._site(name, self._outputs)
+            except Exception as error:
+                self._reporter.fail(error)
+                return
+        self._see(self._probes[name], value)
+
+    def _site(self, name: str, channel: _Channel) -> _Site:
+        id_of = self._reporter.id_of
+        return _Site(name, channel, id_of(channel.value_kind, name), id_of(channel.grad_kind, name))
+
+    def _hook_model(self, model: nn.Module, hooks: Hooks) -> None:
+        site = self._site(_MODEL_INPUT, self._model_inputs)
+
+        def enter(module: nn.Module, args: object, kwargs: object) -> None:
+            if module is model and not torch.compiler.is_compiling():
+                self._in_training_pass = None
+                self._in_training_pass = self._is_training()
+                if not self._in_training_pass:
+                    self._reporter.collector.count_evaluation()
+                self._see(site, (args, kwargs))
+
+        def leave(module: nn.Module, args: object, output: object) -> None:
+            if module is model and not torch.compiler.is_compiling():
+                self._in_training_pass = None
+
+        hooks.before(model, enter)
+        hooks.after(model, leave, always=True)
+
+    def _hook_module(self, name: str, target: nn.Module, hooks: Hooks) -> None:
+        outputs = self._site(name, self._outputs)
+        self._attached.append(outputs.value_id)
+
+        # A copy made without __getstate__ shares these functions, and must not report.
+        def after(module: nn.Module, args: object, output: object) -> None:
+            if module is target:
+                self._see(outputs, output)
+
+        hooks.after(target, after)
+        if self._options.every[Kind.input] or self._options.every[Kind.input_grad]:
+            inputs = self._site(name, self._inputs)
+
+            def before(module: nn.Module, args: object, kwargs: object) -> None:
+                if module is target:
+                    self._see(inputs, (args, kwargs))
+
+            hooks.before(target, before)
+
+    def _is_training(self) -> bool:
+        # Inside the model's forward, its start decides: reentrant checkpointing and frozen parts
+        # run with gradients off, and are training all the same.
+        if self._in_training_pass is not None:
+            return self._in_training_pass
+        return torch.is_grad_enabled() and (
+            self._trains_in_eval_mode or any(model.training for model in self._models)
+        )
+
+    def _see(self, site: _Site, value: object) -> None:
+        if torch.compiler.is_compiling():
+            return
+        reporter = self._reporter
+        if not reporter.on or not (site.channel.values or site.channel.grads):
+            return
+        try:
+            if torch.jit.is_tracing():
+                return
+            if not self._is_training():
+                reporter.collector.count_evaluation()
+            elif type(value) is Tensor:
+                self._see_tensor(site, value)
+            else:
+                found = itertools.islice(leaves(value), _MAX_TENSORS_IN_VALUE)
+                for number, (path, tensor) in enumerate(found):
+                    name = site.name + path
+                    self._see_tensor(self._site(name, site.channel) if number else site, tensor)
+        except Exception as error:
+            reporter.fail(error)
+
+    def _see_tensor(self, site: _Site, tensor: Tensor) -> None:
+        # Checkpointing runs forward again inside backward. That pass is not counted, but in the
+        # reentrant mode it is the only one whose tensors get gradients.
+        recomputing = _graph_task_id() != -1
+        if site.channel.values and not recomputing:
+            self._reporter.observe(site.value_id, tensor)
+        if site.channel.grads and tensor.grad_fn is not None:
+            self._awaited.add(site.grad_id)
+            self._hook_gradient(site.grad_id, tensor)
+
+    def _hook_gradient(self, grad_id: int, tensor: Tensor) -> None:
+        # On the node and not the tensor, to see the gradient after the tensor's own hooks.
+        observe, loss_scale = self._reporter.observe, self._updates.loss_scale
+        output = tensor.output_nr
+        fired = False
+
+        def at_node(grads: Sequence[Tensor | None]) -> None:
+            nonlocal fired
+            fired = True
+            observe(grad_id, grads[output], loss_scale())
+
+        node: Any = tensor.grad_fn
+        node.register_prehook(at_node)
+
+        # Changing a view in place (a Linear on 3-D input, then ReLU) takes its node out of the
+        # graph. Its base's node stays, and gets the same gradient if the view is all of it.
+        base = tensor._base
+        if base is None or base.grad_fn is None or base.numel() != tensor.numel():
+            return
+        base_output = base.output_nr
+
+        def at_base(grads: Sequence[Tensor | None]) -> None:
+            if not fired:
+                observe(grad_id, grads[base_output], loss_scale())
+
+        base.grad_fn.register_prehook(at_base)
+
+
+def _takes_hooks(module: nn.Module) -> bool:
+    return not isinstance(module, torch.jit.ScriptModule)

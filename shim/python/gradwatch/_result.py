@@ -1,0 +1,37 @@
+"""What a step's vote gives the training loop."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from gradwatch import _core
+
+
+class StepResult:
+    """The same on every rank. Its values are tensors, so nothing waits for the device."""
+
+    __slots__ = ("_device", "_tally")
+
+    def __init__(self, tally: Tensor, device: torch.device) -> None:
+        self._tally = tally
+        self._device = device
+
+    @property
+    def overflow(self) -> Tensor:
+        """Whether any rank has a non-finite gradient, as a 0-dim bool tensor."""
+        return (self._tally[_core.BAD_GRADIENT] > 0).to(self._device)
+
+    @property
+    def grad_norm(self) -> Tensor:
+        """The job-wide norm of the unscaled gradients, as a 0-dim float64 tensor.
+
+        It is `inf` on an overflow, and NaN if some rank could not be measured.
+        """
+        tally = self._tally
+        norm = tally[_core.SQUARED_NORM].sqrt().masked_fill(tally[_core.UNMEASURED] > 0, math.nan)
+        norm = norm.masked_fill(tally[_core.BAD_GRADIENT] > 0, math.inf)
+        return (norm.float() if self._device.type == "mps" else norm).to(self._device)
+
+    def __repr__(self) -> str:
+        return f"StepResult(overflow={bool(self.overflow)}, grad_norm={float(self.grad_norm):.6g})"

@@ -1,0 +1,172 @@
+"""One Watch's life: it joins the vote's group, votes at every step whatever else fails, and leaves."""
+
+import contextlib
+import os
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from gradwatch import _core, _devices, _fallback, _names
+from gradwatch._collection import Collection
+from gradwatch._group import VoteGroup
+from gradwatch._layout import Layout, Placement
+from gradwatch._log import describe, warn
+from gradwatch._options import Options
+from gradwatch._pieces import Piece, find_pieces
+from gradwatch._result import StepResult
+from gradwatch._updates import Updates
+
+
+def _disabled() -> bool:
+    return os.environ.get("GRADWATCH_DISABLE", "").lower() not in ("", "0", "false", "no")
+
+
+def _devices_of(options: Options, pieces: list[Piece]) -> list[torch.device]:
+    tensors = [piece.parameter for piece in pieces] or [
+        buffer for model in options.models for buffer in model.buffers()
+    ]
+    devices = list(dict.fromkeys(tensor.device for tensor in tensors))
+    if torch.device("meta") in devices:
+        raise ValueError("model has parameters on the meta device; create the Watch once it is built")
+    if devices:
+        return devices
+    # A rank with nothing of its own must still vote where its peers do.
+    on_cuda = torch.cuda.is_initialized()
+    return [torch.device("cuda", torch.cuda.current_device()) if on_cuda else torch.device("cpu")]
+
+
+class Session:
+    """Adapters pass their framework's `updates` and `find`, in place of PyTorch's own."""
+
+    def __init__(
+        self,
+        options: Options,
+        updates: Updates | None = None,
+        find: Callable[[], list[Piece]] | None = None,
+    ) -> None:
+        self._pid = os.getpid()
+        self._find = find or (
+            lambda: find_pieces([_names.tree(m) for m in options.models], options.optimizers)
+        )
+        self.options = options
+        self.updates = updates or Updates(options.optimizers, options.scaler)
+        self.pieces = self._find()
+        self._placements: list[Placement] | None = None
+        devices = _devices_of(options, self.pieces)
+        self.device = devices[0]
+        self.group = VoteGroup(
+            options.group, self.device, options.job, options.address, options.timeout
+        )
+        self._layout = Layout(self.pieces, options.replicas, self.group)
+        self._complaints: set[str] = set()
+        self.voting = True
+
+        roots = [_names.tree(model) for model in options.models]
+        names = [node.name for root in roots for node in root.walk()]
+        names += [piece.name for piece in self.pieces]
+        _names.warn_if_unmatched("include", options.include, names)
+        _names.warn_if_unmatched("exclude", options.exclude, names)
+        self.collection = self._start_collection(roots, devices)
+
+    def _start_collection(
+        self, roots: list[_names.Node], devices: list[torch.device]
+    ) -> Collection | None:
+        if _disabled():
+            reason: str | None = "GRADWATCH_DISABLE is set"
+        elif len(devices) > 1:
+            reason = f"the model is on several devices ({devices[0]}, {devices[1]})"
+        else:
+            reason = _devices.why_not_served(self.device)
+        if reason is None:
+            try:
+                self.updates.attach()
+                return Collection(
+                    self.options, roots, self.pieces, self.group, self.device, self.updates
+                )
+            except Exception as error:
+                reason = f"collection could not start ({describe(error)})"
+        self._complain(
+            "off", f"{reason}, so nothing is observed or sent; PyTorch supplies the flag and the norm"
+        )
+        return None
+
+    def _complain(self, topic: str, message: str) -> None:
+        if topic not in self._complaints:
+            self._complaints.add(topic)
+            warn(f"rank {self.group.rank}: {message}")
+
+    def new_ballot(self) -> Tensor:
+        return torch.empty(_core.VOTE_SIZE, dtype=torch.float64, device=self.group.device)
+
+    def step(self, loss: Tensor | None, step: int | None) -> StepResult:
+        tally = self.new_ballot()
+        previous = self.updates.take_outcome()
+        try:
+            self._cast(tally, loss)
+        except Exception as error:
+            self._switch_off(error)
+            self._complain("unmeasured", f"the gradients cannot be measured ({describe(error)})")
+            _fallback.abstain(tally)
+        self._count(tally)
+        if self.collection is not None:
+            self.collection.finish(tally, step, previous)
+            if not self.collection.reporter.on:
+                self._end_collection(previous)
+        return StepResult(tally, self.device)
+
+    def _cast(self, ballot: Tensor, loss: Tensor | None) -> None:
+        if self._placements is None:
+            self._placements = self._place()
+        gradients = [piece.grad() for piece in self.pieces]
+        scales = self.updates.gradient_scales(self.pieces)
+        if self.collection is None or not self.collection.cast(ballot, gradients, scales, loss):
+            each = scales if isinstance(scales, list) else [scales] * len(gradients)
+            held = zip(gradients, self._placements, each, strict=True)
+            _fallback.cast(ballot, ((g, p.copies, s) for g, p, s in held if g is not None), loss)
+
+    def _place(self) -> list[Placement]:
+        try:
+            # The model may have been sharded, or its lazy layers built, since construction.
+            self.pieces = self._find()
+            gradients = [piece.grad() for piece in self.pieces]
+        except Exception:
+            self._layout.resolve([], [])  # The others are waiting.
+            raise
+        placements = self._layout.resolve(self.pieces, gradients)
+        if self.collection is not None:
+            self.collection.place(self.pieces, placements)
+        return placements
+
+    def _count(self, ballot: Tensor) -> None:
+        """Turns this rank's ballot into the job's tally."""
+        if self.voting:
+            try:
+                self.group.sum(ballot)
+            except Exception as error:
+                self.voting = False
+                self._complain("vote", f"the vote failed; has a rank gone? ({describe(error)})")
+                _fallback.abstain(ballot)
+        elif len(self.group.ranks) > 1:
+            ballot[_core.UNMEASURED].fill_(1)
+
+    def _switch_off(self, error: Exception) -> None:
+        if self.collection is not None:
+            self._complaints.add("unmeasured")  # One line is enough.
+            self.collection.reporter.fail(error)
+
+    def _end_collection(self, last: _core.Outcome) -> None:
+        collection, self.collection = self.collection, None
+        if collection is not None:
+            # The device may be what failed, and nothing here may raise into the job.
+            with contextlib.suppress(Exception):
+                collection.close(last)
+
+    def close(self) -> None:
+        if os.getpid() != self._pid:
+            return  # A forked child has no goodbye to say.
+        self.voting = False
+        self._end_collection(self.updates.take_outcome())
+        self.updates.close()
+        with contextlib.suppress(Exception):
+            self.group.close()

@@ -1,0 +1,139 @@
+"""The public face of a Session."""
+
+import numbers
+import operator
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gradwatch import _core, _options
+from gradwatch._result import StepResult
+from gradwatch._session import Session
+from gradwatch._summary import narrow_format
+
+_Value = TypeVar("_Value")
+_LARGEST_STEP = 2**53
+
+
+class Watch:
+    """Observes a model's training, and reports it to the node's daemon.
+
+    Create it on every rank, once the model is wrapped and on its device. It never changes what is
+    trained, and never waits for the daemon.
+
+    Args:
+        model: The model, with its wrappers; or a list of this rank's pipeline stages.
+        optimizer: The optimizer, or a list of them. With it, gradwatch knows the learning rate,
+            the optimizer's state, and whether each step was applied.
+        scaler: The `GradScaler`, whose scale is divided out of every gradient statistic.
+        job: The job's name. By default `GRADWATCH_JOB`, the scheduler's job, or the script's name.
+        address: The daemon's, as `unix:PATH` or `HOST:PORT`. By default `GRADWATCH_ADDRESS`.
+        activations: The modules to observe: "blocks", "all", "none", or a list of name globs.
+        every: Steps between observations, by kind; 0 is never. The vote is never sampled.
+        include: Name globs. If given, only these modules and parameters are reported.
+        exclude: Name globs of modules and parameters that are not reported.
+        underflow: The format in which `underflow` counts what would round to zero.
+        group: The ranks that vote; by default all.
+        replicas: The group that holds copies of this rank's parameters, or `{glob: group or None}`.
+            DDP, FSDP and DTensor say so themselves; other copies are found by comparing.
+        timeout: Seconds to wait for the other ranks to create their Watch.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module | Sequence[nn.Module],
+        optimizer: Optimizer | Sequence[Optimizer] | None = None,
+        *,
+        scaler: torch.amp.GradScaler | None = None,
+        job: str | None = None,
+        address: str | None = None,
+        activations: str | Sequence[str] = "blocks",
+        every: Mapping[str, int] | None = None,
+        include: Sequence[str] | None = None,
+        exclude: Sequence[str] | None = None,
+        underflow: torch.dtype = torch.float16,
+        group: Any = None,
+        replicas: Any = None,
+        timeout: float | None = None,
+    ) -> None:
+        models = _options.one_or_many("model", model, nn.Module, "a torch.nn.Module")
+        optimizers = _options.one_or_many(
+            "optimizer", [] if optimizer is None else optimizer, Optimizer, "a torch.optim.Optimizer"
+        )
+        options = _options.Options(
+            models=models,
+            optimizers=optimizers,
+            scaler=_options.check_scaler(scaler, optimizers),
+            job=_options.check_text("job", job),
+            address=_core.resolve_address(_options.check_text("address", address)),
+            activations=_options.check_activations(activations),
+            every=_options.check_every(every),
+            include=_options.check_globs("include", include),
+            exclude=_options.check_globs("exclude", exclude),
+            narrow=narrow_format(underflow),
+            group=_options.check_group("group", group),
+            replicas=_options.check_replicas(replicas),
+            timeout=_options.check_positive("timeout", timeout),
+        )
+        self._session = self._open(options)
+        # Also when the Watch is dropped, and at exit. Hooks hold no reference to it.
+        self._finalizer = weakref.finalize(self, self._session.close)
+
+    def _open(self, options: _options.Options) -> Session:
+        return Session(options)
+
+    def step(self, loss: Tensor | float | None = None, step: int | None = None) -> StepResult:
+        """Ends a step. Call it on every rank, after the last backward and before clipping.
+
+        Args:
+            loss: The step's loss on this rank, not scaled. A rank that has none leaves it out.
+            step: The trainer's number for the step. Without it, steps count from 0.
+        """
+        if step is not None:
+            if not hasattr(step, "__index__"):
+                raise TypeError(f"step must be an integer, not {type(step).__name__}")
+            step = operator.index(step)
+            if abs(step) > _LARGEST_STEP:
+                raise ValueError(f"step must be within 2**53, not {step}")
+        if isinstance(loss, numbers.Real):
+            loss = self._session.new_ballot()[0].fill_(float(loss))
+        elif loss is not None and not isinstance(loss, Tensor):
+            raise TypeError(f"loss must be a tensor or a number, not {type(loss).__name__}")
+        return self._session.step(loss, step)
+
+    def probe(self, name: str, tensor: _Value) -> _Value:
+        """Observes a value inside a module, and its gradient. Returns the value."""
+        if not isinstance(name, str):
+            raise TypeError(f"name must be a string, not {type(name).__name__}")
+        collection = self._session.collection
+        if collection is not None and collection.reporter.on:
+            collection.passes.probe(name, tensor)
+        return tensor
+
+    def close(self) -> None:
+        """Removes every hook and sends what is left, for two seconds at most."""
+        self._finalizer()
+
+    def __enter__(self) -> "Watch":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        # A module that probes holds its Watch, and a copy of that module must not report.
+        return CopiedWatch, ()
+
+
+class CopiedWatch:
+    """What a copy or a pickle of a Watch becomes. Saved models name this class, so it must stay."""
+
+    def probe(self, name: str, tensor: _Value) -> _Value:
+        return tensor
+
+    def close(self) -> None:
+        """Does nothing."""

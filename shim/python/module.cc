@@ -1,0 +1,250 @@
+// gradwatch._core: the private binding of the Collector and the kernels. _core.pyi has its types.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <stdexcept>
+
+#include "kernels/cpu/backend.h"
+#include "kernels/cpu/scan.h"
+#include "kernels/cpu/summarize.h"
+#include "shim/collector.h"
+#include "shim/python/tensor_reader.h"
+
+namespace gradwatch::python {
+namespace {
+
+namespace nb = nanobind;
+using shim::Collector;
+
+// Below this many elements, giving up the GIL costs more than it frees.
+constexpr int64_t kReleaseGilAbove = 1 << 16;
+
+void Check(const absl::Status& status) {
+  if (!status.ok()) throw std::runtime_error(std::string(status.message()));
+}
+
+template <class T>
+T Unwrap(absl::StatusOr<T> result) {
+  Check(result.status());
+  return *std::move(result);
+}
+
+template <class T>
+T* Pointer(uintptr_t address) {
+  return reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
+
+// Python's strings may hold lone surrogates, from names that were not UTF-8.
+std::string Bytes(const nb::str& text) {
+  const auto bytes = nb::cast<nb::bytes>(text.attr("encode")("utf-8", "backslashreplace"));
+  return {bytes.c_str(), bytes.size()};
+}
+
+Address ParseAddress(const std::optional<std::string>& text) {
+  const absl::StatusOr<Address> address = text ? Address::Parse(*text) : Address::FromEnvironment();
+  if (!address.ok()) throw std::invalid_argument(std::string(address.status().message()));
+  return *address;
+}
+
+// The Collector, taking tensors. Hooks call observe from any thread; the rest is the training
+// thread's.
+class TensorCollector {
+ public:
+  TensorCollector(const std::string& address, Hello hello, int device, int threads, DType narrow)
+      : reader_(device),
+        narrow_(narrow),
+        collector_(cpu::MakeBackend(threads), ParseAddress(address), std::move(hello)) {}
+
+  Collector& collector() { return collector_; }
+
+  bool Observe(uint32_t id, nb::handle tensor, nb::handle scale, uintptr_t stream) {
+    std::vector<nb::object> temporaries;
+    std::optional<Reading> reading = reader_.Read(tensor, temporaries);
+    if (!reading) return false;
+    reading->scale = reader_.ReadScale(scale);
+    reading->narrow = narrow_;
+    std::optional<nb::gil_scoped_release> unlocked;
+    if (reading->view.count > kReleaseGilAbove) unlocked.emplace();
+    Check(collector_.Observe({id, *reading}, Pointer<void>(stream)));
+    return true;
+  }
+
+  // Returns the positions of the tensors that are None or cannot be read.
+  std::vector<size_t> Stage(const std::vector<uint32_t>& ids, const nb::list& tensors,
+                            nb::handle scale, bool quiet) {
+    if (ids.size() != tensors.size()) throw nb::value_error("ids and tensors differ in number");
+    const Scale loss_scale = reader_.ReadScale(scale);
+    std::vector<size_t> left_out;
+    for (size_t i = 0; i < ids.size(); ++i) {
+      const nb::object& tensor = held_.emplace_back(tensors[i]);
+      std::optional<Reading> reading =
+          tensor.is_none() ? std::nullopt : reader_.Read(nb::handle(tensor), held_);
+      if (!reading) {
+        left_out.push_back(i);
+        continue;
+      }
+      reading->scale = loss_scale;
+      reading->narrow = narrow_;
+      staged_.push_back({ids[i], *reading, quiet});
+    }
+    return left_out;
+  }
+
+  void Vote(uintptr_t ballot, uintptr_t stream) {
+    WithStaged([&] { return collector_.Vote(staged_, Pointer<double>(ballot), Pointer<void>(stream)); });
+  }
+
+  void Finish(uintptr_t tally, std::optional<int64_t> step, std::optional<double> learning_rate,
+              nb::handle scale, bool guarded, shim::Outcome previous, uintptr_t stream) {
+    const shim::StepFacts facts{step, learning_rate, !scale.is_none(), guarded, previous};
+    const Scale loss_scale = reader_.ReadScale(scale);
+    WithStaged([&] {
+      return collector_.Finish(facts, staged_, Pointer<double>(tally), loss_scale,
+                               Pointer<void>(stream));
+    });
+  }
+
+  void Close(shim::Outcome last, uintptr_t scratch, uintptr_t stream, const nb::str& error) {
+    const std::string reason = Bytes(error);
+    WithStaged([&] {
+      collector_.Close(last, Pointer<double>(scratch), Pointer<void>(stream), reason);
+      return absl::OkStatus();
+    });
+  }
+
+ private:
+  template <class Action>
+  void WithStaged(Action action) {
+    absl::Status status;
+    {
+      const nb::gil_scoped_release unlocked;
+      status = action();
+    }
+    staged_.clear();
+    held_.clear();
+    Check(status);
+  }
+
+  const TensorReader reader_;
+  const DType narrow_;
+  Collector collector_;
+  std::vector<Collector::Item> staged_;
+  std::vector<nb::object> held_;
+};
+
+nb::tuple Fields(const Summary& s) {
+  const auto index = [](int64_t i) { return i == kNoIndex ? std::nullopt : std::optional(i); };
+  return nb::make_tuple(s.count, s.nan, s.pos_inf, s.neg_inf, s.zeros, s.near_zero, s.underflow,
+                        s.norm(), s.rms(), s.mean, s.abs_mean, s.std, s.min, s.max, s.abs_min,
+                        s.abs_max(), index(s.abs_argmin), index(s.abs_argmax),
+                        index(s.first_nonfinite), s.fingerprint);
+}
+
+nb::list Summarize(const nb::list& tensors, nb::handle scale, DType narrow, int device,
+                   int threads) {
+  const TensorReader reader(device);
+  std::vector<nb::object> temporaries;
+  std::vector<Reading> readings;
+  for (const nb::handle tensor : tensors) {
+    const std::optional<Reading> reading = reader.Read(tensor, temporaries);
+    if (!reading) throw nb::type_error("a tensor has no elements in memory that can be read");
+    readings.push_back({reading->view, reader.ReadScale(scale), narrow, reading->unstored_zeros});
+  }
+  std::vector<Summary> summaries;
+  {
+    const nb::gil_scoped_release unlocked;
+    summaries = cpu::Summarize(readings, threads);
+  }
+  nb::list fields;
+  for (const Summary& summary : summaries) fields.append(Fields(summary));
+  return fields;
+}
+
+void BindEnums(nb::module_& module) {
+  nb::enum_<Kind> kind(module, "Kind");
+  for (size_t i = 1; i < std::size(kKindNames); ++i) {
+    kind.value(kKindNames[i].data(), static_cast<Kind>(i));
+  }
+  nb::enum_<DType>(module, "Narrow")
+      .value("float16", DType::kFloat16)
+      .value("float8_e4m3fn", DType::kFloat8E4M3)
+      .value("float8_e5m2", DType::kFloat8E5M2);
+  nb::enum_<shim::Outcome>(module, "Outcome")
+      .value("unknown", shim::Outcome::kUnknown)
+      .value("applied", shim::Outcome::kApplied)
+      .value("skipped", shim::Outcome::kSkipped)
+      .value("applied_unless_overflow", shim::Outcome::kAppliedUnlessOverflow);
+
+  module.attr("VOTE_SIZE") = kVoteSize;
+  module.attr("LARGEST_VOTED") = kLargestVoted;
+  for (const auto& [name, entry] : {std::pair{"VOTERS", kVoters},
+                                    {"BAD_GRADIENT", kBadGradient},
+                                    {"WITH_LOSS", kWithLoss},
+                                    {"BAD_LOSS", kBadLoss},
+                                    {"UNMEASURED", kUnmeasured},
+                                    {"UNCHECKED", kUnchecked},
+                                    {"SQUARED_NORM", kSquaredNorm},
+                                    {"LOSS_SUM", kLossSum}}) {
+    module.attr(name) = static_cast<int>(entry);
+  }
+}
+
+void BindCollector(nb::module_& module) {
+  using nb::literals::operator""_a;
+  nb::class_<TensorCollector>(module, "Collector")
+      .def(
+          "__init__",
+          [](TensorCollector* self, const std::string& address, const nb::str& job,
+             const nb::str& attempt, const nb::str& key, uint32_t rank, uint32_t world_size,
+             uint32_t local_ranks, const nb::str& host, const nb::str& device_name, int device,
+             int threads, DType narrow) {
+            new (self) TensorCollector(address,
+                                       {Bytes(job), Bytes(attempt), Bytes(key), rank, world_size,
+                                        local_ranks, Bytes(host), Bytes(device_name)},
+                                       device, threads, narrow);
+          },
+          "address"_a, "job"_a, "attempt"_a, "key"_a, "rank"_a, "world_size"_a, "local_ranks"_a,
+          "host"_a, "device_name"_a, "device"_a, "threads"_a, "narrow"_a)
+      .def("register",
+           [](TensorCollector& self, const nb::str& name, Kind kind, uint32_t owner,
+              uint32_t copies, bool data_parallel, bool scattered) {
+             return Unwrap(self.collector().Register(
+                 {Bytes(name), kind, owner, copies, data_parallel, scattered}));
+           })
+      .def("observe", &TensorCollector::Observe, "id"_a, "tensor"_a, "scale"_a.none(), "stream"_a)
+      .def("expect", [](TensorCollector& self,
+                        const std::vector<uint32_t>& ids) { self.collector().Expect(ids); })
+      .def("count_evaluation", [](TensorCollector& self) { self.collector().CountEvaluation(); })
+      .def("stage", &TensorCollector::Stage, "ids"_a, "tensors"_a, "scale"_a.none(), "quiet"_a = false)
+      .def("vote", &TensorCollector::Vote)
+      .def("finish", &TensorCollector::Finish, "tally"_a, "step"_a.none(), "learning_rate"_a.none(),
+           "scale"_a.none(), "guarded"_a, "previous"_a, "stream"_a)
+      .def("take_overflow", [](TensorCollector& self) { return self.collector().TakeOverflow(); })
+      .def("close", &TensorCollector::Close)
+      .def("counters", [](TensorCollector& self) {
+        const shim::Sender::Counters counters = self.collector().counters();
+        return nb::make_tuple(counters.steps, counters.dropped, counters.buffered_bytes);
+      });
+}
+
+}  // namespace
+
+NB_MODULE(_core, module) {
+  using nb::literals::operator""_a;
+  // A job may exit with a Watch alive, and that is no cause for a warning.
+  nb::set_leak_warnings(false);
+  BindEnums(module);
+  BindCollector(module);
+  module.attr("VERSION") = GRADWATCH_VERSION;
+  module.def("summarize", &Summarize, "tensors"_a, "scale"_a.none(), "narrow"_a, "device"_a,
+             "threads"_a);
+  module.def("cpu_target", &cpu::TargetName);
+  module.def(
+      "resolve_address",
+      [](const std::optional<std::string>& text) { return ParseAddress(text).ToString(); },
+      "text"_a.none());
+}
+
+}  // namespace gradwatch::python

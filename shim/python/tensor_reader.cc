@@ -1,0 +1,89 @@
+#include "shim/python/tensor_reader.h"
+
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <string>
+
+#include "proto/records.h"
+
+namespace gradwatch::python {
+namespace {
+
+namespace nb = nanobind;
+
+nb::object Interned(const char* name) { return nb::steal(PyUnicode_InternFromString(name)); }
+
+nb::object Call(nb::handle object, nb::handle method) {
+  PyObject* result = PyObject_CallMethodNoArgs(object.ptr(), method.ptr());
+  if (result == nullptr) throw nb::python_error();
+  return nb::steal(result);
+}
+
+}  // namespace
+
+TensorReader::TensorReader(int device)
+    : device_(device),
+      data_ptr_(Interned("data_ptr")),
+      dtype_(Interned("dtype")),
+      get_device_(Interned("get_device")),
+      is_contiguous_(Interned("is_contiguous")),
+      is_neg_(Interned("is_neg")),
+      numel_(Interned("numel")),
+      storage_offset_(Interned("storage_offset")) {
+  const nb::module_ torch = nb::module_::import_("torch");
+  tensor_type_ = torch.attr("Tensor");
+  parameter_type_ = torch.attr("nn").attr("Parameter");
+  plain_ = nb::module_::import_("gradwatch._tensors").attr("plain");
+  for (size_t i = 0; i < dtypes_.size(); ++i) {
+    dtypes_[i] = torch.attr(std::string(kDTypeNames[i]).c_str());
+  }
+}
+
+std::optional<Reading> TensorReader::Read(nb::handle tensor,
+                                          std::vector<nb::object>& temporaries) const {
+  if (const std::optional<TensorView> view = ViewOfPlain(tensor)) return Reading{.view = *view};
+  const nb::object made = plain_(tensor, device_);
+  if (made.is_none()) return std::nullopt;
+  const std::optional<TensorView> view = ViewOfPlain(temporaries.emplace_back(made[0]));
+  if (!view) return std::nullopt;
+  return Reading{.view = *view, .unstored_zeros = nb::cast<int64_t>(made[1])};
+}
+
+std::optional<TensorView> TensorReader::ViewOfPlain(nb::handle tensor) const {
+  if (!tensor.type().is(tensor_type_) && !tensor.type().is(parameter_type_)) return std::nullopt;
+  const nb::object dtype_object = nb::getattr(tensor, dtype_);
+  const auto* const known = std::find_if(dtypes_.begin(), dtypes_.end(),
+                                         [&](const nb::object& o) { return o.is(dtype_object); });
+  if (known == dtypes_.end()) return std::nullopt;
+  const auto dtype = static_cast<DType>(known - dtypes_.begin());
+  try {
+    const auto address = nb::cast<int64_t>(Call(tensor, data_ptr_));
+    const auto count = nb::cast<int64_t>(Call(tensor, numel_));
+    if (count == 0) return TensorView::Contiguous(nullptr, dtype, 0);
+    // A meta tensor, or one whose storage has been freed, is an offset from a null pointer.
+    if (address == nb::cast<int64_t>(Call(tensor, storage_offset_)) * SizeOf(dtype) || address == 0 ||
+        nb::cast<int>(Call(tensor, get_device_)) != device_ || Call(tensor, is_neg_).is(Py_True)) {
+      return std::nullopt;
+    }
+    const auto* data = reinterpret_cast<const void*>(address);  // NOLINT(performance-no-int-to-ptr)
+    if (Call(tensor, is_contiguous_).is(Py_True)) return TensorView::Contiguous(data, dtype, count);
+    return TensorView::Strided(data, dtype, nb::cast<std::vector<int64_t>>(tensor.attr("shape")),
+                               nb::cast<std::vector<int64_t>>(tensor.attr("stride")()));
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_RuntimeError)) throw;
+    return std::nullopt;  // It has no storage or no strides: it is sparse, nested or batched.
+  }
+}
+
+Scale TensorReader::ReadScale(nb::handle scale) const {
+  if (scale.is_none()) return {};
+  if (!nb::isinstance(scale, tensor_type_)) return {.host = nb::cast<double>(scale)};
+  const std::optional<TensorView> view = ViewOfPlain(scale);
+  if (!view || view->dtype != DType::kFloat32 || view->count != 1) {
+    throw nb::value_error("the loss scale must be one float32 on the model's device");
+  }
+  return {.device = static_cast<const float*>(view->data)};
+}
+
+}  // namespace gradwatch::python

@@ -1,0 +1,99 @@
+#include "shim/recorder.h"
+
+#include <chrono>
+#include <cmath>
+#include <limits>
+
+namespace gradwatch::shim {
+
+Vote ReadTally(const double* tally) {
+  const auto ranks = [&](VoteEntry entry) { return static_cast<uint32_t>(tally[entry]); };
+  Vote vote{.voters = ranks(kVoters),
+            .bad_gradient = ranks(kBadGradient),
+            .bad_loss = ranks(kBadLoss),
+            .holds_origin = ranks(kHoldsOrigin),
+            .unmeasured = ranks(kUnmeasured)};
+  if (vote.bad_gradient > 0) {
+    vote.grad_norm = std::numeric_limits<double>::infinity();
+  } else if (vote.unmeasured == 0) {
+    vote.grad_norm = std::sqrt(tally[kSquaredNorm]);
+  }
+  if (vote.bad_loss > 0) {
+    vote.loss = std::numeric_limits<double>::quiet_NaN();
+  } else if (ranks(kWithLoss) > 0) {
+    vote.loss = tally[kLossSum] / tally[kWithLoss];
+  }
+  // NaN has many bit patterns, and a collective need not give every rank the same one.
+  if (vote.unmeasured == 0 && ranks(kUnchecked) == 0 && vote.bad_gradient == 0) {
+    vote.data_parallel_mismatch = std::fmod(tally[kDataParallelCheck], 0x1p32) != 0;
+    vote.other_copies_mismatch = std::fmod(tally[kOtherCopiesCheck], 0x1p32) != 0;
+  }
+  return vote;
+}
+
+StepRecord Recorder::Record(std::span<const TensorInfo> table, const Frame& frame,
+                            const Plan& plan) {
+  const FrameHeader& header = frame.header;
+  const StepFacts& facts = plan.facts;
+  const uint64_t replays = header.sequence - plan.first_sequence.value_or(header.sequence);
+  const auto now = std::chrono::system_clock::now().time_since_epoch();
+  StepRecord record{.sequence = header.sequence,
+                    .step = facts.step ? *facts.step + static_cast<int64_t>(replays)
+                                       : static_cast<int64_t>(header.sequence),
+                    .relative = !facts.step,
+                    .time = std::chrono::duration<double>(now).count(),
+                    .learning_rate = facts.learning_rate,
+                    .guarded = facts.guarded,
+                    .previous_applied = Resolve(facts.previous, header.sequence),
+                    .absent = plan.absent,
+                    .lost_observations = plan.lost_observations};
+  if (facts.has_loss_scale) record.loss_scale = header.loss_scale;
+  if (plan.finished) record.vote = ReadTally(header.tally);
+
+  const bool bad = SawNonFinite(header.tally);
+  const size_t filled = bad ? plan.rows.size() : plan.unconditional_rows;
+  in_order_.clear();
+  for (size_t row = 0; row < filled; ++row) {
+    const Plan::Entry& entry = plan.rows[row];
+    if (entry.quiet && !bad) continue;
+    in_order_.push_back({entry.tensor, entry.dtype, entry.scaled, frame.rows[row].summary});
+  }
+  record.origin = origin_finder_.Find(table, in_order_, record.vote);
+  record.observations = MergeRepeats(table);
+
+  next_sequence_ = header.sequence + 1;
+  overflowed_ = header.tally[kBadGradient] > 0;
+  return record;
+}
+
+Applied Recorder::Resolve(Outcome outcome, uint64_t sequence) const {
+  if (outcome == Outcome::kAppliedUnlessOverflow && sequence == next_sequence_) {
+    return overflowed_ ? Applied::kNo : Applied::kYes;
+  }
+  if (outcome == Outcome::kApplied) return Applied::kYes;
+  return outcome == Outcome::kSkipped ? Applied::kNo : Applied::kUnknown;
+}
+
+// Micro-batches, and the calls of a shared module, follow one another as if in one batch. A
+// gradient is a running sum, so its last observation stands.
+std::vector<Observation> Recorder::MergeRepeats(std::span<const TensorInfo> table) {
+  constexpr uint32_t kUnseen = std::numeric_limits<uint32_t>::max();
+  std::vector<uint32_t> position(table.size(), kUnseen);
+  std::vector<Observation> merged;
+  merged.reserve(std::min(in_order_.size(), table.size()));
+  for (const Observation& observation : in_order_) {
+    uint32_t& at = position[observation.tensor];
+    const Kind kind = table[observation.tensor].kind;
+    if (at == kUnseen) {
+      at = merged.size();
+      merged.push_back(observation);
+    } else if (kind == Kind::kLocalGrad || kind == Kind::kClippedGrad) {
+      merged[at] = observation;
+    } else {
+      merged[at].summary = Concatenate(merged[at].summary, observation.summary);
+    }
+  }
+  return merged;
+}
+
+}  // namespace gradwatch::shim

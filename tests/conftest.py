@@ -1,0 +1,44 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+
+pytest.register_assert_rewrite("harness")
+
+from harness.daemon import Daemon  # noqa: E402
+
+torch.set_num_threads(1)
+
+
+@pytest.fixture
+def folder():
+    """Like tmp_path, but short enough for a socket."""
+    with tempfile.TemporaryDirectory(prefix="gw", dir="/tmp") as path:
+        yield Path(path)
+
+
+@pytest.fixture(autouse=True)
+def _own_environment(monkeypatch, folder):
+    """No test reaches the user's daemon or data."""
+    for name in [name for name in os.environ if name.startswith(("GRADWATCH_", "SLURM_"))]:
+        if name != "GRADWATCH_BINARY":
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("GRADWATCH_ADDRESS", f"unix:{folder}/socket")
+    monkeypatch.setenv("GRADWATCH_JOB", "job")
+    monkeypatch.setenv("XDG_STATE_HOME", str(folder / "state"))
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture
+def stopped_daemon(folder):
+    daemon = Daemon(folder)
+    yield daemon
+    daemon.stop()
+
+
+@pytest.fixture
+def daemon(stopped_daemon):
+    return stopped_daemon.start()
