@@ -1,6 +1,7 @@
 cmake_minimum_required(VERSION 3.22)
 project(gradwatch VERSION 0.1.0 LANGUAGES C CXX)
 
+option(GRADWATCH_CUDA "Build the CUDA back end, if there is an nvcc" ON)
 option(GRADWATCH_PYTHON "Build the Python module" OFF)
 option(GRADWATCH_TESTS "Build the tests and benchmarks" OFF)
 set(GRADWATCH_SANITIZE "" CACHE STRING "Sanitizers to build with, as for -fsanitize=")
@@ -31,6 +32,18 @@ if(GRADWATCH_SANITIZE)
 endif()
 add_compile_definitions(GRADWATCH_VERSION="${PROJECT_VERSION}")
 include_directories("${PROJECT_SOURCE_DIR}")
+
+if(GRADWATCH_CUDA)
+  include(CheckLanguage)
+  check_language(CUDA)
+  if(CMAKE_CUDA_COMPILER)
+    set(CMAKE_CUDA_ARCHITECTURES 80)  # For CMake's own checks; kernels/cuda has the real list.
+    set(CMAKE_CUDA_RUNTIME_LIBRARY None)
+    enable_language(CUDA)
+    # nvcc would get the C++ standard as well, which CMake 3.25 cannot give it.
+    set(CMAKE_CUDA_STANDARD_DEFAULT "")
+  endif()
+endif()
 
 include(GNUInstallDirs)
 find_package(Threads REQUIRED)

@@ -4,7 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 # ccache then serves every checkout.
 export CCACHE_BASEDIR := $(CURDIR)
 
-.PHONY: setup demo test benchmark lint format clean configure
+.PHONY: setup demo test test-gpu benchmark lint format clean configure
 
 setup: configure
 	@cmake --build build --target gradwatch _core
@@ -20,6 +20,14 @@ test: setup
 	@cmake --build build
 	ctest --preset default --parallel $$(nproc)
 	"$(BIN)/python" -m pytest
+
+# All that needs a real GPU. Without one, each part says that it was skipped.
+test-gpu: setup
+	@scripts/install-system-packages test
+	@cmake --build build
+	ctest --preset default --tests-regex '^(gpu_kernels|cuda)$$' --verbose
+	"$(BIN)/python" -m pytest --numprocesses=0 tests/gpu tests/e2e/test_cpp_examples.py -k gpu
+	"$(BIN)/python" benchmarks/gpu.py
 
 benchmark: setup
 	@cmake --build build

@@ -6,23 +6,13 @@
 
 #include "absl/status/status.h"
 #include "kernels/ballot.h"
+#include "kernels/frame.h"
 #include "kernels/task.h"
 
 namespace gradwatch {
 
 // A cudaStream_t. The CPU ignores it.
 using Stream = void*;
-
-// The most rows that a step can have.
-inline constexpr uint32_t kMaxRows = 1 << 17;
-
-struct FrameHeader {
-  uint64_t sequence = 0;  // How many frames the device published before this one.
-  uint64_t ticket = 0;    // The caller's. It repeats when a captured step is replayed.
-  double loss_scale = 1;
-  double tally[kVoteSize] = {};
-  uint64_t rows = 0;
-};
 
 // A finished step, back on the host.
 struct Frame {
@@ -44,6 +34,9 @@ class Backend {
   // Summarizes one transient tensor. Once that is done, progress() returns `mark`.
   virtual absl::Status Observe(const Task& task, uint64_t mark, Stream stream) = 0;
 
+  // Fills kHistogramRows rows, from `row` on. After Vote, it must be on that stream.
+  virtual absl::Status CountExponents(const Reading& reading, uint32_t row, Stream stream) = 0;
+
   // Waits, in stream order, for the step's observations, summarizes `tasks`, and writes the ballot
   // of the first `rows` rows. Then progress() returns `mark`.
   virtual absl::Status Vote(std::span<const Task> tasks, uint32_t rows, double* ballot,
@@ -58,7 +51,8 @@ class Backend {
   virtual absl::Status Publish(uint64_t ticket, uint32_t rows, const double* tally, Scale scale,
                                Stream stream) = 0;
 
-  // Whether work on `stream` is being recorded, to be replayed any number of times.
+  // Whether work on `stream` is being recorded, to be replayed any number of times. When that
+  // changes in the middle of a step, the rows observed so far are void.
   virtual bool Capturing(Stream stream) = 0;
 
   // Takes the oldest frame that has arrived, if any. Never waits.

@@ -164,18 +164,17 @@ struct Sought {
   typename F::Bits most;
 };
 
-// Replaces each chunk start among the indices by `find(start, sought)`.
+// Calls `find(index, sought)` for each index, to move it from its chunk's start to its element.
 template <class F, class Find>
 GW_HOST_DEVICE void ResolveIndices(Summary& summary, Find&& find) {
   if (summary.finite() > 0) {
     const auto least = F::MagnitudeAtLeast(summary.abs_min);
     const auto most = F::MagnitudeAtLeast(summary.abs_max());
-    summary.abs_argmin = find(summary.abs_argmin, Sought<F>{least, least});
-    summary.abs_argmax = find(summary.abs_argmax, Sought<F>{most, most});
+    find(summary.abs_argmin, Sought<F>{least, least});
+    find(summary.abs_argmax, Sought<F>{most, most});
   }
   if (summary.nonfinite() > 0) {
-    summary.first_nonfinite =
-        find(summary.first_nonfinite, Sought<F>{F::kNonFinite, F::kMagnitude});
+    find(summary.first_nonfinite, Sought<F>{F::kNonFinite, F::kMagnitude});
   }
 }
 

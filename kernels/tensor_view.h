@@ -68,8 +68,12 @@ struct TensorView {
   GW_HOST_DEVICE int64_t OffsetOf(int64_t index) const {
     int64_t offset = 0;
     for (int dim = dims - 1; dim > 0; --dim) {
-      offset += index % sizes[dim] * strides[dim];
-      index /= sizes[dim];
+      // A GPU divides 32 bits several times faster than 64.
+      const int64_t outer = count <= UINT32_MAX
+                                ? static_cast<uint32_t>(index) / static_cast<uint32_t>(sizes[dim])
+                                : index / sizes[dim];
+      offset += (index - outer * sizes[dim]) * strides[dim];
+      index = outer;
     }
     return offset + index * strides[0];
   }

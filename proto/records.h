@@ -89,6 +89,12 @@ struct Observation {
   Summary summary;
 };
 
+struct ExponentCounts {
+  uint32_t tensor = 0;
+  int first_exponent = 0;
+  std::vector<uint64_t> counts;
+};
+
 struct Vote {
   uint32_t voters = 0;
   uint32_t bad_gradient = 0;
@@ -126,6 +132,7 @@ struct StepRecord {
   std::vector<uint32_t> absent;
   std::optional<RankOrigin> origin;
   uint32_t lost_observations = 0;
+  std::vector<ExponentCounts> histograms;
 };
 
 struct Heartbeat {

@@ -200,6 +200,12 @@ std::string EncodeStep(const StepRecord& record) {
   out.mutable_absent()->Add(record.absent.begin(), record.absent.end());
   if (record.origin) EncodeOrigin(*record.origin, *out.mutable_origin());
   out.set_lost_observations(record.lost_observations);
+  for (const ExponentCounts& histogram : record.histograms) {
+    v1::Histogram& encoded = *out.add_histograms();
+    encoded.set_tensor(histogram.tensor);
+    encoded.set_first_exponent(histogram.first_exponent);
+    encoded.mutable_counts()->Add(histogram.counts.begin(), histogram.counts.end());
+  }
   return out.SerializeAsString();
 }
 
@@ -229,6 +235,16 @@ absl::StatusOr<StepRecord> DecodeStep(std::string_view bytes, size_t tensors) {
       std::any_of(record.absent.begin(), record.absent.end(),
                   [&](uint32_t tensor) { return tensor >= tensors; })) {
     return Malformed("an absent tensor that is not in the table");
+  }
+  if (static_cast<size_t>(in.histograms_size()) > tensors) return Malformed("too many histograms");
+  for (const v1::Histogram& histogram : in.histograms()) {
+    constexpr int kWidest = 1100;  // Beyond the exponents of a double.
+    if (histogram.tensor() >= tensors || histogram.counts_size() > 2 * kWidest ||
+        histogram.first_exponent() < -kWidest || histogram.first_exponent() > kWidest) {
+      return Malformed("a histogram that is out of range");
+    }
+    record.histograms.push_back({histogram.tensor(), histogram.first_exponent(),
+                                 {histogram.counts().begin(), histogram.counts().end()}});
   }
   const absl::Status status = DecodeSummaries(in.summaries(), tensors, record.observations);
   if (!status.ok()) return status;

@@ -6,6 +6,8 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "kernels/histogram.h"
+#include "kernels/status.h"
 #include "proto/text.h"
 
 namespace gradwatch::shim {
@@ -59,10 +61,10 @@ struct Collector::State {
     uint64_t last_ticket = UINT64_MAX;  // Of the last step that observed it, or found it absent.
   };
 
-  State(std::unique_ptr<Backend> device, Address address, Hello hello, size_t buffer_bytes)
+  State(std::unique_ptr<Backend> device, std::optional<Address> address, Hello hello)
       : rank(hello.rank),
         backend(std::move(device)),
-        sender(*backend, std::move(address), WithShortNames(std::move(hello)), buffer_bytes) {}
+        sender(*backend, std::move(address), WithShortNames(std::move(hello))) {}
 
   const uint32_t rank;
   const std::unique_ptr<Backend> backend;
@@ -78,11 +80,9 @@ struct Collector::State {
   std::vector<Task> tasks;
 };
 
-Collector::Collector(std::unique_ptr<Backend> backend, Address address, Hello hello,
-                     size_t buffer_bytes)
+Collector::Collector(std::unique_ptr<Backend> backend, std::optional<Address> address, Hello hello)
     : forks_(Forks()),
-      state_(std::make_unique<State>(std::move(backend), std::move(address), std::move(hello),
-                                     buffer_bytes)) {}
+      state_(std::make_unique<State>(std::move(backend), std::move(address), std::move(hello))) {}
 
 Collector::~Collector() {
   [[maybe_unused]] const State* leaked = inert() ? state_.release() : nullptr;
@@ -104,20 +104,42 @@ absl::StatusOr<uint32_t> Collector::Register(TensorInfo tensor) {
   return state_->tensors.size() - 1;
 }
 
+// A graph that has only part of a step replays with nobody to collect what it observes.
+void Collector::FollowCapture(Stream stream) {
+  const bool capturing = state_->backend->Capturing(stream);
+  if (capturing != state_->plan.captured) state_->plan = {.captured = capturing};
+}
+
 absl::Status Collector::AddTasks(std::span<const Item> items) {
   State& state = *state_;
   state.tasks.clear();
   if (state.plan.rows.size() + items.size() > kMaxRows) {
     return absl::ResourceExhaustedError(absl::StrCat("a step has more than ", kMaxRows, " rows"));
   }
-  for (const auto& [tensor, reading, quiet] : items) {
-    if (tensor >= state.tensors.size()) {
-      return absl::InvalidArgumentError(absl::StrCat("no tensor has the id ", tensor));
+  for (const Item& item : items) {
+    if (item.tensor >= state.tensors.size()) {
+      return absl::InvalidArgumentError(absl::StrCat("no tensor has the id ", item.tensor));
     }
+  }
+  for (const auto& [tensor, reading, quiet, histogram] : items) {
     state.tensors[tensor].last_ticket = state.ticket;
     const auto row = static_cast<uint32_t>(state.plan.rows.size());
     state.tasks.push_back({reading, state.tensors[tensor].role, row});
     state.plan.rows.push_back({tensor, reading.view.dtype, reading.scale != Scale{}, quiet});
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Collector::AddHistograms(std::span<const Item> items, size_t row_limit, Stream stream) {
+  Plan& plan = state_->plan;
+  for (const Item& item : items) {
+    if (!item.histogram || item.quiet) continue;
+    if (plan.rows.size() + kHistogramRows > row_limit) {
+      ++plan.lost_observations;
+      continue;
+    }
+    GW_RETURN_IF_ERROR(state_->backend->CountExponents(item.reading, plan.rows.size(), stream));
+    plan.rows.resize(plan.rows.size() + kHistogramRows, {.tensor = item.tensor, .histogram = true});
   }
   return absl::OkStatus();
 }
@@ -127,6 +149,7 @@ absl::Status Collector::Observe(const Item& item, Stream stream) {
   State& state = *state_;
   const std::lock_guard lock(state.mutex);
   if (state.closed) return absl::OkStatus();
+  FollowCapture(stream);
   if (state.plan.rows.size() >= kMaxTransientRows) {
     ++state.plan.lost_observations;
     state.sender.CountEvaluation();
@@ -140,8 +163,9 @@ absl::Status Collector::Observe(const Item& item, Stream stream) {
                       : kind == Kind::kClippedGrad ? Stage::kBetweenSteps
                                                    : Stage::kForward;
   state.saw_backward |= backward;
-  return state.backend->Observe(
-      state.tasks.front(), Mark::Pack(stage, state.saw_backward, state.plan.rows.size()), stream);
+  const uint64_t mark = Mark::Pack(stage, state.saw_backward, state.plan.rows.size());
+  GW_RETURN_IF_ERROR(state.backend->Observe(state.tasks.front(), mark, stream));
+  return AddHistograms({&item, 1}, kMaxTransientRows, stream);
 }
 
 void Collector::Expect(std::span<const uint32_t> tensors) {
@@ -158,9 +182,12 @@ absl::Status Collector::Vote(std::span<const Item> items, double* ballot, Stream
   State& state = *state_;
   const std::lock_guard lock(state.mutex);
   if (state.closed) return absl::FailedPreconditionError("the watch is closed");
+  FollowCapture(stream);
   const uint64_t mark = Mark::Pack(Stage::kVote, state.saw_backward, state.plan.rows.size());
   if (absl::Status status = AddTasks(items); !status.ok()) return status;
-  return state.backend->Vote(state.tasks, state.plan.rows.size(), ballot, mark, stream);
+  GW_RETURN_IF_ERROR(state.backend->Vote(state.tasks, state.plan.rows.size(), ballot, mark, stream));
+  // Room is left for the parameters that a bad step adds.
+  return AddHistograms(items, kMaxRows - state.tensors.size(), stream);
 }
 
 absl::Status Collector::Finish(const StepFacts& facts, std::span<const Item> if_nonfinite,
@@ -187,7 +214,6 @@ absl::Status Collector::Finish(const StepFacts& facts, std::span<const Item> if_
 absl::Status Collector::Publish(const double* tally, Scale loss_scale, Stream stream) {
   State& state = *state_;
   const size_t rows = state.plan.rows.size();
-  state.plan.captured = state.backend->Capturing(stream);
   state.sender.AddPlan(state.ticket, std::exchange(state.plan, {}));
   state.plan.rows.reserve(rows);
   state.expected.clear();
@@ -203,7 +229,7 @@ void Collector::Close(Outcome last, double* scratch, Stream stream, const std::s
   {
     const std::lock_guard lock(state.mutex);
     if (std::exchange(state.closed, true)) return;
-    const size_t rows = state.plan.rows.size();
+    const size_t rows = state.plan.captured ? 0 : state.plan.rows.size();
     if (rows > 0 && scratch != nullptr && error.empty() &&
         state.backend->Vote({}, rows, scratch, 0, stream).ok()) {
       state.plan.finished = false;

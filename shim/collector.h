@@ -19,8 +19,6 @@ namespace gradwatch::shim {
 // Observations of transient tensors in one step. More are left out, and counted.
 inline constexpr size_t kMaxTransientRows = kMaxRows - kMaxTensors;
 
-inline constexpr size_t kDefaultBufferBytes = size_t{16} << 20;
-
 // One rank's side of gradwatch, behind both the Python and the C++ interface. A step is any number
 // of Observe calls, from any thread, and then, from the training thread, Vote, the caller's
 // all-reduce of the ballot, and Finish. No call waits for the device or for the daemon.
@@ -32,10 +30,11 @@ class Collector {
     uint32_t tensor;
     Reading reading;
     bool quiet = false;  // Read for the vote, but sent only if the step is bad.
+    bool histogram = false;
   };
 
-  Collector(std::unique_ptr<Backend> backend, Address address, Hello hello,
-            size_t buffer_bytes = kDefaultBufferBytes);
+  // With no address it only votes.
+  Collector(std::unique_ptr<Backend> backend, std::optional<Address> address, Hello hello);
   ~Collector();
 
   // Adds a tensor to the table, and returns its id.
@@ -70,7 +69,9 @@ class Collector {
   struct State;
 
   bool inert() const;
+  void FollowCapture(Stream stream);
   absl::Status AddTasks(std::span<const Item> items);
+  absl::Status AddHistograms(std::span<const Item> items, size_t row_limit, Stream stream);
   absl::Status Publish(const double* tally, Scale loss_scale, Stream stream);
 
   const uint64_t forks_;

@@ -28,10 +28,12 @@ bool IsRefusal(const absl::Status& status) {
 
 }  // namespace
 
-Courier::Courier(Address address, Hello hello, size_t max_bytes)
-    : address_(std::move(address)), hello_(std::move(hello)), outbox_(max_bytes) {}
+Courier::Courier(std::optional<Address> address, Hello hello)
+    : address_(std::move(address)), hello_(std::move(hello)) {}
 
-void Courier::Push(const StepRecord& record) { outbox_.Push(EncodeStep(record), WorthOf(record)); }
+void Courier::Push(const StepRecord& record) {
+  if (address_) outbox_.Push(EncodeStep(record), WorthOf(record));
+}
 
 Outbox::Worth Courier::WorthOf(const StepRecord& record) {
   const bool bad = record.origin || (record.vote && record.vote->nonfinite());
@@ -44,6 +46,7 @@ Outbox::Worth Courier::WorthOf(const StepRecord& record) {
 void Courier::End(Goodbye goodbye) {
   goodbye_ = std::move(goodbye);
   next_try_ = {};
+  done_ = !address_;
 }
 
 bool Courier::Work(std::span<const TensorInfo> table, const Heartbeat& heartbeat,
@@ -64,8 +67,8 @@ bool Courier::Work(std::span<const TensorInfo> table, const Heartbeat& heartbeat
 }
 
 bool Courier::Connect() {
-  if (Clock::now() < next_try_) return false;
-  absl::StatusOr<std::unique_ptr<Link>> link = Link::Open(address_);
+  if (!address_ || Clock::now() < next_try_) return false;
+  absl::StatusOr<std::unique_ptr<Link>> link = Link::Open(*address_);
   last_sent_ = Clock::now();
   if (!link.ok()) {
     Fail(link.status());
@@ -121,8 +124,8 @@ void Courier::Fail(const absl::Status& status) {
 }
 
 void Courier::Complain(const std::string& problem) {
-  if (std::exchange(complained_, true)) return;
-  Log(absl::StrCat("rank ", hello_.rank, ": the daemon at ", address_.ToString(), " ", problem,
+  if (!address_ || std::exchange(complained_, true)) return;
+  Log(absl::StrCat("rank ", hello_.rank, ": the daemon at ", address_->ToString(), " ", problem,
                    ". Training is not affected; recent steps are kept, and sent once `gradwatch "
                    "serve` answers."));
 }

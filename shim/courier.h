@@ -20,7 +20,10 @@ class Courier {
  public:
   using Clock = std::chrono::steady_clock;
 
-  Courier(Address address, Hello hello, size_t max_bytes);
+  static constexpr size_t kMaxBufferedBytes = size_t{16} << 20;
+
+  // With no address, it throws everything away.
+  Courier(std::optional<Address> address, Hello hello);
 
   void Push(const StepRecord& record);
 
@@ -50,9 +53,9 @@ class Courier {
   bool SendNext(std::span<const TensorInfo> table, const Heartbeat& heartbeat);
   void Fail(const absl::Status& status);
 
-  const Address address_;
+  const std::optional<Address> address_;
   const Hello hello_;
-  Outbox outbox_;
+  Outbox outbox_{kMaxBufferedBytes};
   uint64_t lost_ = 0;
   bool previous_was_bad_ = false;
   bool complained_ = false;

@@ -10,6 +10,7 @@
 #include <system_error>
 
 #include "gradwatch/v1/ingest.grpc.pb.h"
+#include "kernels/status.h"
 #include "proto/codec.h"
 
 namespace gradwatch::shim {
@@ -50,6 +51,16 @@ absl::StatusOr<std::unique_ptr<Link>> Link::Open(const Address& address) {
   call->stream = call->stub->AsyncReport(&call->context, &call->queue, call.get());
   call->pending = 1;
   return std::unique_ptr<Link>(new Link(std::move(call)));
+}
+
+absl::Status Link::Ping(const Address& address) {
+  const absl::StatusOr<std::unique_ptr<Link>> link = Open(address);
+  if (!link.ok()) return link.status();
+  constexpr std::chrono::seconds kPatience(1);
+  GW_RETURN_IF_ERROR((*link)->Poll(kPatience));
+  if ((*link)->ready()) (*link)->Send({});
+  GW_RETURN_IF_ERROR((*link)->Poll(kPatience));
+  return (*link)->ready() ? absl::OkStatus() : absl::DeadlineExceededError("no answer");
 }
 
 Link::Link(std::unique_ptr<Call> call) : call_(std::move(call)) {}

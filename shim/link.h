@@ -16,6 +16,9 @@ class Link {
   static absl::StatusOr<std::unique_ptr<Link>> Open(const Address& address);
   ~Link();
 
+  // Whether a daemon answers there, within two seconds. It is told nothing.
+  static absl::Status Ping(const Address& address);
+
   // Whether the stream is open and every batch has been acknowledged.
   bool ready() const;
 

@@ -32,6 +32,7 @@ struct Plan {
     DType dtype;
     bool scaled;
     bool quiet;
+    bool histogram = false;  // This row and the next few are one.
   };
 
   std::vector<Entry> rows;

@@ -1,10 +1,29 @@
 #include "shim/recorder.h"
 
+#include <algorithm>
 #include <chrono>
 #include <cmath>
+#include <functional>
 #include <limits>
+#include <map>
+
+#include "kernels/histogram.h"
 
 namespace gradwatch::shim {
+namespace {
+
+// A gradient is a running sum, so its last observation stands for the step.
+bool LastStands(Kind kind) { return kind == Kind::kLocalGrad || kind == Kind::kClippedGrad; }
+
+ExponentCounts Trimmed(uint32_t tensor, const Histogram& histogram) {
+  int first = 0;
+  int end = kHistogramBins;
+  while (end > 0 && histogram[end - 1] == 0) --end;
+  while (first < end && histogram[first] == 0) ++first;
+  return {tensor, kLowestExponent + first, {histogram.begin() + first, histogram.begin() + end}};
+}
+
+}  // namespace
 
 Vote ReadTally(const double* tally) {
   const auto ranks = [&](VoteEntry entry) { return static_cast<uint32_t>(tally[entry]); };
@@ -53,10 +72,21 @@ StepRecord Recorder::Record(std::span<const TensorInfo> table, const Frame& fram
   const bool bad = SawNonFinite(header.tally);
   const size_t filled = bad ? plan.rows.size() : plan.unconditional_rows;
   in_order_.clear();
+  std::map<uint32_t, Histogram> histograms;
   for (size_t row = 0; row < filled; ++row) {
     const Plan::Entry& entry = plan.rows[row];
-    if (entry.quiet && !bad) continue;
-    in_order_.push_back({entry.tensor, entry.dtype, entry.scaled, frame.rows[row].summary});
+    if (entry.histogram) {
+      const Histogram seen = HistogramIn(&frame.rows[row]);
+      Histogram& total = histograms[entry.tensor];
+      if (LastStands(table[entry.tensor].kind)) total = {};
+      std::transform(total.begin(), total.end(), seen.begin(), total.begin(), std::plus());
+      row += kHistogramRows - 1;
+    } else if (!entry.quiet || bad) {
+      in_order_.push_back({entry.tensor, entry.dtype, entry.scaled, frame.rows[row].summary});
+    }
+  }
+  for (const auto& [tensor, histogram] : histograms) {
+    record.histograms.push_back(Trimmed(tensor, histogram));
   }
   record.origin = origin_finder_.Find(table, in_order_, record.vote);
   record.observations = MergeRepeats(table);
@@ -74,8 +104,7 @@ Applied Recorder::Resolve(Outcome outcome, uint64_t sequence) const {
   return outcome == Outcome::kSkipped ? Applied::kNo : Applied::kUnknown;
 }
 
-// Micro-batches, and the calls of a shared module, follow one another as if in one batch. A
-// gradient is a running sum, so its last observation stands.
+// Micro-batches, and the calls of a shared module, follow one another as if in one batch.
 std::vector<Observation> Recorder::MergeRepeats(std::span<const TensorInfo> table) {
   constexpr uint32_t kUnseen = std::numeric_limits<uint32_t>::max();
   std::vector<uint32_t> position(table.size(), kUnseen);
@@ -83,11 +112,10 @@ std::vector<Observation> Recorder::MergeRepeats(std::span<const TensorInfo> tabl
   merged.reserve(std::min(in_order_.size(), table.size()));
   for (const Observation& observation : in_order_) {
     uint32_t& at = position[observation.tensor];
-    const Kind kind = table[observation.tensor].kind;
     if (at == kUnseen) {
       at = merged.size();
       merged.push_back(observation);
-    } else if (kind == Kind::kLocalGrad || kind == Kind::kClippedGrad) {
+    } else if (LastStands(table[observation.tensor].kind)) {
       merged[at] = observation;
     } else {
       merged[at].summary = Concatenate(merged[at].summary, observation.summary);

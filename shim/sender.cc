@@ -29,8 +29,8 @@ constexpr int kFramesPerRound = 1024;
 
 }  // namespace
 
-Sender::Sender(Backend& backend, Address address, Hello hello, size_t buffer_bytes)
-    : backend_(backend), courier_(std::move(address), std::move(hello), buffer_bytes) {
+Sender::Sender(Backend& backend, std::optional<Address> address, Hello hello)
+    : backend_(backend), courier_(std::move(address), std::move(hello)) {
   thread_ = std::thread([this] {
     // The job's signals belong to the job's threads. gRPC's threads inherit this mask.
     sigset_t all;
@@ -118,6 +118,8 @@ void Sender::TakeMail() {
 
 void Sender::CollectFrames() {
   for (int i = 0; i < kFramesPerRound && backend_.Collect(frame_); ++i) {
+    // Overtaken by a graph's frame, and already counted as lost.
+    if (frame_.header.sequence < recorder_.next_sequence()) continue;
     const uint64_t ticket = frame_.header.ticket;
     if (!plans_.contains(ticket)) TakeMail();
     const auto plan = plans_.find(ticket);

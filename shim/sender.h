@@ -28,7 +28,7 @@ class Sender {
   };
 
   // `backend` must outlive the Sender.
-  Sender(Backend& backend, Address address, Hello hello, size_t buffer_bytes);
+  Sender(Backend& backend, std::optional<Address> address, Hello hello);
   ~Sender();
 
   void AddTensor(TensorInfo tensor);

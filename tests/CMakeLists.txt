@@ -1,0 +1,30 @@
+find_package(Catch2 CONFIG REQUIRED)
+add_library(test_main STATIC main.cc)
+target_link_libraries(test_main PUBLIC Catch2::Catch2)
+# Tests spend their time being compiled, not run.
+target_compile_options(test_main PRIVATE -O0)
+
+function(gradwatch_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 test "" "SPEC" "SOURCES;LINK")
+  add_executable(${name} ${test_SOURCES})
+  target_link_libraries(${name} PRIVATE test_main ${test_LINK})
+  add_test(NAME ${name} COMMAND ${name} ${test_SPEC})
+  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 900)
+endfunction()
+
+add_library(kernel_table OBJECT kernels/host_memory.cc kernels/oracle.cc kernels/table_test.cc)
+target_link_libraries(kernel_table PUBLIC gradwatch_kernels test_main)
+gradwatch_test(cpu_kernels SOURCES kernels/cpu_devices.cc kernels/summary_test.cc LINK kernel_table)
+
+file(GLOB unit_tests CONFIGURE_DEPENDS daemon/*_test.cc proto/*_test.cc)
+gradwatch_test(shim_and_daemon SOURCES ${unit_tests} shim/api_test.cc shim/outbox_test.cc
+  LINK gradwatch_api gradwatch_cuda gradwatch_daemon)
+target_compile_options(shim_and_daemon PRIVATE -O0)
+
+if(TARGET gradwatch_cuda_host)
+  gradwatch_test(gpu_kernels SOURCES gpu/real_device.cc LINK kernel_table gradwatch_cuda)
+  add_subdirectory(kernels/cuda)
+else()
+  add_test(NAME cuda COMMAND sh -c "echo 'SKIPPED: built without nvcc'; exit 77")
+  set_tests_properties(cuda PROPERTIES SKIP_RETURN_CODE 77)
+endif()

@@ -36,6 +36,7 @@ struct ExportOptions {
   std::string output;
   bool tensors = false;
   bool per_rank = false;
+  bool histograms = false;
 };
 
 absl::Status Serve(const ServeOptions& options);

@@ -2,7 +2,7 @@
 #include "daemon/cli/output.h"
 #include "daemon/cli/selection.h"
 #include "daemon/cli/table_writer.h"
-#include "daemon/status.h"
+#include "kernels/status.h"
 
 namespace gradwatch::daemon {
 namespace {
@@ -39,9 +39,11 @@ void ExportTensors(const Selected& selected, bool per_rank, std::FILE* file, For
     for (const uint64_t sequence : history->RecordedSequences()) {
       const std::optional<ClosedStep> step = history->Recorded(sequence);
       if (!step) continue;
+      const int64_t before = history->StepBefore(*step);
       const auto write = [&](const Cell& rank, const TensorInfo& tensor, const Observation& seen) {
         const Summary& s = seen.summary;
-        table.Write({history->row().job, history->row().name, step->step, rank, NameOf(tensor.kind),
+        table.Write({history->row().job, history->row().name,
+                     tensor.kind == Kind::kClippedGrad ? before : step->step, rank, NameOf(tensor.kind),
                      tensor.name, NameOf(seen.dtype), s.count, s.nan, s.pos_inf, s.neg_inf, s.zeros,
                      s.near_zero, s.underflow, s.norm(), s.rms(), s.mean, s.abs_mean, s.std, s.min,
                      s.max, s.abs_min, s.abs_max(), index(s.abs_argmin), index(s.abs_argmax),
@@ -61,6 +63,25 @@ void ExportTensors(const Selected& selected, bool per_rank, std::FILE* file, For
   }
 }
 
+void ExportHistograms(const Selected& selected, std::FILE* file, Format format) {
+  TableWriter table(file, format, {"job", "attempt", "step", "kind", "tensor", "exponent", "count"});
+  for (History* history : selected.attempts) {
+    for (const uint64_t sequence : history->RecordedSequences()) {
+      const std::optional<ClosedStep> step = history->Recorded(sequence);
+      if (!step) continue;
+      const int64_t before = history->StepBefore(*step);
+      for (const auto& [id, counts] : MergeHistograms(*step)) {
+        const TensorInfo& tensor = step->roster->tensors()[id];
+        for (const auto& [exponent, count] : counts) {
+          table.Write({history->row().job, history->row().name,
+                       tensor.kind == Kind::kClippedGrad ? before : step->step, NameOf(tensor.kind),
+                       tensor.name, int64_t{exponent}, static_cast<int64_t>(count)});
+        }
+      }
+    }
+  }
+}
+
 }  // namespace
 
 absl::Status Export(const Selection& selection, const ExportOptions& options) {
@@ -68,7 +89,9 @@ absl::Status Export(const Selection& selection, const ExportOptions& options) {
   if (!selected.ok()) return selected.status();
   const Format format = options.format == "csv" ? Format::kCsv : Format::kJsonLines;
   GW_RETURN_IF_ERROR(WithOutput(options.output, [&](std::FILE* file) {
-    if (options.tensors) {
+    if (options.histograms) {
+      ExportHistograms(*selected, file, format);
+    } else if (options.tensors) {
       ExportTensors(*selected, options.per_rank, file, format);
     } else {
       ExportSteps(*selected, file, format);

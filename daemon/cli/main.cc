@@ -76,6 +76,8 @@ int Main(int argc, char** argv) {
       ->type_name("FILE");
   CLI::Option* tensors =
       exporter.add_flag("--tensors", export_options.tensors, "A row for each tensor of each step");
+  exporter.add_flag("--histograms", export_options.histograms, "A row for each exponent of each tensor")
+      ->excludes(tensors);
   exporter.add_flag("--per-rank", export_options.per_rank, "Do not merge the ranks")->needs(tensors);
 
   // What follows "--" is the user's command, which the parser must not touch.

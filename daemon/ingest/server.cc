@@ -15,7 +15,7 @@
 #include "daemon/file_lock.h"
 #include "daemon/ingest/stream.h"
 #include "daemon/log.h"
-#include "daemon/status.h"
+#include "kernels/status.h"
 #include "gradwatch/v1/ingest.grpc.pb.h"
 
 #if GRPC_CPP_VERSION_MAJOR == 1 && GRPC_CPP_VERSION_MINOR >= 65

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "gradwatch/v1/ingest.pb.h"
 
 namespace gradwatch::daemon {
 namespace {
@@ -19,6 +20,7 @@ IngestStream::~IngestStream() {
 }
 
 absl::Status IngestStream::Receive(v1::Batch& message, Seconds now) {
+  if (!session_ && message.ByteSizeLong() == 0) return absl::OkStatus();  // A ping.
   const absl::StatusOr<Batch> batch = DecodeBatch(message);
   if (!batch.ok()) return batch.status();
   if (batch->hello.has_value() == session_.has_value()) {

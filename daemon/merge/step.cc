@@ -38,9 +38,13 @@ void MergeTensors(const Roster& roster, ClosedStep& step) {
 ClosedStep MergeRanks(const Roster& roster, std::vector<RankStep> ranks) {
   std::sort(ranks.begin(), ranks.end(),
             [](const RankStep& a, const RankStep& b) { return a.rank->number < b.rank->number; });
-  const auto voted = std::find_if(ranks.begin(), ranks.end(),
-                                  [](const RankStep& rank) { return rank.record.vote.has_value(); });
-  const StepRecord& lead = (voted == ranks.end() ? ranks.front() : *voted).record;
+  // A rank that died in the step has no vote, and one that has run out of data no step number.
+  const auto knows = [](const RankStep& rank) {
+    return std::pair(rank.record.vote.has_value(), !rank.record.relative);
+  };
+  const StepRecord& lead = std::max_element(ranks.begin(), ranks.end(), [&](auto& a, auto& b) {
+                             return knows(a) < knows(b);
+                           })->record;
 
   ClosedStep step;
   step.sequence = lead.sequence;
@@ -70,6 +74,23 @@ ClosedStep MergeRanks(const Roster& roster, std::vector<RankStep> ranks) {
   step.ranks = std::move(ranks);
   MergeTensors(roster, step);
   return step;
+}
+
+std::map<uint32_t, std::map<int, uint64_t>> MergeHistograms(const ClosedStep& step) {
+  std::map<uint32_t, std::map<int, uint64_t>> merged;
+  std::vector<uint8_t> counted(step.roster->pieces());
+  for (const auto& [rank, record] : step.ranks) {
+    for (const ExponentCounts& histogram : record.histograms) {
+      const Rank::Place place = rank->places[histogram.tensor];
+      if (std::exchange(counted[place.piece], 1) != 0) continue;
+      int exponent = histogram.first_exponent;
+      for (const uint64_t count : histogram.counts) {
+        if (count > 0) merged[place.tensor][exponent] += count;
+        ++exponent;
+      }
+    }
+  }
+  return merged;
 }
 
 }  // namespace gradwatch::daemon

@@ -50,4 +50,7 @@ struct ClosedStep : StepRow {
 // Merges the records of one step, at least one.
 ClosedStep MergeRanks(const Roster& roster, std::vector<RankStep> ranks);
 
+// The counts of each exponent, for each of the Roster's tensors that has a histogram in this step.
+std::map<uint32_t, std::map<int, uint64_t>> MergeHistograms(const ClosedStep& step);
+
 }  // namespace gradwatch::daemon

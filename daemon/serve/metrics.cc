@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cfloat>
 #include <map>
+#include <set>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
@@ -122,6 +123,22 @@ void AddLayers(Scrape& scrape, const ClosedStep& step) {
   }
 }
 
+// So that silence never reads as health.
+void AddSilence(Scrape& scrape, const ClosedStep& step) {
+  std::map<Kind, std::set<uint32_t>> silent = {
+      {Kind::kGrad, {}}, {Kind::kActivation, {}}, {Kind::kActivationGrad, {}}};
+  uint64_t lost = 0;
+  for (const auto& [rank, record] : step.ranks) {
+    for (const uint32_t id : record.absent) silent[rank->table[id].kind].insert(rank->places[id].tensor);
+    lost += record.lost_observations;
+  }
+  for (const auto& [kind, tensors] : silent) {
+    scrape.Gauge("tensors_silent", "Tensors that some rank expected in the last step and did not see.",
+                 tensors.size(), {{"kind", std::string(NameOf(kind))}});
+  }
+  scrape.Gauge("observations_lost", "Observations beyond the limit in the last step.", lost);
+}
+
 void DescribeIncident(Scrape& scrape, const Incident& incident) {
   const Origin origin = incident.origin.Named();
   scrape.Gauge(
@@ -175,7 +192,10 @@ std::string RenderMetrics(const Node& node, Seconds now) {
       const Attempt& latest = *job.attempts.back();
       AddCounters(scrape, job);
       AddGauges(scrape, latest);
-      if (latest.last_finite_step()) AddLayers(scrape, *latest.last_finite_step());
+      if (const std::optional<ClosedStep>& step = latest.last_finite_step()) {
+        AddLayers(scrape, *step);
+        AddSilence(scrape, *step);
+      }
       AddIncidents(scrape, job, now);
     }
   });

@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "daemon/status.h"
+#include "kernels/status.h"
 #include "daemon/store/schema.h"
 
 namespace gradwatch::daemon {
@@ -129,7 +129,17 @@ std::vector<RankStep> History::Records(uint64_t sequence) {
 std::optional<ClosedStep> History::Recorded(uint64_t sequence) {
   std::vector<RankStep> records = Records(sequence);
   if (records.empty()) return std::nullopt;
-  return MergeRanks(roster(), std::move(records));
+  ClosedStep step = MergeRanks(roster(), std::move(records));
+  if (!step.finished) step.step = StepBefore(step) + 1;
+  return step;
+}
+
+int64_t History::StepBefore(const ClosedStep& step) {
+  for (const Part& part : parts_) {
+    const std::vector<StepRow> rows = part.reader->Steps(part.id, step.sequence - 1, 1);
+    if (!rows.empty() && rows.front().sequence + 1 == step.sequence) return rows.front().step;
+  }
+  return step.step - 1;
 }
 
 absl::StatusOr<std::unique_ptr<Archive>> Archive::Open(const std::vector<std::string>& folders) {

@@ -31,6 +31,9 @@ class History {
   std::vector<uint64_t> RecordedSequences();
   std::optional<ClosedStep> Recorded(uint64_t sequence);
 
+  // The trainer's number for the step before this one, whose clipped gradients it carries.
+  int64_t StepBefore(const ClosedStep& step);
+
  private:
   struct Part {
     Reader* reader;

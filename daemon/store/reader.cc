@@ -3,7 +3,7 @@
 #include <limits>
 #include <utility>
 
-#include "daemon/status.h"
+#include "kernels/status.h"
 #include "daemon/store/incident_codec.h"
 #include "daemon/store/schema.h"
 #include "proto/codec.h"

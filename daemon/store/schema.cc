@@ -1,7 +1,7 @@
 #include "daemon/store/schema.h"
 
 #include "absl/strings/str_cat.h"
-#include "daemon/status.h"
+#include "kernels/status.h"
 
 namespace gradwatch::daemon {
 namespace {

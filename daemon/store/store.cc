@@ -6,7 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "daemon/log.h"
-#include "daemon/status.h"
+#include "kernels/status.h"
 #include "daemon/store/incident_codec.h"
 #include "daemon/store/schema.h"
 #include "proto/codec.h"

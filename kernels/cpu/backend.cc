@@ -14,8 +14,6 @@ namespace {
 // Of frames that await Collect. One frame is always allowed.
 constexpr size_t kMaxWaitingBytes = size_t{16} << 20;
 
-size_t BytesOf(size_t rows) { return sizeof(Frame) + rows * sizeof(Row); }
-
 class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(int threads) : threads_(threads) {}
@@ -23,6 +21,17 @@ class CpuBackend final : public Backend {
   absl::Status Observe(const Task& task, uint64_t mark, Stream /*stream*/) override {
     Run({&task, 1});
     progress_ = mark;
+    return absl::OkStatus();
+  }
+
+  absl::Status CountExponents(const Reading& reading, uint32_t row, Stream /*stream*/) override {
+    const Histogram histogram = cpu::CountExponents(reading);
+    rows_.resize(std::max<size_t>(rows_.size(), row + kHistogramRows));
+    for (size_t i = 0; i < kHistogramRows; ++i) {
+      rows_[row + i] = {};
+      std::memcpy(static_cast<void*>(&rows_[row + i]), &histogram[i * kBinsPerRow],
+                  kBinsPerRow * sizeof(uint64_t));
+    }
     return absl::OkStatus();
   }
 
@@ -53,8 +62,8 @@ class CpuBackend final : public Backend {
     rows_.reserve(rows);
 
     const std::lock_guard lock(mutex_);
-    if (waiting_.empty() || waiting_bytes_ + BytesOf(rows) <= kMaxWaitingBytes) {
-      waiting_bytes_ += BytesOf(rows);
+    if (waiting_.empty() || waiting_bytes_ + FrameBytes(rows) <= kMaxWaitingBytes) {
+      waiting_bytes_ += FrameBytes(rows);
       waiting_.push_back(std::move(frame));
     }
     progress_ = 0;
@@ -68,7 +77,7 @@ class CpuBackend final : public Backend {
     if (waiting_.empty()) return false;
     std::swap(frame, waiting_.front());
     waiting_.pop_front();
-    waiting_bytes_ -= BytesOf(frame.rows.size());
+    waiting_bytes_ -= FrameBytes(frame.rows.size());
     return true;
   }
 
@@ -96,8 +105,29 @@ class CpuBackend final : public Backend {
   size_t waiting_bytes_ = 0;
 };
 
+class CpuArray final : public DeviceArray {
+ public:
+  explicit CpuArray(std::span<const double> values) : values_(values.begin(), values.end()) {}
+
+  double* data() override { return values_.data(); }
+
+  absl::Status Copy(size_t to, size_t from, size_t count, Stream /*stream*/) override {
+    std::copy_n(&values_[from], count, &values_[to]);
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<std::vector<double>> Read(Stream /*stream*/) override { return values_; }
+
+ private:
+  std::vector<double> values_;
+};
+
 }  // namespace
 
 std::unique_ptr<Backend> MakeBackend(int threads) { return std::make_unique<CpuBackend>(threads); }
+
+std::unique_ptr<DeviceArray> MakeArray(std::span<const double> values) {
+  return std::make_unique<CpuArray>(values);
+}
 
 }  // namespace gradwatch::cpu

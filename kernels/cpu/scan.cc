@@ -156,5 +156,10 @@ int64_t FindMagnitude(DType dtype, const void* data, int64_t count, uint64_t lea
 
 const char* TargetName() { return HWY_DYNAMIC_DISPATCH(TargetNameFor)(); }
 
+void LimitToAvx2() {
+  hwy::DisableTargets(HWY_AVX2 - 1);  // Better targets have lower bits.
+  hwy::GetChosenTarget().DeInit();
+}
+
 }  // namespace gradwatch::cpu
 #endif

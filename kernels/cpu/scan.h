@@ -27,4 +27,7 @@ int64_t FindMagnitude(DType dtype, const void* data, int64_t count, uint64_t lea
 // The instruction set in use, such as "AVX2".
 const char* TargetName();
 
+// For benchmarks: from now on, nothing wider than AVX2 is used.
+void LimitToAvx2();
+
 }  // namespace gradwatch::cpu

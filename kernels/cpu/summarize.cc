@@ -37,11 +37,12 @@ void ScanSegment(const Reading& reading, Segment& segment, ChunkReader& reader) 
 
 void FindIndices(const TensorView& view, Summary& summary, ChunkReader& reader) {
   WithFormat(view.dtype, [&]<class F>(F) {
-    ResolveIndices<F>(summary, [&](int64_t start, Sought<F> sought) {
+    ResolveIndices<F>(summary, [&](int64_t& index, Sought<F> sought) {
+      const int64_t start = index;
       const int64_t count = std::min(ChunkElements(view.dtype), view.count - start);
       const void* data = reader.Read(view, start, count);
       const int64_t found = FindMagnitude(view.dtype, data, count, sought.least, sought.most);
-      return found < count ? start + found : kNoIndex;  // Another thread changed the tensor.
+      index = found < count ? start + found : kNoIndex;  // Another thread changed the tensor.
     });
   });
 }
@@ -86,6 +87,23 @@ std::vector<Summary> Summarize(std::span<const Reading> readings, int threads) {
     summaries[i] = readings[i].Finish(summaries[i], readings[i].scale.Divisor());
   }
   return summaries;
+}
+
+Histogram CountExponents(const Reading& reading) {
+  const TensorView& view = reading.view;
+  const double divisor = reading.scale.Divisor();
+  Histogram histogram{};
+  ChunkReader reader;
+  WithFormat(view.dtype, [&]<class F>(F) {
+    for (int64_t start = 0; start < view.count; start += ChunkElements(view.dtype)) {
+      const int64_t count = std::min(ChunkElements(view.dtype), view.count - start);
+      const auto* data = static_cast<const typename F::Stored*>(reader.Read(view, start, count));
+      for (int64_t i = 0; i < count; ++i) {
+        if (const int bin = BinOf<F>(F::Widen(data[i]), divisor); bin >= 0) ++histogram[bin];
+      }
+    }
+  });
+  return histogram;
 }
 
 }  // namespace gradwatch::cpu

@@ -3,6 +3,7 @@
 #include <span>
 #include <vector>
 
+#include "kernels/histogram.h"
 #include "kernels/summary.h"
 #include "kernels/task.h"
 
@@ -15,5 +16,7 @@ std::vector<Summary> Summarize(std::span<const Reading> readings, int threads = 
 inline Summary Summarize(const Reading& reading, int threads = 1) {
   return Summarize(std::span(&reading, 1), threads).front();
 }
+
+Histogram CountExponents(const Reading& reading);
 
 }  // namespace gradwatch::cpu

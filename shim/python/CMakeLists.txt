@@ -4,7 +4,8 @@ execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS module.cc tensor_reader.cc)
-target_link_libraries(_core PRIVATE gradwatch_collector)
+target_link_libraries(_core PRIVATE gradwatch_collector gradwatch_cuda)
+target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
 if(SKBUILD)
   install(TARGETS _core LIBRARY DESTINATION gradwatch COMPONENT wheel)
 else()

@@ -9,7 +9,11 @@
 #include "kernels/cpu/backend.h"
 #include "kernels/cpu/scan.h"
 #include "kernels/cpu/summarize.h"
+#include "kernels/cuda/cuda.h"
+#include "proto/text.h"
 #include "shim/collector.h"
+#include "shim/identity.h"
+#include "shim/link.h"
 #include "shim/python/tensor_reader.h"
 
 namespace gradwatch::python {
@@ -17,12 +21,17 @@ namespace {
 
 namespace nb = nanobind;
 using shim::Collector;
+using Elsewhere = TensorReader::Elsewhere;
 
 // Below this many elements, giving up the GIL costs more than it frees.
 constexpr int64_t kReleaseGilAbove = 1 << 16;
 
 void Check(const absl::Status& status) {
   if (!status.ok()) throw std::runtime_error(std::string(status.message()));
+}
+
+std::optional<std::string> ProblemIn(const absl::Status& status) {
+  return status.ok() ? std::nullopt : std::optional(Printable(std::string(status.message())));
 }
 
 template <class T>
@@ -55,19 +64,22 @@ class TensorCollector {
   TensorCollector(const std::string& address, Hello hello, int device, int threads, DType narrow)
       : reader_(device),
         narrow_(narrow),
-        collector_(cpu::MakeBackend(threads), ParseAddress(address), std::move(hello)) {}
+        collector_(device < 0 ? cpu::MakeBackend(threads) : Unwrap(cuda::MakeBackend(device)),
+                   ParseAddress(address), std::move(hello)) {}
 
   Collector& collector() { return collector_; }
 
+  bool histograms = false;  // Whether what is read from now on gets one.
+
   bool Observe(uint32_t id, nb::handle tensor, nb::handle scale, uintptr_t stream) {
     std::vector<nb::object> temporaries;
-    std::optional<Reading> reading = reader_.Read(tensor, temporaries);
+    std::optional<Reading> reading = reader_.Read(tensor, Elsewhere::kSkip, temporaries);
     if (!reading) return false;
     reading->scale = reader_.ReadScale(scale);
     reading->narrow = narrow_;
     std::optional<nb::gil_scoped_release> unlocked;
     if (reading->view.count > kReleaseGilAbove) unlocked.emplace();
-    Check(collector_.Observe({id, *reading}, Pointer<void>(stream)));
+    Check(collector_.Observe({id, *reading, false, histograms}, Pointer<void>(stream)));
     return true;
   }
 
@@ -80,14 +92,14 @@ class TensorCollector {
     for (size_t i = 0; i < ids.size(); ++i) {
       const nb::object& tensor = held_.emplace_back(tensors[i]);
       std::optional<Reading> reading =
-          tensor.is_none() ? std::nullopt : reader_.Read(nb::handle(tensor), held_);
+          tensor.is_none() ? std::nullopt : reader_.Read(tensor, Elsewhere::kCopy, held_);
       if (!reading) {
         left_out.push_back(i);
         continue;
       }
       reading->scale = loss_scale;
       reading->narrow = narrow_;
-      staged_.push_back({ids[i], *reading, quiet});
+      staged_.push_back({ids[i], *reading, quiet, histograms});
     }
     return left_out;
   }
@@ -143,23 +155,36 @@ nb::tuple Fields(const Summary& s) {
 }
 
 nb::list Summarize(const nb::list& tensors, nb::handle scale, DType narrow, int device,
-                   int threads) {
+                   int threads, uintptr_t stream) {
   const TensorReader reader(device);
   std::vector<nb::object> temporaries;
   std::vector<Reading> readings;
   for (const nb::handle tensor : tensors) {
-    const std::optional<Reading> reading = reader.Read(tensor, temporaries);
+    const std::optional<Reading> reading = reader.Read(tensor, Elsewhere::kCopy, temporaries);
     if (!reading) throw nb::type_error("a tensor has no elements in memory that can be read");
     readings.push_back({reading->view, reader.ReadScale(scale), narrow, reading->unstored_zeros});
   }
   std::vector<Summary> summaries;
   {
     const nb::gil_scoped_release unlocked;
-    summaries = cpu::Summarize(readings, threads);
+    summaries = device < 0 ? cpu::Summarize(readings, threads)
+                           : Unwrap(cuda::Summarize(device, readings, Pointer<void>(stream)));
   }
   nb::list fields;
   for (const Summary& summary : summaries) fields.append(Fields(summary));
   return fields;
+}
+
+nb::dict CountExponents(nb::handle tensor, double scale) {
+  std::vector<nb::object> temporaries;
+  Reading reading = TensorReader(-1).Read(tensor, Elsewhere::kCopy, temporaries).value();
+  reading.scale.host = scale;
+  const Histogram histogram = cpu::CountExponents(reading);
+  nb::dict counts;
+  for (int bin = 0; bin < kHistogramBins; ++bin) {
+    if (histogram[bin] > 0) counts[nb::int_(kLowestExponent + bin)] = histogram[bin];
+  }
+  return counts;
 }
 
 void BindEnums(nb::module_& module) {
@@ -213,6 +238,7 @@ void BindCollector(nb::module_& module) {
              return Unwrap(self.collector().Register(
                  {Bytes(name), kind, owner, copies, data_parallel, scattered}));
            })
+      .def_rw("histograms", &TensorCollector::histograms)
       .def("observe", &TensorCollector::Observe, "id"_a, "tensor"_a, "scale"_a.none(), "stream"_a)
       .def("expect", [](TensorCollector& self,
                         const std::vector<uint32_t>& ids) { self.collector().Expect(ids); })
@@ -239,8 +265,21 @@ NB_MODULE(_core, module) {
   BindCollector(module);
   module.attr("VERSION") = GRADWATCH_VERSION;
   module.def("summarize", &Summarize, "tensors"_a, "scale"_a.none(), "narrow"_a, "device"_a,
-             "threads"_a);
+             "threads"_a, "stream"_a);
+  module.def("count_exponents", &CountExponents);
   module.def("cpu_target", &cpu::TargetName);
+  module.def("limit_cpu_to_avx2", &cpu::LimitToAvx2);
+  module.def("cuda_build", &cuda::Build);
+  module.def("cuda_self_check", [](int device) { return ProblemIn(cuda::SelfCheck(device)); });
+  module.def("ping", [](const std::string& address) {
+    const nb::gil_scoped_release unlocked;
+    return ProblemIn(shim::Link::Ping(ParseAddress(address)));
+  });
+  module.def("disabled", &shim::Disabled);
+  module.def("new_attempt", [](const std::optional<nb::str>& job, const nb::str& program) {
+    const Hello hello = shim::NewAttempt(job ? Bytes(*job) : shim::DefaultJob(Bytes(program)));
+    return nb::make_tuple(Printable(hello.job), hello.attempt, hello.key);
+  }, "job"_a.none(), "program"_a);
   module.def(
       "resolve_address",
       [](const std::optional<std::string>& text) { return ParseAddress(text).ToString(); },

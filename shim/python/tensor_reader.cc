@@ -40,10 +40,10 @@ TensorReader::TensorReader(int device)
   }
 }
 
-std::optional<Reading> TensorReader::Read(nb::handle tensor,
+std::optional<Reading> TensorReader::Read(nb::handle tensor, Elsewhere elsewhere,
                                           std::vector<nb::object>& temporaries) const {
   if (const std::optional<TensorView> view = ViewOfPlain(tensor)) return Reading{.view = *view};
-  const nb::object made = plain_(tensor, device_);
+  const nb::object made = plain_(tensor, device_, elsewhere == Elsewhere::kCopy);
   if (made.is_none()) return std::nullopt;
   const std::optional<TensorView> view = ViewOfPlain(temporaries.emplace_back(made[0]));
   if (!view) return std::nullopt;

@@ -14,13 +14,16 @@ namespace gradwatch::python {
 // and one build serves every PyTorch. Needs the GIL.
 class TensorReader {
  public:
+  // What to do with a tensor on another device. Copying it waits for that device.
+  enum class Elsewhere { kCopy, kSkip };
+
   // `device` is a CUDA device's index, or -1 for the CPU.
   explicit TensorReader(int device);
 
   // Empty if the tensor has no floating-point elements that can be read. A sparse tensor, a subclass
   // and the like go through gradwatch._tensors.plain; what that makes is added to `temporaries`,
   // which must live until the work is enqueued.
-  std::optional<Reading> Read(nanobind::handle tensor,
+  std::optional<Reading> Read(nanobind::handle tensor, Elsewhere elsewhere,
                               std::vector<nanobind::object>& temporaries) const;
 
   // `scale` is None, a number, or a float32 tensor of one element on the device.

@@ -35,6 +35,7 @@ class Collection:
         self.sequence = 0
         self.reporter = reporter = Reporter(options, group, device)
         try:
+            reporter.collector.histograms = options.histogram_every > 0
             self._loss_id = reporter.id_of(Kind.loss, "loss")
             self.passes = Passes(options, roots, reporter, updates, self._hooks)
             # Alone, a rank's own gradient is the gradient.
@@ -80,12 +81,19 @@ class Collection:
             reporter.fail(error)
         return reporter.on
 
+    def cast_nothing(self, ballot: Tensor) -> None:
+        try:
+            self.reporter.collector.vote(ballot.data_ptr(), self.reporter.stream())
+        except Exception as error:
+            self.reporter.fail(error)
+
     def finish(self, tally: Tensor, step: int | None, previous: Outcome) -> None:
         reporter, updates = self.reporter, self._updates
-        if not reporter.on or self._weights is None:
+        if not reporter.on:
             return
         try:
-            if not self._read_parameters and self._options.every[Kind.param]:
+            reporter.collector.histograms = False
+            if self._weights and not self._read_parameters and self._options.every[Kind.param]:
                 self._weights.stage_parameters()  # Read only if the tally is bad.
             reporter.collector.finish(
                 tally.data_ptr(),
@@ -99,6 +107,8 @@ class Collection:
             self.sequence += 1
             self.passes.begin_step(self.sequence)
             self._own.begin_step(self.sequence)
+            every = self._options.histogram_every
+            reporter.collector.histograms = every > 0 and self.sequence % every == 0
         except Exception as error:
             reporter.fail(error)
 

@@ -16,10 +16,11 @@ _HOOK_TABLES = (
 )
 
 
-def _state_without(module: nn.Module, hook_ids: set[int]) -> dict[str, Any]:
+def _state_without(module: nn.Module, hook_ids: set[int | str]) -> dict[str, Any]:
+    """`hook_ids` are the ids of hooks, and the names of attributes."""
     getstate = getattr(type(module), "__getstate__", vars)
-    state = dict(getstate(module))
-    state.pop("__getstate__", None)
+    hidden = {"__getstate__", *hook_ids}
+    state = {key: value for key, value in getstate(module).items() if key not in hidden}
     for table in _HOOK_TABLES:
         if table in state:
             kept = (item for item in state[table].items() if item[0] not in hook_ids)
@@ -32,32 +33,46 @@ class Hooks:
 
     def __init__(self) -> None:
         self._handles: list[Any] = []
-        self._on_modules: list[tuple[nn.Module, int]] = []
+        self._on_close: list[Callable[[], None]] = []
+        self._on_modules: list[tuple[nn.Module, int | str]] = []
 
     def keep(self, handle: Any) -> None:
         self._handles.append(handle)
 
+    def on_close(self, action: Callable[[], None]) -> None:
+        self._on_close.append(action)
+
     def after(self, module: nn.Module, hook: Callable[..., None], *, always: bool = False) -> None:
-        self._hide(module, module.register_forward_hook(hook, always_call=always))
+        self.keep(module.register_forward_hook(hook, always_call=always))
+        self._hide(module, self._handles[-1].id)
 
     def before(self, module: nn.Module, hook: Callable[..., None]) -> None:
-        self._hide(module, module.register_forward_pre_hook(hook, with_kwargs=True))
+        self.keep(module.register_forward_pre_hook(hook, with_kwargs=True))
+        self._hide(module, self._handles[-1].id)
 
-    def _hide(self, module: nn.Module, handle: Any) -> None:
+    def override(self, module: nn.Module, method: str, function: Callable[..., Any]) -> None:
+        if method not in vars(module):
+            vars(module)[method] = function
+            self._hide(module, method)
+
+    def _hide(self, module: nn.Module, hook_id: int | str) -> None:
         # copy and pickle look `__getstate__` up on the instance, so this one can filter its hooks.
         getstate = vars(module).setdefault(
             "__getstate__", functools.partial(_state_without, module, set())
         )
-        getstate.args[1].add(handle.id)
-        self._on_modules.append((module, handle.id))
-        self.keep(handle)
+        getstate.args[1].add(hook_id)
+        self._on_modules.append((module, hook_id))
 
     def close(self) -> None:
+        while self._on_close:
+            self._on_close.pop()()
         for handle in self._handles:
             handle.remove()
         for module, hook_id in self._on_modules:
             hook_ids = vars(module)["__getstate__"].args[1]
             hook_ids.remove(hook_id)
+            if isinstance(hook_id, str):
+                del vars(module)[hook_id]
             if not hook_ids:
                 del vars(module)["__getstate__"]
         self._handles, self._on_modules = [], []

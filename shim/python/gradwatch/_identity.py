@@ -1,11 +1,10 @@
 """The names under which a job reports."""
 
 import dataclasses
-import os
-import secrets
 import sys
-import time
 from pathlib import Path
+
+from gradwatch import _core
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,23 +15,6 @@ class Identity:
 
     @staticmethod
     def new(job: str | None) -> "Identity":
-        # From the system's randomness, so that the job's own generators stay untouched.
-        started = time.strftime("%Y%m%d-%H%M%S", time.gmtime())
-        return Identity(
-            job or _default_job(), f"{started}-{secrets.token_hex(2)}", secrets.token_hex(16)
-        )
-
-
-def _default_job() -> str:
-    if job := os.environ.get("GRADWATCH_JOB"):
-        return job
-    for name, number in (
-        ("SLURM_JOB_NAME", "SLURM_JOB_ID"),
-        ("PBS_JOBNAME", "PBS_JOBID"),
-        ("LSB_JOBNAME", "LSB_JOBID"),
-    ):
-        if os.environ.get(number):
-            return "-".join(filter(None, (os.environ.get(name), os.environ[number])))
-    script = Path(sys.argv[0] if sys.argv else "")
-    stem = script.parent.name if script.stem == "__main__" else script.stem
-    return stem if stem and not stem.startswith("-") else "python"
+        script = Path(sys.argv[0] if sys.argv else "")
+        stem = script.parent.name if script.stem == "__main__" else script.stem
+        return Identity(*_core.new_attempt(job, "python" if stem in ("", "-", "-c") else stem))

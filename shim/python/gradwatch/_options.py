@@ -37,6 +37,7 @@ class Options:
     address: str
     activations: str | list[str]
     every: dict[Kind, int]
+    histogram_every: int
     include: list[str]
     exclude: list[str]
     narrow: _core.Narrow
@@ -106,10 +107,14 @@ def check_every(every: object) -> dict[Kind, int]:
     for name, steps in (every or {}).items():
         if name not in kinds:
             raise ValueError(f"every has the unknown kind {name!r}; kinds are {', '.join(kinds)}")
-        if not isinstance(steps, int) or steps < 0:
-            raise ValueError(f"every[{name!r}] must be a number of steps or 0, not {steps!r}")
-        intervals[Kind[name]] = steps
+        intervals[Kind[name]] = check_steps(f"every[{name!r}]", steps)
     return intervals
+
+
+def check_steps(argument: str, steps: object) -> int:
+    if not isinstance(steps, int) or steps < 0:
+        raise ValueError(f"{argument} must be a number of steps or 0, not {steps!r}")
+    return steps
 
 
 def check_group(argument: str, group: object) -> Any:

@@ -5,6 +5,7 @@ change it next. Hooks add nothing to autograd's graph, and return nothing.
 """
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradwatch import _names
+from gradwatch import _compiled, _names
 from gradwatch._core import Kind
 from gradwatch._hooks import Hooks
 from gradwatch._options import Options
@@ -35,6 +36,9 @@ class _Channel:
     grad_kind: Kind
     values: bool = False
     grads: bool = False
+    # Whether any step does. A compiled graph is the same for all steps.
+    ever_values: bool = False
+    ever_grads: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +49,7 @@ class _Site:
     channel: _Channel
     value_id: int
     grad_id: int
+    token: Tensor  # Stands for the site inside a compiled graph.
 
 
 class Passes:
@@ -63,7 +68,12 @@ class Passes:
         self._outputs = _Channel(Kind.activation, Kind.activation_grad)
         self._inputs = _Channel(Kind.input, Kind.input_grad)
         self._model_inputs = _Channel(Kind.input, Kind.input_grad)
-        self._probes: dict[str, _Site] = {}
+        for channel in (self._outputs, self._inputs):
+            channel.ever_values = options.every[channel.value_kind] > 0
+            channel.ever_grads = options.every[channel.grad_kind] > 0
+        self._hooks = hooks
+        self._sites: dict[tuple[Kind, str], _Site] = {}
+        self._probes = self._token("", self._outputs)
         self._attached: list[int] = []
         self._awaited: set[int] = set()  # Gradients whose hooks have been set in this step.
         self._in_training_pass: bool | None = None  # None outside the model's own forward.
@@ -91,31 +101,56 @@ class Passes:
         return [*(self._attached if self._outputs.values else ()), *awaited]
 
     def probe(self, name: str, value: object) -> None:
-        if name not in self._probes:
-            try:
-                self._probes[name] = self._site(name, self._outputs)
-            except Exception as error:
-                self._reporter.fail(error)
-                return
-        self._see(self._probes[name], value)
+        if torch.compiler.is_compiling():
+            _trace(self._probes, self._outputs, name, value)
+            return
+        try:
+            self._see(self._site(name, self._outputs), value)
+        except Exception as error:
+            self._reporter.fail(error)
 
     def _site(self, name: str, channel: _Channel) -> _Site:
-        id_of = self._reporter.id_of
-        return _Site(name, channel, id_of(channel.value_kind, name), id_of(channel.grad_kind, name))
+        key = channel.value_kind, name
+        if key not in self._sites:
+            ids = (self._reporter.id_of(kind, name) for kind in (channel.value_kind, channel.grad_kind))
+            self._sites[key] = _Site(name, channel, next(ids), next(ids), self._token(name, channel))
+        return self._sites[key]
+
+    def _token(self, name: str, channel: _Channel) -> Tensor:
+        token = _compiled.register(functools.partial(self._see_compiled, name, channel))
+        self._hooks.on_close(functools.partial(_compiled.unregister, token))
+        return token
+
+    def _see_compiled(
+        self, name: str, channel: _Channel, tensor: Tensor, path: str, is_grad: bool, grad_enabled: bool
+    ) -> None:
+        reporter = self._reporter
+        if not reporter.on or not (channel.grads if is_grad else channel.values):
+            return
+        try:
+            site = self._site(name + path, channel)
+            if is_grad:
+                reporter.observe(site.grad_id, tensor, self._updates.loss_scale())
+            elif not self._is_training(grad_enabled):
+                reporter.collector.count_evaluation()
+            elif _graph_task_id() == -1:
+                reporter.observe(site.value_id, tensor)
+        except Exception as error:
+            reporter.fail(error)
 
     def _hook_model(self, model: nn.Module, hooks: Hooks) -> None:
         site = self._site(_MODEL_INPUT, self._model_inputs)
 
         def enter(module: nn.Module, args: object, kwargs: object) -> None:
-            if module is model and not torch.compiler.is_compiling():
+            if not torch.compiler.is_compiling() and module is model:
                 self._in_training_pass = None
-                self._in_training_pass = self._is_training()
+                self._in_training_pass = self._is_training(torch.is_grad_enabled())
                 if not self._in_training_pass:
                     self._reporter.collector.count_evaluation()
                 self._see(site, (args, kwargs))
 
         def leave(module: nn.Module, args: object, output: object) -> None:
-            if module is model and not torch.compiler.is_compiling():
+            if not torch.compiler.is_compiling() and module is model:
                 self._in_training_pass = None
 
         hooks.before(model, enter)
@@ -127,7 +162,9 @@ class Passes:
 
         # A copy made without __getstate__ shares these functions, and must not report.
         def after(module: nn.Module, args: object, output: object) -> None:
-            if module is target:
+            if torch.compiler.is_compiling():
+                _trace(outputs.token, outputs.channel, "", output)
+            elif module is target:
                 self._see(outputs, output)
 
         hooks.after(target, after)
@@ -135,30 +172,30 @@ class Passes:
             inputs = self._site(name, self._inputs)
 
             def before(module: nn.Module, args: object, kwargs: object) -> None:
-                if module is target:
+                if torch.compiler.is_compiling():
+                    _trace(inputs.token, inputs.channel, "", (args, kwargs))
+                elif module is target:
                     self._see(inputs, (args, kwargs))
 
             hooks.before(target, before)
 
-    def _is_training(self) -> bool:
+    def _is_training(self, grad_enabled: bool) -> bool:
         # Inside the model's forward, its start decides: reentrant checkpointing and frozen parts
         # run with gradients off, and are training all the same.
         if self._in_training_pass is not None:
             return self._in_training_pass
-        return torch.is_grad_enabled() and (
+        return grad_enabled and (
             self._trains_in_eval_mode or any(model.training for model in self._models)
         )
 
     def _see(self, site: _Site, value: object) -> None:
-        if torch.compiler.is_compiling():
-            return
         reporter = self._reporter
         if not reporter.on or not (site.channel.values or site.channel.grads):
             return
         try:
             if torch.jit.is_tracing():
                 return
-            if not self._is_training():
+            if not self._is_training(torch.is_grad_enabled()):
                 reporter.collector.count_evaluation()
             elif type(value) is Tensor:
                 self._see_tensor(site, value)
@@ -206,6 +243,13 @@ class Passes:
                 observe(grad_id, grads[base_output], loss_scale())
 
         base.grad_fn.register_prehook(at_base)
+
+
+def _trace(token: Tensor, channel: _Channel, name: str, value: object) -> None:
+    if _compiled.available:
+        for number, (path, tensor) in enumerate(list(leaves(value))[:_MAX_TENSORS_IN_VALUE]):
+            full = name + path if number else name
+            _compiled.observe(tensor, token, full, channel.ever_values, channel.ever_grads)
 
 
 def _takes_hooks(module: nn.Module) -> bool:

@@ -156,8 +156,10 @@ def _pieces_under(node: Node, ddp: Any, names: dict[int, str], seen: set[int]) -
         name = join(node.name, key)
         if hasattr(parameter, "placements"):
             yield _dtensor_piece(name, parameter, ddp)
-        elif hasattr(parameter, "ds_id"):
+        elif hasattr(parameter, "ds_id") or hasattr(parameter, "_hp_mapping"):
             raise ValueError("model: under DeepSpeed ZeRO, use gradwatch.deepspeed.attach(engine)")
+        elif hasattr(parameter, "main_grad"):
+            raise ValueError("model: under Megatron, use gradwatch.megatron.attach(model, optimizer)")
         elif not (parameter.is_floating_point() or parameter.is_complex()):
             continue
         elif ddp is not None and not _ignored_by(ddp, name, parameter):

@@ -1,25 +1,26 @@
 """One Watch's life: it joins the vote's group, votes at every step whatever else fails, and leaves."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from gradwatch import _core, _devices, _fallback, _names
 from gradwatch._collection import Collection
 from gradwatch._group import VoteGroup
+from gradwatch._hooks import Hooks
+from gradwatch._join import VotingJoinHook
 from gradwatch._layout import Layout, Placement
 from gradwatch._log import describe, warn
 from gradwatch._options import Options
 from gradwatch._pieces import Piece, find_pieces
 from gradwatch._result import StepResult
 from gradwatch._updates import Updates
-
-
-def _disabled() -> bool:
-    return os.environ.get("GRADWATCH_DISABLE", "").lower() not in ("", "0", "false", "no")
 
 
 def _devices_of(options: Options, pieces: list[Piece]) -> list[torch.device]:
@@ -52,7 +53,7 @@ class Session:
         self.options = options
         self.updates = updates or Updates(options.optimizers, options.scaler)
         self.pieces = self._find()
-        self._placements: list[Placement] | None = None
+        self.placements: list[Placement] | None = None
         devices = _devices_of(options, self.pieces)
         self.device = devices[0]
         self.group = VoteGroup(
@@ -61,6 +62,9 @@ class Session:
         self._layout = Layout(self.pieces, options.replicas, self.group)
         self._complaints: set[str] = set()
         self.voting = True
+        self.votes = 0
+        self.all_replicated = False
+        self.hooks = Hooks()
 
         roots = [_names.tree(model) for model in options.models]
         names = [node.name for root in roots for node in root.walk()]
@@ -68,11 +72,17 @@ class Session:
         _names.warn_if_unmatched("include", options.include, names)
         _names.warn_if_unmatched("exclude", options.exclude, names)
         self.collection = self._start_collection(roots, devices)
+        for layer in (layer for root in roots for layer in root.layers):
+            if isinstance(layer, DistributedDataParallel) and len(self.group.ranks) > 1:
+                self.hooks.override(layer, "join_hook", functools.partial(self._join_hook, layer))
+
+    def _join_hook(self, ddp: DistributedDataParallel, **options: Any) -> VotingJoinHook:
+        return VotingJoinHook(type(ddp).join_hook(ddp, **options), self)
 
     def _start_collection(
         self, roots: list[_names.Node], devices: list[torch.device]
     ) -> Collection | None:
-        if _disabled():
+        if _core.disabled():
             reason: str | None = "GRADWATCH_DISABLE is set"
         elif len(devices) > 1:
             reason = f"the model is on several devices ({devices[0]}, {devices[1]})"
@@ -109,20 +119,30 @@ class Session:
             self._complain("unmeasured", f"the gradients cannot be measured ({describe(error)})")
             _fallback.abstain(tally)
         self._count(tally)
+        self._report(tally, step, previous)
+        return StepResult(tally, self.device)
+
+    def report_absence(self, tally: Tensor) -> None:
+        """Reports a step that the other ranks took without this one."""
+        if self.collection is not None:
+            self.collection.cast_nothing(self.new_ballot())
+        self.updates.outcome = _core.Outcome.unknown
+        self._report(tally, None, _core.Outcome.unknown)
+
+    def _report(self, tally: Tensor, step: int | None, previous: _core.Outcome) -> None:
         if self.collection is not None:
             self.collection.finish(tally, step, previous)
             if not self.collection.reporter.on:
                 self._end_collection(previous)
-        return StepResult(tally, self.device)
 
     def _cast(self, ballot: Tensor, loss: Tensor | None) -> None:
-        if self._placements is None:
-            self._placements = self._place()
+        if self.placements is None:
+            self.placements = self._place()
         gradients = [piece.grad() for piece in self.pieces]
         scales = self.updates.gradient_scales(self.pieces)
         if self.collection is None or not self.collection.cast(ballot, gradients, scales, loss):
             each = scales if isinstance(scales, list) else [scales] * len(gradients)
-            held = zip(gradients, self._placements, each, strict=True)
+            held = zip(gradients, self.placements, each, strict=True)
             _fallback.cast(ballot, ((g, p.copies, s) for g, p, s in held if g is not None), loss)
 
     def _place(self) -> list[Placement]:
@@ -134,6 +154,7 @@ class Session:
             self._layout.resolve([], [])  # The others are waiting.
             raise
         placements = self._layout.resolve(self.pieces, gradients)
+        self.all_replicated = all(where.copies == len(self.group.ranks) for where in placements)
         if self.collection is not None:
             self.collection.place(self.pieces, placements)
         return placements
@@ -143,12 +164,16 @@ class Session:
         if self.voting:
             try:
                 self.group.sum(ballot)
+                self.votes += 1
             except Exception as error:
-                self.voting = False
-                self._complain("vote", f"the vote failed; has a rank gone? ({describe(error)})")
+                self.stop_voting(error)
                 _fallback.abstain(ballot)
         elif len(self.group.ranks) > 1:
             ballot[_core.UNMEASURED].fill_(1)
+
+    def stop_voting(self, error: Exception) -> None:
+        self.voting = False
+        self._complain("vote", f"the vote failed; has a rank gone? ({describe(error)})")
 
     def _switch_off(self, error: Exception) -> None:
         if self.collection is not None:
@@ -168,5 +193,6 @@ class Session:
         self.voting = False
         self._end_collection(self.updates.take_outcome())
         self.updates.close()
+        self.hooks.close()
         with contextlib.suppress(Exception):
             self.group.close()

@@ -37,6 +37,8 @@ class Summary:
     abs_argmax: int | None
     first_nonfinite: int | None
     fingerprint: int
+    # On request: the finite, non-zero elements counted by floor(log2 |x|).
+    histogram: dict[int, int] | None = dataclasses.field(default=None, hash=False)
 
 
 def narrow_format(dtype: torch.dtype) -> _core.Narrow:
@@ -52,6 +54,7 @@ def summarize(
     *,
     scale: float = 1.0,
     underflow: torch.dtype = torch.float16,
+    histogram: bool = False,
 ) -> list[Summary | None]:
     """Summarizes each tensor in one pass over its memory; None gives None.
 
@@ -60,6 +63,7 @@ def summarize(
             rank's part is summarized.
         scale: A loss scale that the tensors carry, to be divided out.
         underflow: The format in which `Summary.underflow` counts what would round to zero.
+        histogram: Also count binary exponents, in a second pass on the CPU.
     """
     narrow = narrow_format(underflow)
     if not 0 < scale < float("inf"):
@@ -80,8 +84,12 @@ def summarize(
 
     summaries: list[Summary | None] = [None] * len(given)
     for device, group in by_device.items():
-        index = -1 if _devices.why_not_served(device) else _devices.index_of(device)
-        rows = _core.summarize(list(group.values()), scale, narrow, index, torch.get_num_threads())
+        # Tensors on a device that the kernels cannot serve are copied to the CPU.
+        on = torch.device("cpu") if _devices.why_not_served(device) else device
+        index, stream = _devices.index_of(on), _devices.stream_finder(on)()
+        threads = torch.get_num_threads()
+        rows = _core.summarize(list(group.values()), scale, narrow, index, threads, stream)
         for position, fields in zip(group, rows, strict=True):
-            summaries[position] = Summary(*fields)
+            exponents = _core.count_exponents(group[position], scale) if histogram else None
+            summaries[position] = Summary(*fields, exponents)  # type: ignore[call-arg]
     return summaries

@@ -59,9 +59,12 @@ def stored_values(tensor: Tensor) -> tuple[Tensor, int]:
     return tensor.resolve_neg(), unstored
 
 
-def plain(tensor: Tensor, device: int) -> tuple[Tensor, int] | None:
+def plain(tensor: Tensor, device: int, may_copy: bool) -> tuple[Tensor, int] | None:
     """`stored_values` in a form that the kernels of `device` (-1 for the CPU) can read, if any."""
     if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.is_meta:
+        return None
+    target = torch.device("cpu") if device < 0 else torch.device("cuda", device)
+    if tensor.device != target and not may_copy:
         return None
     tensor, unstored = stored_values(tensor)
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
@@ -71,4 +74,4 @@ def plain(tensor: Tensor, device: int) -> tuple[Tensor, int] | None:
         tensor = tensor.float()
     if tensor.dim() > _MAX_DIMS:
         tensor = tensor.contiguous()
-    return tensor.to("cpu" if device < 0 else f"cuda:{device}"), unstored
+    return tensor.to(target), unstored

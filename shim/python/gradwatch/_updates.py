@@ -65,10 +65,17 @@ class Updates:
 
     def state_of(self, parameter: Tensor) -> dict[str, Tensor]:
         """The optimizers' floating-point state for one parameter, without step counters."""
+        state: dict[str, Any] = {}
+        for optimizer in self.optimizers:
+            # ZeroRedundancyOptimizer keeps its shard's state in an optimizer of its own.
+            state |= getattr(optimizer, "optim", optimizer).state.get(parameter, {})
+        return self.floating(state)
+
+    @staticmethod
+    def floating(state: dict[str, Any]) -> dict[str, Tensor]:
         return {
             key: value
-            for optimizer in self.optimizers
-            for key, value in getattr(optimizer, "optim", optimizer).state.get(parameter, {}).items()
+            for key, value in state.items()
             if isinstance(value, Tensor) and value.is_floating_point() and key != "step"
         }
 

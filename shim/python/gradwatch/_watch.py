@@ -34,6 +34,7 @@ class Watch:
         address: The daemon's, as `unix:PATH` or `HOST:PORT`. By default `GRADWATCH_ADDRESS`.
         activations: The modules to observe: "blocks", "all", "none", or a list of name globs.
         every: Steps between observations, by kind; 0 is never. The vote is never sampled.
+        histogram_every: Steps between histograms of exponents, of all that is observed; 0 is never.
         include: Name globs. If given, only these modules and parameters are reported.
         exclude: Name globs of modules and parameters that are not reported.
         underflow: The format in which `underflow` counts what would round to zero.
@@ -53,6 +54,7 @@ class Watch:
         address: str | None = None,
         activations: str | Sequence[str] = "blocks",
         every: Mapping[str, int] | None = None,
+        histogram_every: int = 0,
         include: Sequence[str] | None = None,
         exclude: Sequence[str] | None = None,
         underflow: torch.dtype = torch.float16,
@@ -72,6 +74,7 @@ class Watch:
             address=_core.resolve_address(_options.check_text("address", address)),
             activations=_options.check_activations(activations),
             every=_options.check_every(every),
+            histogram_every=_options.check_steps("histogram_every", histogram_every),
             include=_options.check_globs("include", include),
             exclude=_options.check_globs("exclude", exclude),
             narrow=narrow_format(underflow),

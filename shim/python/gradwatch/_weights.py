@@ -47,6 +47,8 @@ class OwnGradients:
 
     def _after_accumulation(self, grad_id: int, piece: Piece, parameter: Tensor) -> None:
         # Under no_sync the sum is still growing, and only its last value is kept.
+        if torch.compiler.is_compiling():
+            return
         if self._due and (piece.ddp is None or piece.ddp.require_backward_grad_sync):
             self._reporter.observe(grad_id, parameter.grad, self._updates.loss_scale())
 
@@ -105,7 +107,8 @@ class Weights:
             seen.add(id(piece.parameter))
             for key, state in self._updates.state_of(piece.parameter).items():
                 # State of another shape (a factored moment, a shard of its own) is no copy.
-                same = local(state).shape == local(piece.parameter).shape
+                value = piece.value()
+                same = value is not None and local(state).shape == value.shape
                 where = placement if same else dataclasses.replace(reporter.own, scattered=True)
                 state_id = reporter.id_of(Kind.optimizer_state, f"{piece.name}.{key}", where)
                 reporter.collector.stage([state_id], [state], None)

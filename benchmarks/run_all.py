@@ -1,0 +1,21 @@
+"""Runs every benchmark, each in a process of its own. Exits with 1 if any target was missed."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+BENCHMARKS = [
+    "kernels.py",
+    "kernels.py --avx2",
+    "wire.py",
+    "cuda_instructions.py",
+    "gpu.py",
+]
+
+if __name__ == "__main__":
+    failed = False
+    for benchmark in BENCHMARKS:
+        print(benchmark, flush=True)
+        command = [sys.executable, *benchmark.split()]
+        failed |= subprocess.run(command, cwd=Path(__file__).parent).returncode != 0
+    sys.exit(failed)

@@ -1,0 +1,172 @@
+"""The one part of gradwatch that changes training."""
+
+import collections
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.amp.grad_scaler import OptState
+from torch.optim import Optimizer
+
+from gradwatch import _core, _options
+from gradwatch._result import StepResult
+from gradwatch._tensors import local
+from gradwatch._watch import Watch
+
+_CLIP_EPSILON = 1e-6  # clip_grad_norm_'s.
+
+# The typical norm is a moving geometric mean over about this many applied steps. Nothing is a spike
+# before half of them have been seen.
+_TYPICAL_STEPS = 40
+# After this many spikes in a row, the new level is taken to be the normal one.
+_MOST_SPIKES_IN_A_ROW = 10
+
+_STATE = ("skipped_steps", "applied_steps", "log_typical_norm", "spikes_in_a_row")
+
+
+class Guard:
+    """Checks, unscales, clips and steps, and skips a bad step on all ranks alike.
+
+    It stands in for `watch.step`, `scaler.unscale_`, `clip_grad_norm_`, `optimizer.step` and
+    `scaler.update`. With a fused optimizer, only its first applied step waits for the device.
+
+    Args:
+        watch: A Watch that was given the optimizer, and the scaler if there is one.
+        max_norm: Clips the job-wide gradient norm to this.
+        spike_factor: Also skips a step whose norm is this many times the recent typical one.
+    """
+
+    def __init__(
+        self, watch: Watch, max_norm: float | None = None, *, spike_factor: float | None = None
+    ) -> None:
+        if not isinstance(watch, Watch):
+            raise TypeError(f"watch must be a gradwatch.Watch, not {type(watch).__name__}")
+        self._watch = watch
+        self._session = session = watch._session
+        self._max_norm = _options.check_positive("max_norm", max_norm)
+        self._spike_factor = _options.check_positive("spike_factor", spike_factor)
+        if self._spike_factor is not None and self._spike_factor <= 1:
+            raise ValueError(f"spike_factor must be more than 1, not {spike_factor!r}")
+        if not session.options.optimizers:
+            raise ValueError("watch must have been given an optimizer, for Guard to step")
+        watched = {id(piece.parameter) for piece in session.pieces}
+        for optimizer in session.options.optimizers:
+            if not all(id(parameter) in watched for parameter in _parameters(optimizer)):
+                raise ValueError("watch has an optimizer whose parameters are not the model's")
+        session.updates.guarded = True
+        self._state = torch.zeros(len(_STATE), dtype=torch.float64, device=session.group.device)
+        self._started = False
+
+    @property
+    def skipped_steps(self) -> Tensor:
+        """How many steps have been skipped, as a 0-dim tensor."""
+        return self._state[0].long()
+
+    def state_dict(self) -> dict[str, float]:
+        """The Guard's own counters. The scaler and the optimizer keep theirs."""
+        return dict(zip(_STATE, self._state.tolist(), strict=True))
+
+    def load_state_dict(self, state: Mapping[str, float]) -> None:
+        if missing := [key for key in _STATE if key not in state]:
+            raise ValueError(f"state lacks {', '.join(missing)}")
+        self._state.copy_(self._state.new_tensor([state[key] for key in _STATE]))
+
+    @torch.no_grad()
+    def step(self, loss: Tensor | float | None = None, step: int | None = None) -> StepResult:
+        """Call it on every rank, after the step's last backward. It does not zero the gradients."""
+        session = self._session
+        result = self._watch.step(loss, step)
+        if not session.voting and len(session.group.ranks) > 1:
+            raise RuntimeError("gradwatch: the ranks can no longer vote, so no step is known safe")
+        norm = self._norm_from(result._tally)
+        skip = self._decide(norm)
+
+        # A fused optimizer's first step makes its state, which a skipped one would leave half made.
+        optimizers = session.options.optimizers
+        on_device = self._started and all(map(_is_fused, optimizers))
+        if on_device or not skip:
+            self._started = True
+            clip = torch.ones_like(norm)
+            if self._max_norm is not None:
+                clip = (self._max_norm / (norm + _CLIP_EPSILON)).clamp(max=1).masked_fill(skip, 1)
+            for optimizer in optimizers:
+                self._update(optimizer, clip, skip)
+        if on_device and self._spike_factor is not None:
+            session.updates.outcome = _core.Outcome.unknown
+        self._update_scale(result.overflow)
+        return result
+
+    def _norm_from(self, tally: Tensor) -> Tensor:
+        """Not finite if the step cannot be trusted."""
+        measured = tally[_core.VOTERS] - tally[_core.UNMEASURED]
+        # Under Join some ranks are unmeasured; where every rank holds everything, the rest suffice.
+        enough = measured > 0 if self._session.all_replicated else tally[_core.UNMEASURED] == 0
+        norm = (tally[_core.SQUARED_NORM] * (tally[_core.VOTERS] / measured)).sqrt()
+        return norm.masked_fill(~enough | (tally[_core.BAD_GRADIENT] > 0), math.inf)
+
+    def _decide(self, norm: Tensor) -> Tensor:
+        skipped, applied, log_typical, in_a_row = self._state.unbind()
+        skip = norm.isinf()
+        if self._spike_factor is not None:
+            log_norm = norm.log()
+            high = ~skip & (log_norm > log_typical + math.log(self._spike_factor))
+            high &= applied >= _TYPICAL_STEPS / 2
+            in_a_row.copy_(torch.where(skip, in_a_row, (in_a_row + 1) * high))
+            new_level = in_a_row > _MOST_SPIKES_IN_A_ROW
+            skip |= high & ~new_level
+            weight = (1 / (applied + 1)).clamp(min=1 / _TYPICAL_STEPS).masked_fill(new_level, 1)
+            moved = log_typical.lerp(log_norm, weight)
+            log_typical.copy_(torch.where(~skip & (norm > 0), moved, log_typical))
+        skipped += skip
+        applied += ~skip
+        return skip
+
+    def _update(self, optimizer: Any, clip: Tensor, skip: Tensor) -> None:
+        scaler = self._session.options.scaler
+        state = None if scaler is None else scaler._per_optimizer_states[id(optimizer)]
+        scaled = state is not None and state["stage"] is OptState.READY
+        factor = clip / scaler._scale if scaled else clip
+        needed = scaled or self._max_norm is not None
+        if not _is_fused(optimizer):
+            if needed and float(factor) != 1:
+                _multiply_gradients(optimizer, factor)
+            optimizer.step()
+            return
+        # The optimizer's own kernel divides by the one, and does nothing if the other is set.
+        optimizer.grad_scale = (1 / factor).float() if needed else None
+        optimizer.found_inf = skip.float()
+        try:
+            optimizer.step()
+        finally:
+            del optimizer.grad_scale, optimizer.found_inf
+
+    def _update_scale(self, overflow: Tensor) -> None:
+        options = self._session.options
+        if options.scaler is None:
+            return
+        for optimizer in options.optimizers:
+            state = options.scaler._per_optimizer_states[id(optimizer)]
+            state["found_inf_per_device"] = {overflow.device: overflow.float()}
+        options.scaler.update()
+
+
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _is_fused(optimizer: Optimizer) -> bool:
+    return getattr(optimizer, "_step_supports_amp_scaling", False)
+
+
+def _multiply_gradients(optimizer: Optimizer, factor: Tensor) -> None:
+    groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = collections.defaultdict(list)
+    for parameter in _parameters(optimizer):
+        if parameter.grad is not None:
+            gradient = local(parameter.grad)
+            values = gradient._values() if gradient.is_sparse else gradient
+            groups[values.device, values.dtype].append(values)
+    # As a number, so that it keeps its precision whatever the gradients' type.
+    for gradients in groups.values():
+        torch._foreach_mul_(gradients, float(factor))

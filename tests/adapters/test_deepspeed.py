@@ -1,0 +1,99 @@
+import gc
+import importlib.util
+import os
+import types
+
+import pytest
+import torch
+
+import gradwatch
+from harness.models import Model, batch, break_backward, loss_of, place
+from harness.oracle import assert_close, total_norm
+from harness.ranks import run_ranks
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs deepspeed")
+
+
+def make_engine(stage, precision="fp32", **zero):
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    import deepspeed
+    from deepspeed.comm import torch as backend
+
+    backend.build_shm_op = lambda: None  # It would compile an optional extension for a minute.
+    model = Model()
+    config = {
+        "train_micro_batch_size_per_gpu": 4,
+        "gradient_accumulation_steps": 2,
+        "gradient_clipping": 0.01,
+        "zero_optimization": {"stage": stage, "reduce_bucket_size": 10_000, **zero},
+        "bf16": {"enabled": precision != "fp32"},
+        "zero_force_ds_cpu_optimizer": False,
+    }
+    if precision == "bf16-fp32-sums":
+        config["data_types"] = {"grad_accum_dtype": "fp32"}
+    optimizer = torch.optim.AdamW(model.parameters())
+    return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+
+
+def holds(root, target, besides):
+    """Whether `root` reaches `target` other than through `besides`, modules and classes."""
+    seen, todo = {id(each) for each in besides}, [root]
+    while todo:
+        item = todo.pop()
+        if item is target:
+            return True
+        if id(item) not in seen and not isinstance(item, (type, types.ModuleType)):
+            seen.add(id(item))
+            todo += (item.__closure__ or ()) if isinstance(item, types.FunctionType) else gc.get_referents(item)
+    return False
+
+
+def training(rank, stage, precision):
+    engine = make_engine(stage, precision)
+    watch = gradwatch.deepspeed.attach(engine, skip_overflow=True)
+    theirs = [engine.optimizer, *engine.module.modules(), *engine.module.parameters()]
+    assert not holds(watch, engine, theirs)
+    applied = []
+    for step in range(4):
+        fault = break_backward(engine.module.blocks[1].up) if (rank, step) == (1, 2) else None
+        for micro in range(2):
+            engine.backward(loss_of(engine, batch(2 * step + micro, rank)))
+            engine.step()
+        applied.append(engine.was_step_applied())
+        if fault:
+            fault.remove()
+    watch.close()
+    return applied
+
+
+@pytest.mark.parametrize(
+    ("stage", "precision"),
+    [*((stage, precision) for stage in range(4) for precision in ("fp32", "bf16")), (1, "bf16-fp32-sums")],
+)
+def test_norms_are_right_and_a_planted_nan_is_traced_and_skipped(daemon, stage, precision):
+    assert run_ranks(training, 2, stage, precision) == [[True, True, False, True]] * 2
+    model = Model().double()
+    loss = sum(loss_of(model, batch(micro, rank)) for micro in range(2) for rank in range(2)) / 4
+    loss.backward()
+    rows, merged = daemon.steps(), daemon.tensors("grad", 1)
+    tolerance = 1e-5 if precision == "fp32" else 2e-2
+    assert rows[0]["grad_norm"] == pytest.approx(total_norm(p.grad for p in model.parameters()), tolerance)
+    assert rows[0]["loss"] == pytest.approx(loss.item(), tolerance)
+    for name, parameter in model.named_parameters():
+        assert merged[name]["count"] == parameter.numel()
+        if precision == "fp32":
+            assert_close(merged[name], parameter.grad)
+    assert [(row["overflow"], row["applied"]) for row in rows[2:]] == [(True, False), (False, True)]
+    (incident,) = daemon.incidents()
+    assert (incident["severity"], *place(incident)) == ("info", 3, 1, "backward", "blocks.1")
+
+
+def offloading(rank):
+    with pytest.raises(ValueError, match="DeepSpeed with offloading"):
+        gradwatch.deepspeed.attach(make_engine(2, offload_optimizer={"device": "cpu"}))
+    with pytest.raises(ValueError, match=r"gradwatch\.deepspeed\.attach"):
+        gradwatch.Watch(make_engine(2))
+
+
+def test_what_cannot_be_measured_is_refused_by_name():
+    run_ranks(offloading, 1)

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstdlib>
+#include <filesystem>
+#include <memory>
+#include <string>
+
+#include "daemon/ingest/server.h"
+#include "daemon/node.h"
+#include "daemon/store/archive.h"
+
+namespace gradwatch::testing {
+
+class TemporaryFolder {
+ public:
+  TemporaryFolder() {
+    if (mkdtemp(path_.data()) == nullptr) std::abort();
+  }
+  TemporaryFolder(const TemporaryFolder&) = delete;
+  ~TemporaryFolder() { std::filesystem::remove_all(path_); }
+
+  const std::string& path() const { return path_; }
+
+ private:
+  std::string path_ = "/tmp/gw-XXXXXX";
+};
+
+inline std::unique_ptr<daemon::Node> OpenNode(const std::string& folder,
+                                              uint64_t max_bytes = daemon::kDefaultStoreBytes) {
+  return std::make_unique<daemon::Node>(
+      daemon::Store::Open(folder, max_bytes).value(), [](const daemon::Incident&) {}, 0);
+}
+
+// What a store has of its last attempt.
+struct Stored {
+  explicit Stored(const std::string& folder)
+      : archive(daemon::Archive::Open({folder}).value()),
+        history(*archive->attempts().back()),
+        incidents(history.Incidents()) {
+    history.ForEachStep([&](const daemon::StepRow& step, Applied) { steps.push_back(step); });
+  }
+
+  std::unique_ptr<daemon::Archive> archive;
+  daemon::History& history;
+  std::vector<daemon::Incident> incidents;
+  std::vector<daemon::StepRow> steps;
+};
+
+// A daemon in this process, on a socket of its own.
+struct LiveDaemon {
+  TemporaryFolder folder;
+  Address address{.path = folder.path() + "/socket"};
+  std::unique_ptr<daemon::Node> node = OpenNode(folder.path());
+  std::unique_ptr<daemon::IngestServer> server = daemon::IngestServer::Start(address, *node).value();
+};
+
+}  // namespace gradwatch::testing

@@ -1,0 +1,27 @@
+#include "hwy/targets.h"
+#include "kernels/cpu/scan.h"
+#include "kernels/cpu/summarize.h"
+#include "tests/catch.h"
+#include "tests/kernels/device.h"
+
+namespace gradwatch::testing {
+
+// Every Highway target that this machine can run.
+std::vector<Device> Devices() {
+  std::vector<Device> devices;
+  std::vector<int64_t> targets = hwy::SupportedAndGeneratedTargets();
+  // The library of an older Highway does not list the portable one.
+  if (targets.back() != HWY_EMU128) targets.push_back(HWY_EMU128);
+  for (const int64_t target : targets) {
+    devices.push_back({hwy::TargetName(target), [target](std::span<const Reading> readings) {
+                         hwy::SetSupportedTargetsForTest(target);
+                         REQUIRE(std::string(cpu::TargetName()) == hwy::TargetName(target));
+                         std::vector<Summary> summaries = cpu::Summarize(readings);
+                         hwy::SetSupportedTargetsForTest(0);
+                         return summaries;
+                       }});
+  }
+  return devices;
+}
+
+}  // namespace gradwatch::testing

@@ -1,0 +1,27 @@
+// What the table of kernel tests runs on. Each test binary links one definition of these.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "kernels/task.h"
+
+namespace gradwatch::testing {
+
+struct Device {
+  std::string name;
+  std::function<std::vector<Summary>(std::span<const Reading>)> summarize;
+  // An emulated device takes one in this many of the cases of a sweep.
+  int thinning = 1;
+};
+
+std::vector<Device> Devices();
+
+// Zeroed host memory. Large blocks cost only what is written.
+std::shared_ptr<std::byte> Allocate(size_t bytes);
+
+}  // namespace gradwatch::testing

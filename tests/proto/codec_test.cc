@@ -1,0 +1,89 @@
+#include "proto/codec.h"
+
+#include <random>
+
+#include "proto/address.h"
+#include "proto/text.h"
+#include "tests/catch.h"
+
+namespace gradwatch {
+namespace {
+
+Observation Sample(uint32_t tensor, int64_t count, double unit) {
+  return {tensor, DType::kBFloat16, true,
+          Summary{.count = count, .zeros = count - 1, .near_zero = count - 1, .underflow = count / 2,
+                  .mean = -unit, .abs_mean = 2 * unit, .std = 3 * unit, .min = -4 * unit,
+                  .max = 5 * unit, .abs_min = unit / 2, .abs_argmin = count - 2,
+                  .abs_argmax = count - 3, .fingerprint = 0xFEDCBA98}};
+}
+
+StepRecord SampleRecord() {
+  StepRecord record{.sequence = 7, .step = -3, .vote = Vote{.voters = 2, .loss = 1.5},
+                    .observations = {Sample(2, 1000, 0.25), Sample(0, 50, 1e200),
+                                     Sample(1, 1 << 30, 1e-60), Observation{3}},
+                    .absent = {4},
+                    .origin = RankOrigin{Evidence::kMade, Phase::kBackward, "blocks.1", 9, 2, 0}};
+  record.observations[1].summary.nan = 2;
+  record.observations[1].summary.first_nonfinite = 0;
+  return record;
+}
+
+TEST_CASE("a step survives the wire, with values beyond a float's range") {
+  const StepRecord sent = SampleRecord();
+  const StepRecord got = DecodeStep(EncodeStep(sent), 5).value();
+  REQUIRE(EncodeStep(got) == EncodeStep(sent));
+  REQUIRE(got.step == -3);
+  REQUIRE_FALSE(got.vote->grad_norm.has_value());
+  for (size_t i = 0; i < sent.observations.size(); ++i) {
+    REQUIRE((got.observations[i].summary == sent.observations[i].summary));
+    REQUIRE(got.observations[i].scaled == sent.observations[i].scaled);
+  }
+  REQUIRE_FALSE(DecodeStep(EncodeStep(sent), 4).ok());
+}
+
+TEST_CASE("a row takes at most 64 bytes, even with every count at its widest") {
+  StepRecord record;
+  for (uint32_t i = 0; i < 1000; ++i) record.observations.push_back(Sample(60'000 + i, 1 << 28, 1));
+  REQUIRE(EncodeStep(record).size() <= 64 * record.observations.size());
+}
+
+TEST_CASE("a damaged step is refused, or else is sound") {
+  std::mt19937 random(5);
+  const std::string good = EncodeStep(SampleRecord());
+  int refused = 0;
+  for (int round = 0; round < 20'000; ++round) {
+    std::string bytes = good.substr(0, round % 10 == 0 ? 1 + random() % good.size() : good.size());
+    for (int i = 0; i <= round % 3; ++i) bytes[random() % bytes.size()] = static_cast<char>(random());
+    const absl::StatusOr<StepRecord> record = DecodeStep(bytes, 5);
+    refused += record.ok() ? 0 : 1;
+    if (!record.ok()) continue;
+    for (const Observation& observation : record->observations) {
+      REQUIRE(observation.tensor < 5);
+      REQUIRE(observation.summary.finite() >= 0);
+      REQUIRE(std::isfinite(observation.summary.norm()));
+    }
+  }
+  REQUIRE(refused > 1000);
+}
+
+TEST_CASE("names become printable, and long ones stay distinct") {
+  REQUIRE(Printable("naïve 模型 🙂") == "naïve 模型 🙂");
+  REQUIRE(Printable("a\n\x1b[\xff\xc0\x80\xed\xa0\x80\xc2\x9b\xe2") ==
+          R"(a\x0a\x1b[\xff\xc0\x80\xed\xa0\x80\xc2\x9b\xe2)");
+  const std::string stem(600, 'x');
+  REQUIRE(Shortened(stem + "a").size() == kMaxNameBytes);
+  REQUIRE(Shortened(stem + "a") != Shortened(stem + "b"));
+}
+
+TEST_CASE("addresses") {
+  REQUIRE(Address::Parse("unix:///run/a.sock")->path == "/run/a.sock");
+  REQUIRE(Address::Parse("[::1]:80")->ToString() == "[::1]:80");
+  REQUIRE(Address::Parse("127.1.2.3:80")->is_loopback());
+  REQUIRE_FALSE(Address::Parse("127.example.org:80")->is_loopback());
+  for (const char* wrong : {"", "unix:", ":80", "host:", "host:65536", "http://host:80"}) {
+    REQUIRE_FALSE(Address::Parse(wrong).ok());
+  }
+}
+
+}  // namespace
+}  // namespace gradwatch
