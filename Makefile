@@ -4,7 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 # ccache then serves every checkout.
 export CCACHE_BASEDIR := $(CURDIR)
 
-.PHONY: setup demo test test-gpu benchmark lint format clean configure
+.PHONY: setup demo test-setup test test-gpu benchmark lint format clean configure
 
 setup: configure
 	@cmake --build build --target gradwatch _core
@@ -14,26 +14,28 @@ demo: setup
 	@OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=lo "$(BIN)/gradwatch" run --data build/demo -- \
 	  "$(BIN)/python" -m torch.distributed.run --nproc-per-node 2 --standalone \
 	  --local-addr 127.0.0.1 examples/demo.py
+	@"$(BIN)/gradwatch" report --data build/demo -o build/report.html
 
-test: setup
+# Ubuntu has Chromium only as a snap; without it, the page's test says that it was skipped.
+test-setup: setup .venv/.frameworks
 	@scripts/install-system-packages test
+	@if grep -qx ID=debian /etc/os-release; then scripts/install-system-packages browser; fi
 	@cmake --build build
+
+test: test-setup
 	ctest --preset default --parallel $$(nproc)
 	"$(BIN)/python" -m pytest
 
 # All that needs a real GPU. Without one, each part says that it was skipped.
-test-gpu: setup
-	@scripts/install-system-packages test
-	@cmake --build build
+test-gpu: test-setup
 	ctest --preset default --tests-regex '^(gpu_kernels|cuda)$$' --verbose
 	"$(BIN)/python" -m pytest --numprocesses=0 tests/gpu tests/e2e/test_cpp_examples.py -k gpu
 	"$(BIN)/python" benchmarks/gpu.py
 
-benchmark: setup
-	@cmake --build build
+benchmark: test-setup
 	"$(BIN)/python" benchmarks/run_all.py
 
-lint: setup
+lint: test-setup
 	@scripts/install-system-packages lint
 	scripts/lint
 
@@ -50,6 +52,11 @@ configure:
 
 build/build.ninja: | .venv/.installed
 	cmake --preset default --log-level=WARNING
+
+.venv/.frameworks: requirements-test.txt | configure
+	@echo "Installing the frameworks that the tests run in into .venv"
+	@DS_ACCELERATOR=cpu "$(BIN)/python" -m pip install --quiet -r requirements-test.txt
+	@touch $@
 
 .venv/.installed: requirements-dev.txt
 	echo "Installing Python packages, PyTorch among them, into .venv"

@@ -10,6 +10,9 @@ BENCHMARKS = [
     "wire.py",
     "cuda_instructions.py",
     "gpu.py",
+    "training.py",
+    "replay.py",
+    "page.py",
 ]
 
 if __name__ == "__main__":

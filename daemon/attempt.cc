@@ -23,11 +23,11 @@ void KeepIfFinite(std::optional<double>& gauge, std::optional<double> value) {
 
 }  // namespace
 
-Attempt::Attempt(AttemptRow row, Store& store, Seconds now)
+Attempt::Attempt(AttemptRow row, Store& store, const Settings& settings, Seconds now)
     : row_(std::move(row)),
       store_(store),
       merger_(roster_, row_.local_ranks, row_.next_sequence),
-      engine_(row_.job, row_.name, row_.node),
+      engine_(row_.job, row_.name, row_.node, settings),
       last_heard_(now),
       row_stored_(row_.id != 0) {
   if (row_stored_) Restore(now);
@@ -36,7 +36,7 @@ Attempt::Attempt(AttemptRow row, Store& store, Seconds now)
 void Attempt::Restore(Seconds now) {
   Reader& reader = store_.reader();
   reader.LoadRanks(row_.id, roster_);
-  for (auto& [number, rank] : roster_.ranks()) rank.last_heard = rank.last_progress = now;
+  ResetClocks(now);
   engine_.Restore(reader.Incidents(row_.id));
   // Those that the last daemon may have been killed before showing stay visible for a while.
   for (size_t i = 0; i < incidents().size(); ++i) {
@@ -49,6 +49,7 @@ void Attempt::Restore(Seconds now) {
     std::vector<RankStep> records;
     if (row.sequence + kRingSteps >= next) records = reader.Records(row_.id, row.sequence, roster_);
     ClosedStep step = records.empty() ? ClosedStep{row} : MergeRanks(roster_, std::move(records));
+    step.partial = row.partial;
     engine_.Relearn(step);
     Show(std::move(step), now);
   }
@@ -60,6 +61,10 @@ void Attempt::Restore(Seconds now) {
   if (const absl::Status status = reader.TakeStatus(); !status.ok()) {
     Log(absl::StrCat("the history of ", row_.job, " could not all be read: ", status.message()));
   }
+}
+
+void Attempt::ResetClocks(Seconds now) {
+  for (auto& [number, rank] : roster_.ranks()) rank.last_heard = rank.last_progress = now;
 }
 
 absl::StatusOr<Rank*> Attempt::Join(const Hello& hello, Seconds now) {
@@ -187,8 +192,9 @@ std::vector<Incident> Attempt::Save(Seconds now) {
   for (const size_t position : engine_.TakeChanged()) {
     changed.push_back(incidents()[position]);
     changed_incidents_.insert(position);
-    // Closing is no news that a scrape could miss.
-    if (changed.back().open || !changed_at_.contains(position)) changed_at_[position] = now;
+    // Closing is no news that a scrape could miss, unless it marks the end of a wait.
+    const bool halted = changed.back().kind == IncidentKind::kStall;
+    if (changed.back().open || halted || !changed_at_.contains(position)) changed_at_[position] = now;
   }
   if (row_.id == 0) store_.Put(row_);
   for (const size_t position : changed_incidents_) store_.Put(row_.id, incidents()[position]);

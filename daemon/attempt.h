@@ -57,7 +57,7 @@ class Attempt {
   static constexpr size_t kMaxLocalRanks = 256;
 
   // Carries on from whatever the store has for `row`.
-  Attempt(AttemptRow row, Store& store, Seconds now);
+  Attempt(AttemptRow row, Store& store, const Settings& settings, Seconds now);
 
   absl::StatusOr<Rank*> Join(const Hello& hello, Seconds now);
 
@@ -70,7 +70,16 @@ class Attempt {
   // Closes the steps that can be closed.
   void Advance(Seconds now);
 
-  void Supersede() { engine_.CloseAll(); }
+  void CheckTime(Seconds now) { engine_.OnTime(roster_, now); }
+
+  // Forgets how long the ranks have been quiet.
+  void ResetClocks(Seconds now);
+
+  // A later attempt of the job has begun.
+  void Supersede() {
+    engine_.CloseAll();
+    row_.ended = row_changed_ = true;
+  }
 
   // Writes what has changed, and returns the incidents among it.
   std::vector<Incident> Save(Seconds now);

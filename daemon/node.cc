@@ -9,15 +9,16 @@
 
 namespace gradwatch::daemon {
 
-Node::Node(std::unique_ptr<Store> store, Listener listener, Seconds now)
-    : store_(std::move(store)), listener_(std::move(listener)) {
+Node::Node(std::unique_ptr<Store> store, Config config, Listener listener, Seconds now)
+    : store_(std::move(store)), config_(std::move(config)),listener_(std::move(listener)) {
   std::vector<AttemptRow> rows = store_->reader().Attempts();
   store_->reader().TakeStatus().IgnoreError();  // The first commit meets the same damage, and logs.
   const double wall = WallTime();
   std::erase_if(rows, [&](const AttemptRow& row) { return wall - row.updated > kForgetAfter; });
   for (size_t i = rows.size() - std::min(rows.size(), kMaxAttempts); i < rows.size(); ++i) {
     Job& job = jobs_[rows[i].job];
-    job.attempts.push_back(std::make_unique<Attempt>(std::move(rows[i]), *store_, now));
+    const Settings& settings = config_.For(rows[i].job);
+    job.attempts.push_back(std::make_unique<Attempt>(std::move(rows[i]), *store_, settings, now));
   }
 }
 
@@ -68,10 +69,16 @@ absl::StatusOr<Attempt*> Node::FindOrAdd(const Hello& hello, Seconds now) {
            .local_ranks = hello.local_ranks,
            .started = WallTime()};
     for (const auto& earlier : job.attempts) {
-      if (!earlier->connected()) Transact(*earlier, now, [&] { earlier->Supersede(); });
+      if (earlier->connected()) continue;
+      Transact(*earlier, now, [&] {
+        // A quick restart must not hide that ranks were lost.
+        earlier->Advance(now + Merger::kDeadline);
+        earlier->CheckTime(now + 2 * Rank::kLostAfterClose);
+        earlier->Supersede();
+      });
     }
   }
-  return job.attempts.emplace_back(std::make_unique<Attempt>(*std::move(row), *store_, now)).get();
+  return job.attempts.emplace_back(std::make_unique<Attempt>(*std::move(row), *store_, config_.For(hello.job), now)).get();
 }
 
 absl::StatusOr<Node::Session> Node::Open(const Hello& hello, Seconds now) {
@@ -104,9 +111,12 @@ absl::Status Node::Deliver(Session& session, const Batch& batch, std::vector<Ste
   return status;
 }
 
-void Node::Close(const Session& session) {
+void Node::Close(const Session& session, Seconds now) {
   const std::lock_guard lock(mutex_);
-  if (session.rank->stream == session.stream) session.rank->stream = 0;
+  if (session.rank->stream == session.stream) {
+    session.rank->stream = 0;
+    session.rank->last_heard = now;
+  }
   if (--sessions_[session.attempt] == 0) sessions_.erase(session.attempt);
 }
 
@@ -119,12 +129,25 @@ void Node::Tick(Seconds now) {
   const std::lock_guard lock(mutex_);
   for (const auto& [name, job] : jobs_) {
     for (const auto& attempt : job.attempts) {
-      if (!attempt->row().ended) Transact(*attempt, now, [&] { attempt->Advance(now); });
+      if (attempt->row().ended) continue;
+      Transact(*attempt, now, [&] {
+        attempt->Advance(now);
+        attempt->CheckTime(now);
+      });
     }
   }
   Forget([&](const Attempt& attempt) {
     return !sessions_.contains(&attempt) && now - attempt.last_heard() > kForgetAfter;
   });
+}
+
+void Node::ResetClocks(Seconds now) {
+  const std::lock_guard lock(mutex_);
+  for (const auto& [name, job] : jobs_) {
+    for (const auto& attempt : job.attempts) {
+      if (attempt->connected()) attempt->ResetClocks(now);
+    }
+  }
 }
 
 void Node::Flush(Seconds now) {

@@ -11,6 +11,7 @@
 #include "absl/status/statusor.h"
 #include "daemon/attempt.h"
 #include "daemon/clock.h"
+#include "daemon/rules/config.h"
 #include "daemon/store/store.h"
 
 namespace gradwatch::daemon {
@@ -50,7 +51,7 @@ class Node {
   using Listener = std::function<void(const Incident&)>;
 
   // Takes up the attempts that were running when the store was last written.
-  Node(std::unique_ptr<Store> store, Listener listener, Seconds now);
+  Node(std::unique_ptr<Store> store, Config config, Listener listener, Seconds now);
 
   absl::StatusOr<Session> Open(const Hello& hello, Seconds now);
 
@@ -58,11 +59,14 @@ class Node {
   absl::Status Deliver(Session& session, const Batch& batch, std::vector<StepRecord> steps,
                        Seconds now);
 
-  void Close(const Session& session);
+  void Close(const Session& session, Seconds now);
   void CountRefusal();
 
   // Lets time pass: deadlines fall, and idle attempts are forgotten.
   void Tick(Seconds now);
+
+  // The daemon itself has been paused, so the ranks' silence means nothing.
+  void ResetClocks(Seconds now);
 
   // Closes every waiting step, when no more records will come.
   void Flush(Seconds now);
@@ -76,6 +80,7 @@ class Node {
 
   mutable std::mutex mutex_;
   const std::unique_ptr<Store> store_;
+  const Config config_;
   const Listener listener_;
   std::map<std::string, Job> jobs_;
   // Streams that a newer one has replaced still point at their attempt.

@@ -33,6 +33,7 @@ Role RoleOf(const TensorInfo& tensor, uint32_t rank) {
       role.use = Role::kLoss;
       break;
     case Kind::kLocalGrad:
+    case Kind::kInputGrad:
     case Kind::kActivationGrad:
       role.use = Role::kEvidence;
       break;

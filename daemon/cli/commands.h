@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "daemon/replay/columns.h"
 #include "daemon/store/store.h"
 
 namespace gradwatch::daemon {
@@ -21,6 +22,8 @@ struct ServeOptions {
   std::string listen;
   std::string http;
   std::string data;
+  std::string config;
+  std::string stall_after;
   uint64_t max_store_bytes = kDefaultStoreBytes;
 };
 
@@ -37,6 +40,25 @@ struct ExportOptions {
   bool tensors = false;
   bool per_rank = false;
   bool histograms = false;
+  int64_t from_step = INT64_MIN;
+  int64_t to_step = INT64_MAX;
+  int64_t summary_steps = 0;  // Summarizes each run of this many steps.
+};
+
+struct ShowOptions {
+  std::optional<int64_t> step;
+  std::optional<uint32_t> rank;
+  std::string kind = "grad";
+  std::vector<std::string> globs;
+  std::string sort = "order";
+  size_t depth = 0;
+};
+
+struct ReplayOptions {
+  std::string file;
+  std::string config;
+  std::string job;
+  ColumnChoice columns;
 };
 
 absl::Status Serve(const ServeOptions& options);
@@ -45,6 +67,10 @@ absl::Status Serve(const ServeOptions& options);
 absl::StatusOr<int> Run(ServeOptions options, const std::vector<std::string>& command);
 
 absl::Status ListIncidents(const Selection& selection, bool json);
+absl::Status Explain(const Selection& selection, const std::string& id);
+absl::Status Show(const Selection& selection, const ShowOptions& options);
+absl::Status WriteReport(const Selection& selection, const std::string& output);
+absl::Status Replay(const ReplayOptions& options, bool json);
 absl::Status Export(const Selection& selection, const ExportOptions& options);
 
 }  // namespace gradwatch::daemon

@@ -37,6 +37,17 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const ServeOptions& option
     return absl::InvalidArgumentError(absl::StrCat("--http takes HOST:PORT, not '", options.http, "'"));
   }
 
+  absl::StatusOr<Config> config = Config::Load(options.config);
+  if (!config.ok()) return config.status();
+  if (!options.stall_after.empty()) {
+    const std::optional<Seconds> seconds = ParseDuration(options.stall_after);
+    if (!seconds) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("--stall-after takes a time such as 120s, not '", options.stall_after, "'"));
+    }
+    config->SetStallAfter(*seconds);
+  }
+
   auto daemon = std::make_unique<Daemon>();
   sigemptyset(&daemon->signals_);
   for (const int signal : {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGCHLD}) {
@@ -53,17 +64,17 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const ServeOptions& option
   auto store = daemon->OpenStore(options, defaults);
   if (!store.ok()) return store.status();
   daemon->node_ = std::make_unique<Node>(
-      *std::move(store),
+      *std::move(store), *std::move(config),
       [&announcer = daemon->announcer_](const Incident& i) { announcer.Note(i, Now()); }, Now());
 
   auto ingest = IngestServer::Start(*listen, *daemon->node_);
   if (!ingest.ok()) return ingest.status();
   daemon->ingest_ = *std::move(ingest);
 
-  auto server = HttpServer::Start(*http, *daemon->node_);
+  auto server = HttpServer::Start(*http, *daemon->node_, daemon->data_folder_);
   if (!server.ok() && options.http.empty() && defaults == Defaults::kYielding) {
     http->port = 0;
-    server = HttpServer::Start(*http, *daemon->node_);
+    server = HttpServer::Start(*http, *daemon->node_, daemon->data_folder_);
   }
   if (!server.ok()) return server.status();
   daemon->http_ = *std::move(server);
@@ -74,14 +85,18 @@ std::optional<siginfo_t> Daemon::Wait() {
   constexpr timespec kTick = {0, 100'000'000};
   siginfo_t info{};
   const bool signalled = sigtimedwait(&signals_, &info, &kTick) > 0;
-  node_->Tick(Now());
+  constexpr Seconds kLongestTick = 1.5;
+  if (Now() - last_tick_ > kLongestTick) node_->ResetClocks(Now());
+  last_tick_ = Now();
+  node_->Tick(last_tick_);
   announcer_.PrintDue(terminal_, Now());
   return signalled ? std::optional(info) : std::nullopt;
 }
 
-void Daemon::StopIngest() {
+void Daemon::StopIngest(Job job) {
   ingest_.reset();
   node_->Flush(Now());
+  if (job == Job::kOver) node_->Tick(Now() + 2 * Rank::kLostAfterClose);
   announcer_.PrintDue(terminal_, std::numeric_limits<Seconds>::infinity());
 }
 

@@ -26,8 +26,10 @@ class Daemon {
   // Waits a fraction of a second for SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2 or SIGCHLD.
   std::optional<siginfo_t> Wait();
 
-  // Ends the streams, closes the steps that were waiting, and prints what is still due.
-  void StopIngest();
+  // Ends the streams, closes the steps that were waiting, and prints what is still due. If the job
+  // is over, a rank with no goodbye is lost; otherwise it may report to the next daemon.
+  enum class Job { kOver, kMayGoOn };
+  void StopIngest(Job job);
 
   const Node& node() const { return *node_; }
   const Address& ingest_address() const { return ingest_->address(); }
@@ -41,6 +43,7 @@ class Daemon {
   sigset_t signals_{};
   sigset_t original_mask_{};
   std::string data_folder_;
+  Seconds last_tick_ = Now();
   Terminal terminal_{stderr};
   Announcer announcer_;
   std::unique_ptr<Node> node_;

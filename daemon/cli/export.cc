@@ -1,102 +1,88 @@
+#include <filesystem>
+#include <set>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
 #include "daemon/cli/commands.h"
+#include "daemon/cli/event_file.h"
+#include "daemon/cli/export_rows.h"
 #include "daemon/cli/output.h"
 #include "daemon/cli/selection.h"
-#include "daemon/cli/table_writer.h"
 #include "kernels/status.h"
 
 namespace gradwatch::daemon {
 namespace {
 
-using Format = TableWriter::Format;
-
-void ExportSteps(const Selected& selected, std::FILE* file, Format format) {
-  TableWriter table(file, format,
-                    {"job", "attempt", "step", "loss", "grad_norm", "overflow", "applied",
-                     "loss_scale", "learning_rate", "partial", "time"});
-  for (History* history : selected.attempts) {
-    history->ForEachStep([&](const StepRow& step, Applied applied) {
-      table.Write({history->row().job, history->row().name, step.step, CellOf(step.loss),
-                   CellOf(step.grad_norm), step.overflow(),
-                   applied == Applied::kUnknown ? Cell() : Cell(applied == Applied::kYes),
-                   CellOf(step.loss_scale), CellOf(step.learning_rate), step.partial, step.time});
-    });
-  }
+// A user's name as one plain part of a path.
+std::string FolderName(std::string name) {
+  name.resize(std::min<size_t>(name.size(), 100));
+  for (char& c : name) c = absl::ascii_isalnum(c) || c == '-' ? c : '_';
+  return name;
 }
 
-// Whether the ranks' observations of this kind mean nothing when merged.
-bool StaysPerRank(Kind kind) { return kind == Kind::kLocalGrad; }
-
-void ExportTensors(const Selected& selected, bool per_rank, std::FILE* file, Format format) {
-  TableWriter table(file, format,
-                    {"job",       "attempt",   "step",       "rank",       "kind",
-                     "tensor",    "dtype",     "count",      "nan",        "pos_inf",
-                     "neg_inf",   "zeros",     "near_zero",  "underflow",  "norm",
-                     "rms",       "mean",      "abs_mean",   "std",        "min",
-                     "max",       "abs_min",   "abs_max",    "abs_argmin", "abs_argmax",
-                     "first_nonfinite", "fingerprint"});
-  const auto index = [](int64_t value) { return value == kNoIndex ? Cell() : Cell(value); };
-  for (History* history : selected.attempts) {
-    for (const uint64_t sequence : history->RecordedSequences()) {
-      const std::optional<ClosedStep> step = history->Recorded(sequence);
-      if (!step) continue;
-      const int64_t before = history->StepBefore(*step);
-      const auto write = [&](const Cell& rank, const TensorInfo& tensor, const Observation& seen) {
-        const Summary& s = seen.summary;
-        table.Write({history->row().job, history->row().name,
-                     tensor.kind == Kind::kClippedGrad ? before : step->step, rank, NameOf(tensor.kind),
-                     tensor.name, NameOf(seen.dtype), s.count, s.nan, s.pos_inf, s.neg_inf, s.zeros,
-                     s.near_zero, s.underflow, s.norm(), s.rms(), s.mean, s.abs_mean, s.std, s.min,
-                     s.max, s.abs_min, s.abs_max(), index(s.abs_argmin), index(s.abs_argmax),
-                     index(s.first_nonfinite), int64_t{s.fingerprint}});
-      };
-      for (const Observation& observation : step->tensors) {
-        const TensorInfo& tensor = step->roster->tensors()[observation.tensor];
-        if (!per_rank && !StaysPerRank(tensor.kind)) write(Cell(), tensor, observation);
-      }
-      for (const auto& [rank, record] : step->ranks) {
-        for (const Observation& observation : record.observations) {
-          const TensorInfo& tensor = rank->table[observation.tensor];
-          if (per_rank || StaysPerRank(tensor.kind)) write(int64_t{rank->number}, tensor, observation);
-        }
-      }
-    }
+// Each number of a row becomes a scalar, tagged with the row's kind, tensor and rank if it has them.
+void AddScalars(const std::vector<std::string>& columns, const std::vector<Cell>& cells,
+                double time, EventFile& events) {
+  static const std::set<std::string_view> left_out = {"step", "rank", "time", "partial", "count", "fingerprint"};
+  std::string prefix;
+  std::string suffix;
+  for (size_t i = 0; i < columns.size(); ++i) {
+    const auto* integer = std::get_if<int64_t>(&cells[i]);
+    if (columns[i] == "kind" || columns[i] == "tensor") prefix.append(std::get<std::string_view>(cells[i])) += '/';
+    if (columns[i] == "rank" && integer != nullptr) suffix = absl::StrCat("/rank", *integer);
+    if (columns[i] == "time") time = std::get<double>(cells[i]);
+    if (left_out.contains(columns[i])) continue;
+    std::visit(
+        [&]<class T>(const T& value) {
+          if constexpr (std::is_arithmetic_v<T>) events.Add(absl::StrCat(prefix, columns[i], suffix), static_cast<double>(value));
+        },
+        cells[i]);
   }
+  events.EndStep(std::get<int64_t>(cells[2]), time);
 }
 
-void ExportHistograms(const Selected& selected, std::FILE* file, Format format) {
-  TableWriter table(file, format, {"job", "attempt", "step", "kind", "tensor", "exponent", "count"});
+// One attempt goes into the folder itself, and several into a subfolder each.
+absl::Status ExportEvents(const Selected& selected, const ExportOptions& options) {
+  if (options.output.empty()) return absl::InvalidArgumentError("--format tensorboard needs -o DIR");
+  if (options.histograms) return absl::InvalidArgumentError("--histograms are exported as csv or jsonl");
+  std::vector<ExportOptions> parts = {options};
+  if (options.tensors) parts.insert(parts.begin(), options)->tensors = false;
   for (History* history : selected.attempts) {
-    for (const uint64_t sequence : history->RecordedSequences()) {
-      const std::optional<ClosedStep> step = history->Recorded(sequence);
-      if (!step) continue;
-      const int64_t before = history->StepBefore(*step);
-      for (const auto& [id, counts] : MergeHistograms(*step)) {
-        const TensorInfo& tensor = step->roster->tensors()[id];
-        for (const auto& [exponent, count] : counts) {
-          table.Write({history->row().job, history->row().name,
-                       tensor.kind == Kind::kClippedGrad ? before : step->step, NameOf(tensor.kind),
-                       tensor.name, int64_t{exponent}, static_cast<int64_t>(count)});
-        }
+    std::filesystem::path folder = options.output;
+    if (selected.attempts.size() > 1) folder = folder / FolderName(history->row().job) / FolderName(history->row().name);
+    std::error_code error;
+    create_directories(folder, error);
+    if (error) return absl::UnavailableError(absl::StrCat("cannot make ", folder.string(), ": ", error.message()));
+    const double started = history->row().started;
+    const std::string name = absl::StrCat("events.out.tfevents.", static_cast<int64_t>(started), ".gradwatch");
+    GW_RETURN_IF_ERROR(WithOutput(folder / name, [&](std::FILE* file) {
+      EventFile events(file);
+      for (const ExportOptions& part : parts) {
+        const ExportTable table = TableFor(part);
+        table.rows(*history, part, [&](const auto& cells) { AddScalars(table.columns, cells, started, events); });
       }
-    }
+    }));
   }
+  return absl::OkStatus();
+}
+
+absl::Status ExportText(const Selected& selected, const ExportOptions& options) {
+  using Format = TableWriter::Format;
+  const ExportTable table = TableFor(options);
+  return WithOutput(options.output, [&](std::FILE* file) {
+    TableWriter writer(file, options.format == "csv" ? Format::kCsv : Format::kJsonLines, table.columns);
+    for (History* history : selected.attempts) {
+      table.rows(*history, options, [&](const auto& cells) { writer.Write(cells); });
+    }
+  });
 }
 
 }  // namespace
 
 absl::Status Export(const Selection& selection, const ExportOptions& options) {
   const absl::StatusOr<Selected> selected = Select(selection);
-  if (!selected.ok()) return selected.status();
-  const Format format = options.format == "csv" ? Format::kCsv : Format::kJsonLines;
-  GW_RETURN_IF_ERROR(WithOutput(options.output, [&](std::FILE* file) {
-    if (options.histograms) {
-      ExportHistograms(*selected, file, format);
-    } else if (options.tensors) {
-      ExportTensors(*selected, options.per_rank, file, format);
-    } else {
-      ExportSteps(*selected, file, format);
-    }
-  }));
+  GW_RETURN_IF_ERROR(selected.status());
+  GW_RETURN_IF_ERROR(options.format == "tensorboard" ? ExportEvents(*selected, options) : ExportText(*selected, options));
   return selected->archive->TakeStatus();
 }
 

@@ -15,6 +15,55 @@ CLI::App& AddCommand(CLI::App& app, const char* name, const char* description,
   return *app.add_subcommand(name, description)->footer("Examples:\n" + examples);
 }
 
+void AddConfig(CLI::App& command, std::string& path) {
+  command.add_option("--config", path, "Limits, severities and silencing")->type_name("FILE");
+}
+
+void AddOutput(CLI::App& command, std::string& path) {
+  command.add_option("-o,--output", path, "Write here, not to standard output")->type_name("PATH");
+}
+
+void AddExportOptions(CLI::App& command, ExportOptions& options) {
+  command.add_option("--format", options.format, "The format [csv]; tensorboard needs -o DIR")
+      ->check(CLI::IsMember({"csv", "jsonl", "tensorboard"}));
+  AddOutput(command, options.output);
+  CLI::Option* tensors = command.add_flag("--tensors", options.tensors, "A row for each tensor of each step");
+  command.add_flag("--per-rank", options.per_rank, "Do not merge the ranks")->needs(tensors);
+  CLI::Option* histograms =
+      command.add_flag("--histograms", options.histograms, "A row for each exponent of each tensor")->excludes(tensors);
+  command.add_option("--from-step", options.from_step, "Leave out earlier steps")->type_name("STEP");
+  command.add_option("--to-step", options.to_step, "Leave out later steps")->type_name("STEP");
+  command.add_option("--summarize", options.summary_steps, "A row for each run of this many steps, such as an epoch")
+      ->check(CLI::Range(int64_t{1}, int64_t{1} << 53).description(""))
+      ->type_name("STEPS")
+      ->excludes(histograms);
+}
+
+void AddShowOptions(CLI::App& command, ShowOptions& options) {
+  command.add_option("names", options.globs, "Only tensors that match these globs, or lie under these names")
+      ->type_name("GLOB");
+  command.add_option("--step", options.step, "The step [the last]")->type_name("STEP");
+  command.add_option("--rank", options.rank, "One rank's values [all, merged]")->type_name("RANK");
+  command.add_option("--kind", options.kind, "What to show [grad]")
+      ->check(CLI::IsMember(std::vector<std::string>(std::begin(kKindNames) + 1, std::end(kKindNames))));
+  command.add_option("--sort", options.sort, "The order of siblings [order]")
+      ->check(CLI::IsMember({"order", "name", "norm", "rms", "abs_max", "nonfinite"}));
+  command.add_option("--depth", options.depth, "Fold the tree below this level")->type_name("LEVELS");
+}
+
+void AddReplayOptions(CLI::App& command, ReplayOptions& options) {
+  command.add_option("file", options.file, "CSV, TSV, JSON Lines, trainer_state.json or a text log")
+      ->required()
+      ->type_name("FILE");
+  AddConfig(command, options.config);
+  command.add_option("--job", options.job, "The job's name [the file's]")->type_name("NAME");
+  for (size_t role = 0; role < kRoles; ++role) {
+    command.add_option(std::string(kRoleFlags[role]), options.columns[role],
+                       "The column with the " + std::string(kRoleNames[role]) + ", or 'none'")
+        ->type_name("NAME");
+  }
+}
+
 void AddServeOptions(CLI::App& command, ServeOptions& options) {
   command.add_option("--listen", options.listen, "Where ranks connect: unix:PATH or HOST:PORT")
       ->type_name("ADDRESS");
@@ -22,6 +71,9 @@ void AddServeOptions(CLI::App& command, ServeOptions& options) {
       ->type_name("HOST:PORT");
   command.add_option("--data", options.data, "The data folder [$XDG_STATE_HOME/gradwatch]")
       ->type_name("DIR");
+  AddConfig(command, options.config);
+  command.add_option("--stall-after", options.stall_after, "Warn after this long with no progress [120s]")
+      ->type_name("TIME");
   command.add_option("--max-size", options.max_store_bytes, "The cap on the stored data [2GiB]")
       ->transform(CLI::AsSizeValue(false).description(""))
       ->check(CLI::Range(uint64_t{1} << 20, uint64_t{1} << 50).description(""))
@@ -67,18 +119,37 @@ int Main(int argc, char** argv) {
 
   CLI::App& exporter = AddCommand(app, "export", "Write the stored values out.",
                                   "  gradwatch export --format csv -o steps.csv\n"
-                                  "  gradwatch export --tensors --format jsonl");
+                                  "  gradwatch export --summarize 1000 --format jsonl\n"
+                                  "  gradwatch export --tensors --format tensorboard -o runs/gradwatch");
   AddSelection(exporter, selection);
   ExportOptions export_options;
-  exporter.add_option("--format", export_options.format, "The format [csv]")
-      ->check(CLI::IsMember({"csv", "jsonl"}));
-  exporter.add_option("-o,--output", export_options.output, "Write here, not to standard output")
-      ->type_name("FILE");
-  CLI::Option* tensors =
-      exporter.add_flag("--tensors", export_options.tensors, "A row for each tensor of each step");
-  exporter.add_flag("--histograms", export_options.histograms, "A row for each exponent of each tensor")
-      ->excludes(tensors);
-  exporter.add_flag("--per-rank", export_options.per_rank, "Do not merge the ranks")->needs(tensors);
+  AddExportOptions(exporter, export_options);
+
+  CLI::App& explain = AddCommand(app, "explain", "Tell the story of one incident.",
+                                 "  gradwatch explain\n  gradwatch explain k3f9");
+  AddSelection(explain, selection);
+  std::string id;
+  explain.add_option("id", id, "The incident's id, or its start [the latest attempt's worst]")->type_name("ID");
+
+  CLI::App& show = AddCommand(app, "show", "Show a step's statistics as a tree.",
+                              "  gradwatch show --depth 2 --sort norm\n"
+                              "  gradwatch show --step 4120 --rank 3 --kind activation 'blocks.1*'");
+  AddSelection(show, selection);
+  ShowOptions show_options;
+  AddShowOptions(show, show_options);
+
+  CLI::App& report = AddCommand(app, "report", "Write the latest attempt's page as one HTML file.",
+                                "  gradwatch report --job llama-7b -o report.html");
+  AddSelection(report, selection);
+  std::string report_path;
+  AddOutput(report, report_path);
+
+  CLI::App& replay = AddCommand(app, "replay", "Run the rules over a log that you already have.",
+                                "  gradwatch replay checkpoint-500/trainer_state.json\n"
+                                "  gradwatch replay metrics.csv --loss train/ce --json");
+  ReplayOptions replay_options;
+  AddReplayOptions(replay, replay_options);
+  replay.add_flag("--json", json, "Print one JSON array");
 
   // What follows "--" is the user's command, which the parser must not touch.
   char** const dashes = std::find(argv, argv + argc, std::string_view("--"));
@@ -100,6 +171,10 @@ int Main(int argc, char** argv) {
     return status.ok() ? *status : Report(status.status());
   }
   if (incidents) return Report(ListIncidents(selection, json));
+  if (explain) return Report(Explain(selection, id));
+  if (show) return Report(Show(selection, show_options));
+  if (report) return Report(WriteReport(selection, report_path));
+  if (replay) return Report(Replay(replay_options, json));
   if (exporter) return Report(Export(selection, export_options));
   std::fputs(app.help().c_str(), stderr);
   return kUsageError;

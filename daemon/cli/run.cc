@@ -94,7 +94,7 @@ absl::StatusOr<int> Run(ServeOptions options, const std::vector<std::string>& co
   const auto started = Daemon::Start(options, Daemon::Defaults::kYielding);
   if (!started.ok()) return started.status();
   Daemon& daemon = **started;
-  Log(absl::StrCat("metrics at http://", daemon.http_address().ToString(), "/metrics; data in ",
+  Log(absl::StrCat("page and /metrics at http://", daemon.http_address().ToString(), "/; data in ",
                    daemon.data_folder()));
 
   pid_t child = 0;
@@ -103,7 +103,7 @@ absl::StatusOr<int> Run(ServeOptions options, const std::vector<std::string>& co
     return error == ENOENT ? kNotFound : kCannotExecute;
   }
   const int status = Supervise(child, daemon);
-  daemon.StopIngest();
+  daemon.StopIngest(Daemon::Job::kOver);
   PrintVerdicts(daemon.node(), since);
   return status;
 }

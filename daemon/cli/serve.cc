@@ -16,7 +16,7 @@ absl::Status Serve(const ServeOptions& options) {
     const int number = signal ? signal->si_signo : 0;
     if (number == SIGINT || number == SIGTERM || number == SIGHUP || number == SIGQUIT) break;
   }
-  daemon.StopIngest();
+  daemon.StopIngest(Daemon::Job::kMayGoOn);
   return absl::OkStatus();
 }
 

@@ -33,7 +33,7 @@ void Terminal::Print(const std::string& text) const {
   std::fflush(file_);
 }
 
-void Terminal::PrintIncident(const Incident& incident) const {
+void Terminal::PrintIncident(const Incident& incident, Pointer pointer) const {
   const auto line = [&](const char* label, const std::string& text) {
     return absl::StrCat("  ", Styled(kDim, absl::StrFormat("%-8s", label)), " ", text, "\n");
   };
@@ -41,10 +41,34 @@ void Terminal::PrintIncident(const Incident& incident) const {
       Styled(kSeverityColours[static_cast<int>(incident.severity)],
              absl::AsciiStrToUpper(std::string(NameOf(incident.severity)))),
       " ", Styled(kBold, Headline(incident)),
-      incident.open ? "" : absl::StrCat(", over since step ", incident.last.step), "\n",
+      incident.open ? "" : absl::StrCat(", until step ", incident.last.step), "\n",
       line("began", Began(incident)),
       line(incident.kind == IncidentKind::kOverflow ? "spread" : "evidence", incident.evidence),
-      line("next", incident.next)));
+      line("next", pointer == Pointer::kNone ? incident.next
+                   : absl::StrCat(incident.next, "; details: gradwatch explain ", incident.id.substr(0, 6)))));
+}
+
+void Terminal::PrintTable(const Table& table) const {
+  std::vector<size_t> widths(table.columns.size());
+  const auto measure = [&](const std::vector<std::string>& cells) {
+    for (size_t i = 0; i < cells.size(); ++i) widths[i] = std::max(widths[i], cells[i].size());
+  };
+  measure(table.columns);
+  for (const Table::Row& row : table.rows) measure(row.cells);
+  const auto line = [&](const std::vector<std::string>& cells) {
+    std::string text;
+    for (size_t i = 0; i < cells.size(); ++i) {
+      const std::string padding(widths[i] - cells[i].size(), ' ');
+      absl::StrAppend(&text, "  ", i < table.text_columns ? cells[i] + padding : padding + cells[i]);
+    }
+    return std::string(absl::StripTrailingAsciiWhitespace(text));
+  };
+  std::string text = absl::StrCat(Styled(kBold, table.title), "\n", Styled(kDim, line(table.columns)), "\n");
+  for (const Table::Row& row : table.rows) {
+    const std::string cells = line(row.cells);
+    absl::StrAppend(&text, row.marked ? Styled(kSeverityColours[2], ">" + cells.substr(1)) : cells, "\n");
+  }
+  Print(text);
 }
 
 void Terminal::PrintVerdict(const AttemptRow& attempt, std::span<const Incident> incidents) const {
@@ -54,9 +78,10 @@ void Terminal::PrintVerdict(const AttemptRow& attempt, std::span<const Incident>
                                      [&](const Incident& i) { return i.severity == severity; });
     if (count > 0) counts.push_back(absl::StrCat(count, " ", std::string(NameOf(severity))));
   }
-  const Verdict verdict = Judge(incidents, attempt.steps, attempt.ended);
+  const Verdict verdict = Judge(incidents, attempt.next_sequence, attempt.ended);
   Print(absl::StrCat(attempt.job, ": ", Styled(kBold, std::string(NameOf(verdict))), " (",
-                     Counted(attempt.steps, "step"), " on ", Counted(attempt.world_size, "rank"),
+                     attempt.world_size == 0 ? Counted(attempt.steps, "row")
+                         : Counted(attempt.steps, "step") + " on " + Counted(attempt.world_size, "rank"),
                      "; ", counts.empty() ? "no incidents" : absl::StrJoin(counts, ", "),
                      "; attempt ", attempt.name, ")\n"));
 }

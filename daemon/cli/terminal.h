@@ -5,6 +5,7 @@
 #include <string>
 
 #include "daemon/rules/incident.h"
+#include "daemon/serve/evidence.h"
 #include "daemon/store/reader.h"
 
 namespace gradwatch::daemon {
@@ -15,7 +16,10 @@ class Terminal {
   explicit Terminal(std::FILE* file);
 
   void Print(const std::string& text) const;
-  void PrintIncident(const Incident& incident) const;
+  enum class Pointer { kToExplain, kNone };
+  void PrintIncident(const Incident& incident, Pointer pointer = Pointer::kToExplain) const;
+  void PrintTable(const Table& table) const;
+  // For a log, `attempt` has no ranks.
   void PrintVerdict(const AttemptRow& attempt, std::span<const Incident> incidents) const;
 
  private:

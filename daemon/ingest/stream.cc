@@ -16,7 +16,7 @@ constexpr size_t kMaxStepsInBatch = 1 << 15;
 }  // namespace
 
 IngestStream::~IngestStream() {
-  if (session_) node_.Close(*session_);
+  if (session_) node_.Close(*session_, Now());
 }
 
 absl::Status IngestStream::Receive(v1::Batch& message, Seconds now) {

@@ -31,9 +31,18 @@ struct Rank {
   std::optional<Goodbye> goodbye;
 
   uint64_t stream = 0;  // The id of its open stream, or 0.
-  Seconds last_heard = 0;
+  Seconds last_heard = 0;  // Or when its stream ended.
   Heartbeat heartbeat;
   Seconds last_progress = 0;
+
+  // Longer than a shim takes to reconnect.
+  static constexpr Seconds kLostAfterClose = 3;
+  // A dead process's stream stays open while its forked children live.
+  static constexpr Seconds kLostAfterSilence = 60;
+
+  bool Lost(Seconds now) const {
+    return !goodbye && now - last_heard > (stream == 0 ? kLostAfterClose : kLostAfterSilence);
+  }
 };
 
 // An attempt's ranks and tensors. Ranks may list their tensors in any order, so a tensor's id here

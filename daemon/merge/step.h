@@ -1,6 +1,8 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <vector>
 
@@ -45,6 +47,12 @@ struct ClosedStep : StepRow {
   // With the Roster's ids, in order of first observation. Shards and the ranks' samples are
   // concatenated, and one copy stands for all.
   std::vector<Observation> tensors;
+
+  bool Has(Kind kind) const {
+    return std::any_of(tensors.rbegin(), tensors.rend(), [&](const Observation& observation) {
+      return roster->tensors()[observation.tensor].kind == kind;
+    });
+  }
 };
 
 // Merges the records of one step, at least one.

@@ -5,6 +5,7 @@
 #include <set>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "daemon/merge/step.h"
@@ -17,23 +18,25 @@ namespace gradwatch::daemon {
 // which opens, may escalate, and closes itself.
 class Engine {
  public:
-  // Past these, a new episode reopens the rule's last incident of the same severity.
+  // For each rule and severity. Past these, a new episode reopens the last incident of its sort.
   static constexpr size_t kMaxIncidents = 1000;
   static constexpr size_t kMaxInfoIncidents = 100;
 
   // `node` tells this daemon's incidents from those that other nodes raise for the same attempt.
-  Engine(std::string job, std::string attempt, std::string node);
+  // `settings` must outlive the Engine.
+  Engine(std::string job, std::string attempt, std::string node, const Settings& settings);
 
   // After a restart: takes the stored incidents back, then the stored steps, which raise nothing.
-  void Restore(std::vector<Incident> incidents) { incidents_ = std::move(incidents); }
+  void Restore(std::vector<Incident> incidents);
   void Relearn(const ClosedStep& step);
 
   void OnStep(const ClosedStep& step);
+  void OnTime(const Roster& roster, Seconds now);
 
   // A rank's record has come after its step closed.
   void AmendOrigin(uint64_t sequence, const Origin& origin);
 
-  // The ranks have said goodbye. Incidents that the last step was still part of stay open.
+  // The attempt is over. Incidents that its last step was still part of stay open.
   void OnEnd(Applied last_applied);
 
   // A later attempt of the job has begun, so nothing here needs anyone's attention any more.
@@ -45,18 +48,23 @@ class Engine {
   std::set<size_t> TakeChanged() { return std::exchange(changed_, {}); }
 
  private:
-  Incident* OpenIncident(const Rule& rule);
+  struct Slot {
+    std::unique_ptr<Rule> rule;
+    std::optional<size_t> open;  // The position of its open incident.
+  };
+
   void Resolve(Applied applied);
-  void Raise(const Rule& rule, const Finding& finding);
-  Incident& Begin(const Rule& rule, const Finding& finding);
-  void Close(Incident& incident);
-  void Touch(const Incident& incident) { changed_.insert(&incident - incidents_.data()); }
+  void Raise(Slot& slot, Finding finding, const StepRow& at);
+  bool JoinsAnotherEpisode(const Slot& slot, const Finding& finding, const StepRow& at);
+  size_t Begin(const Rule& rule, const Finding& finding, const StepRow& at);
+  void Close(Slot& slot);
 
   const std::string job_;
   const std::string attempt_;
   const std::string node_;
-  std::vector<std::unique_ptr<Rule>> rules_;
-  StepRow latest_;
+  const Settings& settings_;
+  std::vector<Slot> slots_;
+  std::optional<StepRow> latest_;
   std::vector<Incident> incidents_;
   std::set<size_t> changed_;
 };

@@ -1,70 +1,186 @@
-// grad_explosion (critical): the norm stays over the limit, or keeps growing by orders of magnitude
-// in a few steps.
+// One episode of large gradients:
+//   grad_spike (warning)       the norm is far outside its own recent range, or passes the limit;
+//                              or one tensor's is, while the norm hardly moves
+//   grad_explosion (critical)  the norm stays over the limit, or keeps growing by orders of
+//                              magnitude in a few steps
 #include <cmath>
 
 #include "absl/strings/str_cat.h"
 #include "daemon/rules/rule.h"
+#include "daemon/rules/window.h"
 #include "daemon/rules/wording.h"
 
 namespace gradwatch::daemon {
 namespace {
 
-constexpr double kLimit = 1e4;
+constexpr size_t kRecentSteps = 128;
+constexpr size_t kStepsForBaseline = 10;
 constexpr int kStepsOverLimit = 3;
 // A climb is a row of steps that each grow by kClimbStep. It is an explosion once it has lasted
-// kClimbSteps and grown by kClimbTotal.
+// kClimbSteps, grown by kClimbTotal, and left the usual range a tenth as far behind.
 constexpr double kClimbStep = 1.5;
 constexpr int kClimbSteps = 4;
 constexpr double kClimbTotal = 1000;
 
+// Each tensor's norm against its own past. Two running values a tensor, since there are thousands.
+class TensorSpikes {
+ public:
+  struct Spike {
+    const TensorInfo* tensor = nullptr;
+    double factor = 0;
+  };
+
+  // The tensor that is furthest above its usual norm, of those well above their recent peak too.
+  Spike Check(const ClosedStep& step, const Settings& settings) {
+    constexpr int kWarmUp = 20;
+    constexpr double kAbovePeak = 4;
+    Spike worst;
+    if (!step.tensors.empty()) pasts_.resize(step.roster->tensors().size());
+    for (const Observation& observation : step.tensors) {
+      const TensorInfo& tensor = step.roster->tensors()[observation.tensor];
+      const double size = tensor.kind == Kind::kGrad ? observation.summary.rms() : 0;
+      if (size == 0) continue;
+      Past& past = pasts_[observation.tensor];
+      if (past.steps >= kWarmUp && size > kAbovePeak * past.peak && size > worst.factor * past.usual &&
+          !settings.Silences(tensor.name)) {
+        worst = {&tensor, size / past.usual};
+      }
+      past.steps = std::min(past.steps + 1, kWarmUp);
+      const double counted = past.steps < kWarmUp ? size : std::min(size, 3 * past.usual);
+      past.usual += (counted - past.usual) / std::min(past.steps, 10);
+      past.peak = std::max(size, 0.99 * past.peak);
+    }
+    return worst;
+  }
+
+ private:
+  struct Past {
+    double usual = 0;
+    double peak = 0;
+    int steps = 0;
+  };
+  std::vector<Past> pasts_;
+};
+
 class GradientRule final : public Rule {
  public:
+  using Rule::Rule;
   std::string_view name() const override { return "gradient"; }
-  uint64_t quiet_steps() const override { return 10; }
 
   std::optional<Finding> Check(const ClosedStep& step) override {
     if (!step.grad_norm || !std::isfinite(*step.grad_norm)) return std::nullopt;
     const double norm = *step.grad_norm;
-    const bool climbs = previous_norm_ > 0 && norm >= kClimbStep * previous_norm_;
-    if (climb_ == 0 && over_limit_ == 0) {
-      onset_ = PointOf(step);
-      before_onset_ = previous_step_;
-      norm_before_ = previous_norm_;
-      peak_ = 0;
-    }
-    climb_ = climbs ? climb_ + 1 : 0;
-    over_limit_ = norm > kLimit ? over_limit_ + 1 : 0;
-    peak_ = std::fmax(peak_, norm);
-    previous_norm_ = norm;
-    previous_step_ = step.step;
+    const TensorSpikes::Spike tensor = tensors_.Check(step, settings_);
+    Follow(step, norm);
 
-    if (over_limit_ < kStepsOverLimit &&
-        (climb_ < kClimbSteps || norm < kClimbTotal * norm_before_)) {
-      return std::nullopt;
-    }
-    return Finding{.kind = IncidentKind::kGradExplosion,
-                   .severity = Severity::kCritical,
-                   .first = onset_,
-                   .last_clean_step = before_onset_,
-                   .began = absl::StrCat("at step ", onset_.step, ", from a norm of ",
-                                         Number(norm_before_)),
-                   .evidence = absl::StrCat("the gradient norm peaked at ", Number(peak_)),
-                   .next = RestartAdvice(before_onset_) + ", with a lower learning rate"};
+    const bool known = recent_.size() >= kStepsForBaseline && recent_.Median() > 0;
+    const bool spike = over_limit_ > 0 || (known && norm > settings_.grad_spike_factor * recent_.Median() &&
+                                           norm > 2 * recent_.High());
+    // An episode lasts until the norm is back, or has become the new normal.
+    const bool lingers = episode_ && known && norm > 3 * std::max(recent_.Median(), episode_->usual);
+    const bool found = spike || lingers || tensor.factor > settings_.layer_spike_factor || Explodes(norm);
+    if (found) Extend(step, norm, tensor);
+    if (episode_ && step.sequence >= episode_->last + quiet_steps()) episode_.reset();
+    recent_.Add(norm);
+    return found ? std::optional(Describe()) : std::nullopt;
   }
 
  private:
+  // Where the present rise began.
+  struct Onset {
+    Point first;
+    std::optional<int64_t> before;
+    double norm_before = 0;
+    double usual = 0;
+    double high = 0;
+  };
+
+  struct Episode : Onset {
+    uint64_t last = 0;
+    double peak = 0;
+    int64_t peak_step = 0;
+    bool exploded = false;
+    std::string tensor;
+    double tensor_factor = 0;
+  };
+
+  void Follow(const ClosedStep& step, double norm) {
+    const bool climbs = previous_norm_ > 0 && norm >= kClimbStep * previous_norm_;
+    // A rise within the usual range is not the start of anything.
+    if (over_limit_ == 0 && (climb_ == 0 || !climbs || previous_norm_ <= onset_.high)) {
+      onset_ = {PointOf(step), previous_step_, previous_norm_, recent_.Median(), recent_.High()};
+      climb_ = 0;
+    }
+    climb_ = climbs ? climb_ + 1 : 0;
+    over_limit_ = norm > settings_.grad_norm_limit ? over_limit_ + 1 : 0;
+    if (!previous_step_) first_norm_ = norm;
+    always_over_ = always_over_ && over_limit_ > 0;
+    previous_norm_ = norm;
+    previous_step_ = step.step;
+  }
+
+  bool Explodes(double norm) const {
+    // A run may start over the limit, as long as it is coming down.
+    const bool settling = always_over_ && norm < first_norm_ / 2;
+    return (over_limit_ >= kStepsOverLimit && !settling) ||
+           (climb_ >= kClimbSteps && norm >= kClimbTotal * onset_.norm_before &&
+            norm >= kClimbTotal / 10 * onset_.high);
+  }
+
+  void Extend(const ClosedStep& step, double norm, const TensorSpikes::Spike& tensor) {
+    if (!episode_) episode_ = Episode{onset_};
+    Episode& episode = *episode_;
+    episode.last = step.sequence;
+    episode.exploded |= Explodes(norm);
+    if (norm >= episode.peak) {
+      episode.peak = norm;
+      episode.peak_step = step.step;
+    }
+    if (episode.tensor.empty() && tensor.tensor != nullptr) {
+      episode.tensor = tensor.tensor->name;
+      episode.tensor_factor = tensor.factor;
+    }
+  }
+
+  Finding Describe() const {
+    const Episode& e = *episode_;
+    Finding finding{.kind = IncidentKind::kGradSpike,
+                    .severity = Severity::kWarning,
+                    .first = e.first,
+                    .last_clean_step = e.before,
+                    .origin = {.tensor = e.tensor},
+                    .began = absl::StrCat("at step ", e.first.step),
+                    .evidence = absl::StrCat("the gradient norm peaked at ", Number(e.peak), " at step ",
+                                             e.peak_step, e.before ? "; it is usually " + Number(e.usual) : ""),
+                    .next = "nothing, if the loss stays down; if it recurs, look at those batches"};
+    if (!e.tensor.empty()) {
+      absl::StrAppend(&finding.began, ", most of all in ", e.tensor, " (", Number(e.tensor_factor),
+                      " times its usual gradient)");
+    }
+    if (e.exploded) {
+      finding.kind = IncidentKind::kGradExplosion;
+      finding.severity = Severity::kCritical;
+      finding.next = RestartAdvice(e.before) + ", with a lower learning rate or tighter clipping";
+    }
+    return finding;
+  }
+
+  Window recent_{kRecentSteps};
+  TensorSpikes tensors_;
+  double first_norm_ = 0;
+  bool always_over_ = true;  // Whether every step so far was over the limit.
   double previous_norm_ = 0;
   std::optional<int64_t> previous_step_;
   int climb_ = 0;
   int over_limit_ = 0;
-  Point onset_;
-  std::optional<int64_t> before_onset_;
-  double norm_before_ = 0;
-  double peak_ = 0;
+  Onset onset_;
+  std::optional<Episode> episode_;
 };
 
 }  // namespace
 
-std::unique_ptr<Rule> MakeGradientRule() { return std::make_unique<GradientRule>(); }
+std::unique_ptr<Rule> MakeGradientRule(const Settings& settings) {
+  return std::make_unique<GradientRule>(settings);
+}
 
 }  // namespace gradwatch::daemon

@@ -13,12 +13,34 @@ namespace gradwatch::daemon {
 enum class Severity : uint8_t { kInfo, kWarning, kCritical };
 inline constexpr std::string_view kSeverityNames[] = {"info", "warning", "critical"};
 
-enum class IncidentKind : uint8_t { kOverflow, kGradExplosion };
-inline constexpr std::string_view kIncidentKindNames[] = {"overflow", "grad_explosion"};
+// An incident may escalate to a kind that comes later here.
+enum class IncidentKind : uint8_t {
+  kOverflow,
+  kLossScaleCollapse,
+  kGradSpike,
+  kGradExplosion,
+  kLossSpike,
+  kDivergence,
+  kNotLearning,
+  kDeadGradient,
+  kHeadroom,
+  kRankOutlier,
+  kReplicaMismatch,
+  kStall,
+  kRankLost,
+};
+inline constexpr std::string_view kIncidentKindNames[] = {
+    "overflow", "loss_scale_collapse", "grad_spike", "grad_explosion", "loss_spike", "divergence",
+    "not_learning", "dead_gradient", "headroom", "rank_outlier", "replica_mismatch", "stall", "rank_lost"};
 
-enum class Verdict : uint8_t { kNoData, kHealthy, kRecovered, kFinished, kDiverged };
-inline constexpr std::string_view kVerdictNames[] = {"no data", "healthy", "recovered", "finished",
-                                                     "diverged"};
+inline bool IsInstability(IncidentKind kind) {
+  return kind >= IncidentKind::kGradSpike && kind <= IncidentKind::kDivergence;
+}
+
+// Where several apply, the later one stands.
+enum class Verdict : uint8_t { kNoData, kHealthy, kFinished, kRecovered, kStalled, kNotLearning, kDiverged };
+inline constexpr std::string_view kVerdictNames[] = {"no data", "healthy", "finished", "recovered",
+                                                     "stalled", "not learning", "diverged"};
 
 inline std::string_view NameOf(Severity value) { return kSeverityNames[static_cast<int>(value)]; }
 inline std::string_view NameOf(Verdict value) { return kVerdictNames[static_cast<int>(value)]; }
@@ -71,7 +93,7 @@ struct Incident : Finding {
   bool operator==(const Incident&) const = default;
 };
 
-// An attempt's state in a word.
-Verdict Judge(std::span<const Incident> incidents, uint64_t steps, bool ended);
+// An attempt's state in a word. `next_sequence` is that of the step after its last.
+Verdict Judge(std::span<const Incident> incidents, uint64_t next_sequence, bool ended);
 
 }  // namespace gradwatch::daemon

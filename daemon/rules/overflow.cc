@@ -27,19 +27,20 @@ std::string Spread(const ClosedStep& step) {
 
 class OverflowRule final : public Rule {
  public:
+  using Rule::Rule;
   std::string_view name() const override { return "overflow"; }
-  uint64_t quiet_steps() const override { return 10; }
 
   std::optional<Finding> Check(const ClosedStep& step) override {
-    const bool bad = step.overflow() || (!step.finished && !step.origin.ranks.empty());
-    if (!bad) {
+    if (!step.overflow() && step.finished) {
+      // A weight that was found bad by a routine reading is bad until one finds it well.
+      if (run_ && run_->dormant && !step.Has(Kind::kParam)) return Describe();
       run_.reset();
     } else {
       // A step that was skipped did no harm, so damage after it is a story of its own.
       if (!run_ || (step.bad_parameter && run_->harmless())) Begin(step);
       Extend(step);
     }
-    if (!step.bad_parameter && HasParameters(step)) weights_seen_clean_ = previous_;
+    if (!step.bad_parameter && step.Has(Kind::kParam)) weights_seen_clean_ = previous_;
     before_previous_ = previous_;
     previous_ = step.step;
     return run_ ? std::optional(Describe()) : std::nullopt;
@@ -62,6 +63,7 @@ class OverflowRule final : public Rule {
     bool bad_gradient = false;
     bool last_had_bad_gradient = false;
     bool bad_parameter = false;
+    bool dormant = false;  // A bad weight that has not reached the loss or the gradients.
     bool guarded = false;
     bool finished = true;
     Applied applied = Applied::kUnknown;
@@ -71,13 +73,6 @@ class OverflowRule final : public Rule {
              (guarded || !bad_gradient || applied == Applied::kNo);
     }
   };
-
-  static bool HasParameters(const ClosedStep& step) {
-    for (auto row = step.tensors.rbegin(); row != step.tensors.rend(); ++row) {
-      if (step.roster->tensors()[row->tensor].kind == Kind::kParam) return true;
-    }
-    return false;
-  }
 
   void Begin(const ClosedStep& step) {
     run_ = Run{.start = {.first = PointOf(step), .last_clean_step = previous_, .origin = step.origin},
@@ -99,6 +94,7 @@ class OverflowRule final : public Rule {
     run.bad_gradient |= step.bad_gradient;
     run.last_had_bad_gradient = step.bad_gradient;
     run.bad_parameter |= step.bad_parameter;
+    run.dormant = step.bad_parameter && !step.bad_gradient && !step.bad_loss;
     run.guarded = step.guarded;
     run.finished = step.finished;
   }
@@ -137,6 +133,6 @@ class OverflowRule final : public Rule {
 
 }  // namespace
 
-std::unique_ptr<Rule> MakeOverflowRule() { return std::make_unique<OverflowRule>(); }
+std::unique_ptr<Rule> MakeOverflowRule(const Settings& settings) { return std::make_unique<OverflowRule>(settings); }
 
 }  // namespace gradwatch::daemon

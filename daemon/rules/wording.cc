@@ -1,6 +1,10 @@
 #include "daemon/rules/wording.h"
 
+#include <algorithm>
 #include <cmath>
+#include <numeric>
+#include <utility>
+#include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
@@ -8,6 +12,19 @@
 
 namespace gradwatch::daemon {
 namespace {
+
+size_t EditDistance(std::string_view a, std::string_view b) {
+  std::vector<size_t> row(b.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (const char c : a) {
+    size_t diagonal = row[0]++;
+    for (size_t j = 1; j <= b.size(); ++j) {
+      const size_t best = std::min({row[j] + 1, row[j - 1] + 1, diagonal + (c == b[j - 1] ? 0 : 1)});
+      diagonal = std::exchange(row[j], best);
+    }
+  }
+  return row.back();
+}
 
 std::string Amounts(const Origin& origin) {
   if (origin.inf == 0) return absl::StrCat(origin.nan, " NaN");
@@ -56,6 +73,21 @@ std::string RankList(std::span<const uint32_t> ranks) {
       cut ? absl::StrCat(ranks.size() - (kListed - 1), " more") : absl::StrCat(ranks.back()));
 }
 
+std::string NoSuch(std::string_view what, std::string_view name, const std::set<std::string_view>& known) {
+  constexpr size_t kListed = 3;
+  std::vector<std::pair<size_t, std::string_view>> ranked;
+  ranked.reserve(known.size());
+  for (const std::string_view other : known) {
+    ranked.emplace_back(EditDistance(name.substr(0, kMaxNameBytes), other.substr(0, kMaxNameBytes)), other);
+  }
+  std::sort(ranked.begin(), ranked.end());
+  std::string text = "no " + std::string(what) + " matches '" + std::string(name) + "'";
+  for (size_t i = 0; i < std::min(ranked.size(), kListed); ++i) {
+    text.append(i == 0 ? "; near names: " : ", ").append(ranked[i].second);
+  }
+  return text;
+}
+
 std::string RestartAdvice(std::optional<int64_t> last_clean_step) {
   if (!last_clean_step) return "no step of this attempt is known to be safe: start it again";
   return absl::StrCat("restart from step ", *last_clean_step, " or earlier");
@@ -69,6 +101,7 @@ std::string Headline(const Incident& incident) {
 
 std::string Began(const Incident& incident) {
   if (!incident.began.empty()) return incident.began;
+  if (incident.origin.heard == 0) return "in a place that the step's values do not show";
   if (incident.origin.elsewhere()) {
     return "on a rank that this daemon has not heard from; the ranks here only received it";
   }

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <string_view>
@@ -19,6 +20,9 @@ std::string Counted(uint64_t count, std::string_view noun);
 
 // "rank 3", "ranks 0, 2 and 5", "ranks 0, 1, 2, 3 and 60 more".
 std::string RankList(std::span<const uint32_t> ranks);
+
+// "no job matches 'lama'; near names: llama-7b".
+std::string NoSuch(std::string_view what, std::string_view name, const std::set<std::string_view>& known);
 
 // "restart from step 41 or earlier", or that no step is safe.
 std::string RestartAdvice(std::optional<int64_t> last_clean_step);

@@ -10,6 +10,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "daemon/serve/metrics.h"
+#include "daemon/serve/page.h"
 
 namespace gradwatch::daemon {
 namespace {
@@ -31,7 +32,29 @@ void Configure(httplib::Server& server) {
   server.set_payload_max_length(0);
 }
 
-void Route(httplib::Server& server, const Node& node) {
+// From the store, through a connection of its own, so that drawing a page never holds up ingest.
+void ServePage(const std::string& data_folder, const httplib::Request& request,
+               httplib::Response& response) {
+  const auto archive = Archive::Open({data_folder});
+  if (!archive.ok()) {
+    response.status = 503;
+    response.set_content(std::string(archive.status().message()) + "\n", "text/plain");
+    return;
+  }
+  History* shown = nullptr;
+  for (const auto& history : (*archive)->attempts()) {
+    const auto wanted = [&](const char* key, const std::string& value) {
+      return !request.has_param(key) || request.get_param_value(key) == value;
+    };
+    if (wanted("job", history->row().job) && wanted("attempt", history->row().name)) shown = history.get();
+  }
+  response.set_content(RenderPage(shown, archive->get()), "text/html; charset=utf-8");
+}
+
+void Route(httplib::Server& server, const Node& node, const std::string& data_folder) {
+  server.Get("/", [data_folder](const httplib::Request& request, httplib::Response& response) {
+    ServePage(data_folder, request, response);
+  });
   server.Get("/metrics", [&node](const httplib::Request&, httplib::Response& response) {
     response.set_content(RenderMetrics(node, Now()), "text/plain; version=0.0.4; charset=utf-8");
   });
@@ -53,10 +76,10 @@ struct HttpServer::State {
   std::atomic<bool> ended = false;
 };
 
-absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(Address address, const Node& node) {
+absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(Address address, const Node& node, const std::string& data_folder) {
   auto state = std::make_unique<State>();
   Configure(state->server);
-  Route(state->server, node);
+  Route(state->server, node, data_folder);
   errno = 0;
   int port = address.port;
   if (port == 0) {

@@ -97,7 +97,7 @@ void AddGauges(Scrape& scrape, const Attempt& attempt) {
   scrape.Gauge("loss_scale", "The loss scale.", gauges.loss_scale);
   scrape.Gauge("learning_rate", "The first parameter group's learning rate.", gauges.learning_rate);
 
-  const Verdict verdict = Judge(attempt.incidents(), attempt.row().steps, attempt.row().ended);
+  const Verdict verdict = Judge(attempt.incidents(), attempt.row().next_sequence, attempt.row().ended);
   for (const std::string_view name : kVerdictNames) {
     scrape.Gauge("verdict", "1 for the job's verdict.", name == NameOf(verdict) ? 1 : 0,
                  {{"verdict", std::string(name)}});

@@ -83,23 +83,24 @@ std::vector<Incident> History::Incidents() {
   return merged;
 }
 
-void History::ForEachStep(const std::function<void(const StepRow&, Applied)>& visit) {
-  constexpr size_t kPage = 16384;
+void History::ForEachStep(const std::function<void(const StepRow&, Applied)>& visit, uint64_t first, uint64_t last) {
+  const size_t page_size = std::min<uint64_t>(16384, last - first + 2);
   std::optional<StepRow> held;
-  for (uint64_t from = 0;;) {
+  for (uint64_t from = first;;) {
     std::vector<StepRow> page;
     for (const Part& part : parts_) {
-      const std::vector<StepRow> rows = part.reader->Steps(part.id, from, kPage);
+      const std::vector<StepRow> rows = part.reader->Steps(part.id, from, static_cast<int64_t>(page_size));
       std::vector<StepRow> both;
       std::set_union(page.begin(), page.end(), rows.begin(), rows.end(), std::back_inserter(both),
                      [](const StepRow& a, const StepRow& b) { return a.sequence < b.sequence; });
       page = std::move(both);
     }
     if (page.empty()) break;
-    page.resize(std::min(page.size(), kPage));
+    page.resize(std::min(page.size(), page_size));
     for (const StepRow& step : page) {
       const bool follows = held && step.sequence == held->sequence + 1;
       if (held) visit(*held, follows ? step.previous_applied : Applied::kUnknown);
+      if (step.sequence > last) return;
       held = step;
     }
     from = page.back().sequence + 1;

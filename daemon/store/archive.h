@@ -24,8 +24,9 @@ class History {
   // An episode that several nodes saw is one incident, with the best origin among them.
   std::vector<Incident> Incidents();
 
-  // In order of sequence, each with what became of its update.
-  void ForEachStep(const std::function<void(const StepRow&, Applied)>& visit);
+  // In order of sequence, each with what became of its update. Both ends are included.
+  void ForEachStep(const std::function<void(const StepRow&, Applied)>& visit, uint64_t first = 0,
+                   uint64_t last = INT64_MAX);
 
   // The sequences for which per-tensor values remain.
   std::vector<uint64_t> RecordedSequences();

@@ -57,8 +57,9 @@ absl::Status Table::Update(cudaStream_t stream) {
 absl::StatusOr<Table::Upload*> Table::FreeUpload() {
   const BesideCapture beside_capture;
   Upload upload;
-  if (uploads_.size() == kMaxUploads) GW_CUDA(cudaEventSynchronize(uploads_.front().done));
-  if (!uploads_.empty() && cudaEventQuery(uploads_.front().done) == cudaSuccess) {
+  const bool is_free = !uploads_.empty() && cudaEventQuery(uploads_.front().done) == cudaSuccess;
+  if (is_free || uploads_.size() == kMaxUploads) {
+    if (!is_free) GW_CUDA(cudaEventSynchronize(uploads_.front().done));
     upload = uploads_.front();
     uploads_.pop_front();
   } else {

@@ -17,9 +17,9 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reaso
 def make_engine(stage, precision="fp32", **zero):
     os.environ["DS_ACCELERATOR"] = "cpu"
     import deepspeed
-    from deepspeed.comm import torch as backend
 
-    backend.build_shm_op = lambda: None  # It would compile an optional extension for a minute.
+    # It would spend a minute compiling an optional extension.
+    importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None
     model = Model()
     config = {
         "train_micro_batch_size_per_gpu": 4,

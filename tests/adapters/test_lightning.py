@@ -1,4 +1,5 @@
 import gc
+import os
 import weakref
 
 import pytest
@@ -55,7 +56,8 @@ def fit(task, callback, rank=0, checkpoint=None, batches=6, **options):
         log_every_n_steps=1,
         callbacks=[callback],
     )
-    trainer.fit(task, [batch(step, rank) for step in range(batches)], ckpt_path=checkpoint)
+    data = torch.utils.data.DataLoader([batch(step, rank) for step in range(batches)], batch_size=None)
+    trainer.fit(task, data, ckpt_path=checkpoint)
     return trainer
 
 
@@ -79,7 +81,7 @@ def test_with_no_daemon_it_logs_steps_and_epochs_before_clipping(folder):
     assert "train_epoch/grad_std" in next(folder.glob("**/metrics.csv")).read_text()
 
     alive = weakref.ref(trainer)
-    del trainer, task
+    del trainer, task, callback.log, callback.log_dict  # Lightning lends a callback these two.
     gc.collect()
     assert alive() is None
 
@@ -97,8 +99,7 @@ def test_under_a_loss_scaler(daemon, fused):
 def test_an_epoch_is_resumed_from_a_checkpoint_in_its_middle(daemon, folder):
     before, after, callback = Task(), Task(), Recording()
     fit(before, Recording(), max_steps=4).save_checkpoint(folder / "middle.ckpt")
-    with pytest.warns(UserWarning):
-        fit(after, callback, checkpoint=folder / "middle.ckpt")
+    fit(after, callback, checkpoint=folder / "middle.ckpt")
     assert len(after.gradients) == 2
     assert_logged(callback.logged[-1], "train_epoch", before.gradients + after.gradients)
     assert [row["step"] for row in daemon.steps()] == list(range(6))
@@ -106,8 +107,8 @@ def test_an_epoch_is_resumed_from_a_checkpoint_in_its_middle(daemon, folder):
 
 def on_ranks(rank):
     task, callback = Task(bad_step=3 if rank == 1 else None), Recording()
-    environment = lightning.plugins.environments.LightningEnvironment()
-    fit(task, callback, rank, strategy="ddp", devices=2, plugins=[environment])
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")  # Unused: the group is there.
+    fit(task, callback, rank, strategy="ddp", devices=2, use_distributed_sampler=False)
     return callback.logged, task.gradients
 
 

@@ -55,6 +55,7 @@ def split_model(config):
 
 
 def training(rank, tensor_parallel, distributed):
+    vars(torch.jit).setdefault("script", lambda function: function)  # Gone from newer PyTorch.
     from megatron.core import parallel_state
     from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
     from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer

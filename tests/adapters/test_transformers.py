@@ -1,5 +1,6 @@
 import gc
 import math
+import os
 import weakref
 
 import pytest
@@ -34,6 +35,7 @@ def make_trainer(folder, **options):
 
 
 def faulty(rank, folder):
+    os.environ.update(MASTER_ADDR="127.0.0.1", LOCAL_WORLD_SIZE="2")  # The group is already there.
     trainer = make_trainer(folder, ddp_backend="gloo", max_grad_norm=0.01)
 
     class Fault(transformers.TrainerCallback):

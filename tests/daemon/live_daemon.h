@@ -28,7 +28,7 @@ class TemporaryFolder {
 inline std::unique_ptr<daemon::Node> OpenNode(const std::string& folder,
                                               uint64_t max_bytes = daemon::kDefaultStoreBytes) {
   return std::make_unique<daemon::Node>(
-      daemon::Store::Open(folder, max_bytes).value(), [](const daemon::Incident&) {}, 0);
+      daemon::Store::Open(folder, max_bytes).value(), daemon::Config(), [](const daemon::Incident&) {}, 0);
 }
 
 // What a store has of its last attempt.

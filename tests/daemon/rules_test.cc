@@ -9,7 +9,8 @@ namespace {
 std::vector<Incident> OverNorms(std::vector<double> norms, double then, int steps) {
   norms.insert(norms.begin(), 60, 0.24);
   norms.insert(norms.end(), steps, then);
-  Engine engine("job", "first", "node");
+  const Settings settings;
+  Engine engine("job", "first", "node", settings);
   for (size_t i = 0; i < norms.size(); ++i) {
     engine.OnStep({{.sequence = i, .step = static_cast<int64_t>(i), .grad_norm = norms[i]}});
   }

@@ -22,10 +22,13 @@ from gradwatch._tensors import leaves
 from gradwatch._updates import Updates
 
 _MAX_TENSORS_IN_VALUE = 16
+_MAX_LEAF_HOOKS = 4096
 _MODEL_INPUT = "input"
 _UNNAMED_MODEL = "model"
 
 _graph_task_id = torch._C._current_graph_task_id
+# TorchScript is on its way out of PyTorch.
+_is_tracing = getattr(torch.jit, "is_tracing", bool)
 
 
 @dataclasses.dataclass
@@ -72,6 +75,8 @@ class Passes:
             channel.ever_values = options.every[channel.value_kind] > 0
             channel.ever_grads = options.every[channel.grad_kind] > 0
         self._hooks = hooks
+        self._leaf_hooks: dict[tuple[int, int], Any] = {}
+        hooks.on_close(self._unhook_leaves)
         self._sites: dict[tuple[Kind, str], _Site] = {}
         self._probes = self._token("", self._outputs)
         self._attached: list[int] = []
@@ -92,11 +97,14 @@ class Passes:
             channel.grads = self._options.due(channel.grad_kind, sequence)
         # Without the model's input, bad data would be blamed on the first module.
         self._model_inputs.values = self._outputs.values and self._options.activations != "none"
+        # And without its gradient, a pipeline stage's first block would be cleared.
+        self._model_inputs.grads = self._model_inputs.values and self._outputs.grads
         # Some train in eval mode, to keep dropout off; the mode at the last step tells.
         self._trains_in_eval_mode = not all(model.training for model in self._models)
 
     def take_expected(self) -> list[int]:
         """The tensors that should have reported in the step that is ending."""
+        self._unhook_leaves()
         awaited, self._awaited = self._awaited, set()
         return [*(self._attached if self._outputs.values else ()), *awaited]
 
@@ -193,7 +201,7 @@ class Passes:
         if not reporter.on or not (site.channel.values or site.channel.grads):
             return
         try:
-            if torch.jit.is_tracing():
+            if _is_tracing():
                 return
             if not self._is_training(torch.is_grad_enabled()):
                 reporter.collector.count_evaluation()
@@ -216,6 +224,22 @@ class Passes:
         if site.channel.grads and tensor.grad_fn is not None:
             self._awaited.add(site.grad_id)
             self._hook_gradient(site.grad_id, tensor)
+        elif site.channel.grads and tensor.requires_grad and not isinstance(tensor, nn.Parameter):
+            self._hook_leaf(site.grad_id, tensor)
+
+    def _hook_leaf(self, grad_id: int, leaf: Tensor) -> None:
+        """A leaf has no node, and may be used again, so its hook lasts until the step ends."""
+        if len(self._leaf_hooks) == _MAX_LEAF_HOOKS:
+            self._unhook_leaves()
+        if earlier := self._leaf_hooks.pop((grad_id, id(leaf)), None):
+            earlier.remove()
+        observe, loss_scale = self._reporter.observe, self._updates.loss_scale
+        hook = torch.utils.hooks.unserializable_hook(lambda grad: observe(grad_id, grad, loss_scale()))
+        self._leaf_hooks[grad_id, id(leaf)] = leaf.register_hook(hook)
+
+    def _unhook_leaves(self) -> None:
+        while self._leaf_hooks:
+            self._leaf_hooks.popitem()[1].remove()
 
     def _hook_gradient(self, grad_id: int, tensor: Tensor) -> None:
         # On the node and not the tensor, to see the gradient after the tensor's own hooks.
@@ -253,4 +277,4 @@ def _trace(token: Tensor, channel: _Channel, name: str, value: object) -> None:
 
 
 def _takes_hooks(module: nn.Module) -> bool:
-    return not isinstance(module, torch.jit.ScriptModule)
+    return not isinstance(module, getattr(torch.jit, "ScriptModule", ()))

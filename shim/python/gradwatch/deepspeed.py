@@ -67,7 +67,7 @@ def _check(engine: Any) -> None:
         (engine.zero_use_cpu_optimizer() or engine.zero_offload_param(), "offloading"),
         (getattr(engine, "torch_autocast_z0_gradscaler", None), "fp16 autocast without ZeRO"),
         (any(getattr(parameter, "use_muon", False) for parameter in parameters), "Muon"),
-        (engine.zero_optimization_stage() == 3 and engine.mics_shard_size() > 0, "MiCS"),
+        (type(engine.optimizer).__name__ == "MiCS_Optimizer", "MiCS"),
     ):
         if present:
             raise ValueError(f"gradwatch cannot measure DeepSpeed with {layout}")

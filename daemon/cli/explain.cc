@@ -1,0 +1,75 @@
+#include <set>
+
+#include "absl/strings/str_cat.h"
+#include "daemon/cli/commands.h"
+#include "daemon/cli/selection.h"
+#include "daemon/cli/terminal.h"
+#include "daemon/rules/wording.h"
+
+namespace gradwatch::daemon {
+namespace {
+
+struct Found {
+  History* history;
+  Incident incident;
+};
+
+absl::StatusOr<Found> ById(const Selected& selected, const std::string& id) {
+  std::vector<Found> matches;
+  std::set<std::string> ids;
+  for (History* history : selected.attempts) {
+    for (const Incident& incident : history->Incidents()) {
+      ids.insert(incident.id);
+      if (incident.id.starts_with(id)) matches.push_back({history, incident});
+    }
+  }
+  if (matches.empty()) return absl::NotFoundError(NoSuch("incident", id, {ids.begin(), ids.end()}));
+  if (matches.size() == 1) return matches.front();
+  return absl::InvalidArgumentError(absl::StrCat("'", id, "' could be ", matches[0].incident.id, " or ",
+                                                 matches[1].incident.id, "; give more of the id"));
+}
+
+// Of the latest attempt that has any: the most severe, and of those the first that is still open.
+std::optional<Found> Worst(const Selected& selected) {
+  for (auto history = selected.attempts.rbegin(); history != selected.attempts.rend(); ++history) {
+    const std::vector<Incident> incidents = (*history)->Incidents();
+    const auto worst = std::max_element(incidents.begin(), incidents.end(), [](auto& a, auto& b) {
+      return std::pair(a.severity, a.open) < std::pair(b.severity, b.open);
+    });
+    if (worst != incidents.end()) return Found{*history, *worst};
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+absl::Status Explain(const Selection& selection, const std::string& id) {
+  const absl::StatusOr<Selected> selected = Select(selection);
+  if (!selected.ok()) return selected.status();
+  const Terminal terminal(stdout);
+  std::optional<Found> found;
+  if (id.empty()) {
+    found = Worst(*selected);
+  } else if (absl::StatusOr<Found> named = ById(*selected, id); named.ok()) {
+    found = *std::move(named);
+  } else {
+    return named.status();
+  }
+  if (!found) {
+    terminal.Print("no incidents\n");
+    return selected->archive->TakeStatus();
+  }
+  auto& [history, incident] = *found;
+  terminal.PrintVerdict(history->row(), history->Incidents());
+  terminal.PrintIncident(incident, Terminal::Pointer::kNone);
+  terminal.Print(absl::StrCat("  safe     ", incident.last_clean_step
+                                  ? absl::StrCat("the weights after step ", *incident.last_clean_step)
+                                  : "no step is known to be", "\n  id       ", incident.id, "\n"));
+  for (const Table& table : EvidenceFor(*history, incident)) {
+    terminal.Print("\n");
+    terminal.PrintTable(table);
+  }
+  return selected->archive->TakeStatus();
+}
+
+}  // namespace gradwatch::daemon

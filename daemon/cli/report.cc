@@ -1,0 +1,19 @@
+#include "daemon/cli/commands.h"
+#include "daemon/cli/output.h"
+#include "daemon/cli/selection.h"
+#include "daemon/log.h"
+#include "daemon/serve/page.h"
+#include "kernels/status.h"
+
+namespace gradwatch::daemon {
+
+absl::Status WriteReport(const Selection& selection, const std::string& output) {
+  const absl::StatusOr<Selected> selected = Select(selection);
+  if (!selected.ok()) return selected.status();
+  const std::string page = RenderPage(selected->Latest().value_or(nullptr), nullptr);
+  GW_RETURN_IF_ERROR(WithOutput(output, [&](std::FILE* file) { std::fwrite(page.data(), 1, page.size(), file); }));
+  if (!output.empty()) Log("the report is in " + output);
+  return selected->archive->TakeStatus();
+}
+
+}  // namespace gradwatch::daemon

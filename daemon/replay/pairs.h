@@ -1,0 +1,30 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace gradwatch::daemon {
+
+// A name and the value after it. Both point into the text, or into the PairFinder.
+struct Pair {
+  std::string_view key;
+  std::string_view value;
+};
+
+// Finds the named values on a line. It is lenient on purpose: logs hold bare NaN, Python's quotes
+// and colour codes, none of which a JSON parser takes.
+class PairFinder {
+ public:
+  // "iteration 5/ 500 | lm loss: 1.2E+01", "s:5 trl:10.4": up to three words before each number.
+  const std::vector<Pair>& InText(std::string_view line);
+
+  // {"step": 5, "train": {"loss": NaN}}. A nested key keeps its parent's: "train/loss".
+  const std::vector<Pair>& InJson(std::string_view object);
+
+ private:
+  std::vector<Pair> pairs_;
+  std::string scratch_;
+};
+
+}  // namespace gradwatch::daemon

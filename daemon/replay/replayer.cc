@@ -1,0 +1,68 @@
+#include "daemon/replay/replayer.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "absl/strings/str_cat.h"
+
+namespace gradwatch::daemon {
+namespace {
+
+// A log does not say whether a bad step was skipped. It was, if the loss is finite within this many
+// rows of it.
+constexpr size_t kRowsAhead = 3;
+
+bool IsBad(const std::optional<double>& value) { return value && !std::isfinite(*value); }
+
+// Whether the row shows weights that work: a finite loss or, with no loss logged, a finite norm.
+bool Works(const LogRow& row) { return !IsBad(row.values[row.values[kLossRole] ? kLossRole : kNormRole]); }
+
+}  // namespace
+
+absl::Status Replayer::Add(const LogRow& row) {
+  if (!ahead_.empty() && row.step < ahead_.back().step) EndAttempt(/*superseded=*/true);
+  if (!engine_) {
+    if (attempts_.size() == kMaxAttempts || incidents_ > kMaxIncidents) {
+      return absl::ResourceExhaustedError(absl::StrCat("it has more than ", kMaxAttempts, " restarts or ",
+                                                       kMaxIncidents, " incidents"));
+    }
+    attempts_.push_back({{.job = job_, .name = absl::StrCat(attempts_.size() + 1), .world_size = 0, .ended = true}});
+    engine_.emplace(job_, attempts_.back().row.name, "", settings_);
+  }
+  ahead_.push_back(row);
+  if (ahead_.size() == kRowsAhead) RunOldest();
+  return absl::OkStatus();
+}
+
+void Replayer::RunOldest() {
+  const auto& [number, values] = ahead_.front();
+  AttemptRow& attempt = attempts_.back().row;
+  step_.sequence = attempt.next_sequence++;
+  attempt.steps = attempt.next_sequence;
+  step_.step = number;
+  step_.loss = values[kLossRole];
+  step_.bad_loss = IsBad(values[kLossRole]);
+  step_.bad_gradient = IsBad(values[kNormRole]);
+  step_.grad_norm = step_.bad_gradient ? INFINITY : values[kNormRole];
+  step_.loss_scale = values[kScaleRole];
+  step_.learning_rate = values[kRateRole];
+  step_.guarded = std::any_of(ahead_.begin(), ahead_.end(), Works);
+  engine_->OnStep(step_);
+  ahead_.pop_front();
+}
+
+void Replayer::EndAttempt(bool superseded) {
+  while (!ahead_.empty()) RunOldest();
+  engine_->OnEnd(Applied::kUnknown);
+  if (superseded) engine_->CloseAll();
+  attempts_.back().incidents.assign(engine_->incidents().begin(), engine_->incidents().end());
+  incidents_ += engine_->incidents().size();
+  engine_.reset();
+}
+
+std::vector<Replayer::Attempt> Replayer::Finish() {
+  if (engine_) EndAttempt(/*superseded=*/false);
+  return std::move(attempts_);
+}
+
+}  // namespace gradwatch::daemon

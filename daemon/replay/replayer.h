@@ -1,0 +1,43 @@
+#pragma once
+
+#include <deque>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "daemon/replay/log_reader.h"
+#include "daemon/rules/engine.h"
+#include "daemon/store/reader.h"
+
+namespace gradwatch::daemon {
+
+// Runs the rules over a log's rows. Where the step goes back, a new attempt begins.
+class Replayer {
+ public:
+  static constexpr size_t kMaxAttempts = 10'000;
+  static constexpr size_t kMaxIncidents = 50'000;
+
+  struct Attempt {
+    AttemptRow row;
+    std::vector<Incident> incidents;
+  };
+
+  Replayer(std::string job, const Settings& settings) : job_(std::move(job)), settings_(settings) {}
+
+  absl::Status Add(const LogRow& row);
+  std::vector<Attempt> Finish();
+
+ private:
+  void RunOldest();
+  void EndAttempt(bool superseded);
+
+  const std::string job_;
+  const Settings& settings_;
+  std::vector<Attempt> attempts_;
+  size_t incidents_ = 0;
+  std::optional<Engine> engine_;
+  std::deque<LogRow> ahead_;
+  ClosedStep step_;
+};
+
+}  // namespace gradwatch::daemon

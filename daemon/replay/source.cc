@@ -1,0 +1,82 @@
+#include "daemon/replay/source.h"
+
+#include <algorithm>
+#include <cerrno>
+#include <system_error>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+
+namespace gradwatch::daemon {
+namespace {
+
+// Names and numbers are ASCII, but for the minus sign and the spaces that group digits.
+void Narrow(std::string& text, size_t from, int low_byte) {
+  size_t to = from;
+  for (size_t i = from; i + 1 < text.size(); i += 2) {
+    const int code = static_cast<unsigned char>(text[i + low_byte]) |
+                     static_cast<unsigned char>(text[i + 1 - low_byte]) << 8;
+    if (code == 0xFEFF) continue;
+    text[to++] = code < 0x80 ? static_cast<char>(code) : code == 0x2212 ? '-' : code == 0xA0 || code == 0x202F ? ' ' : '?';
+  }
+  text.resize(to);
+}
+
+}  // namespace
+
+Source::Source(std::FILE* file) : file_(file) {
+  Fill();
+  const auto starts = [&](std::string_view magic) { return buffer_.starts_with(magic); };
+  if (starts("\xFF\xFE") || starts("\xFE\xFF")) {
+    utf16_low_byte_ = starts("\xFF\xFE") ? 0 : 1;
+    Narrow(buffer_, 0, *utf16_low_byte_);
+  } else if (starts("\xEF\xBB\xBF")) {
+    buffer_.erase(0, 3);
+  } else if (starts("\x1F\x8B")) {
+    status_ = absl::InvalidArgumentError("it is compressed; unpack it first");
+  } else if (starts("PK\x03\x04") || starts("\xD0\xCF\x11\xE0")) {
+    status_ = absl::InvalidArgumentError("it is a spreadsheet or an archive; save it as CSV");
+  } else if (head().substr(0, 256).find('\0') != std::string_view::npos) {
+    status_ = absl::InvalidArgumentError("it is not text in UTF-8, or in UTF-16 with a byte-order mark");
+  }
+}
+
+bool Source::Fill() {
+  if (!status_.ok()) return false;
+  buffer_.erase(0, std::exchange(position_, 0));
+  const size_t kept = buffer_.size();
+  buffer_.resize(kept + kMaxLineBytes);
+  const size_t read = std::fread(&buffer_[kept], 1, kMaxLineBytes, file_);
+  buffer_.resize(kept + read);
+  if (utf16_low_byte_) Narrow(buffer_, kept, *utf16_low_byte_);
+  if (std::ferror(file_) != 0) status_ = absl::UnavailableError(std::generic_category().message(errno));
+  if ((bytes_ += read) > kMaxBytes) status_ = absl::ResourceExhaustedError("it is larger than 16 GiB");
+  return read > 0 && status_.ok();
+}
+
+std::optional<std::string_view> Source::NextLine() {
+  for (bool more = status_.ok(); status_.ok(); more = Fill()) {
+    if (position_ < buffer_.size() && std::exchange(after_return_, false) && buffer_[position_] == '\n') ++position_;
+    const std::string_view rest = std::string_view(buffer_).substr(position_);
+    const size_t length = std::find_if(rest.begin(), rest.end(), [](char c) { return c == '\n' || c == '\r'; }) - rest.begin();
+    if (length > kMaxLineBytes) {
+      status_ = absl::ResourceExhaustedError(absl::StrCat("line ", line_number_ + 1, " is longer than 1 MiB"));
+    } else if (length < rest.size() || (!more && length > 0)) {
+      unterminated_ = length == rest.size();
+      after_return_ = !unterminated_ && rest[length] == '\r';
+      position_ += std::min(length + 1, rest.size());
+      ++line_number_;
+      return rest.substr(0, length);
+    } else if (!more) {
+      break;
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<std::string_view> Source::NextBlock() {
+  if (!status_.ok() || (position_ == buffer_.size() && !Fill())) return std::nullopt;
+  return std::string_view(buffer_).substr(std::exchange(position_, buffer_.size()));
+}
+
+}  // namespace gradwatch::daemon

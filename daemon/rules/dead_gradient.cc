@@ -1,0 +1,94 @@
+// dead_gradient (warning): a trainable tensor's gradient stays absent, zero or vanishing.
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "daemon/rules/rule.h"
+#include "daemon/rules/wording.h"
+
+namespace gradwatch::daemon {
+namespace {
+
+// Of the job's norm. Far below rounding noise, which some gradients (a key's bias) consist of.
+constexpr double kVanishing = 1e-14;
+
+class DeadGradientRule final : public Rule {
+ public:
+  using Rule::Rule;
+  std::string_view name() const override { return "dead_gradient"; }
+
+  std::optional<Finding> Check(const ClosedStep& step) override {
+    if (step.ranks.empty()) return std::nullopt;
+    const std::vector<TensorInfo>& tensors = step.roster->tensors();
+    states_.resize(tensors.size());
+    // With no gradient at all, the job is not learning, which says more.
+    if (step.grad_norm > 0 && !step.bad_gradient && !step.partial) Update(step);
+
+    const State* first = nullptr;
+    size_t dead = 0;
+    for (const State& state : states_) {
+      if (static_cast<double>(state.steps) < settings_.dead_gradient_steps) continue;
+      if (settings_.Silences(tensors[&state - states_.data()].name)) continue;
+      if (dead++ == 0 || state.steps > first->steps) first = &state;
+    }
+    if (first == nullptr) return std::nullopt;
+    const std::string& name = tensors[first - states_.data()].name;
+    return Finding{
+        .kind = IncidentKind::kDeadGradient,
+        .severity = Severity::kWarning,
+        .first = first->since,
+        .last_clean_step = step.step,
+        .origin = {.tensor = name},
+        .began = absl::StrCat("in ", name, dead > 1 ? " and " + Counted(dead - 1, "other tensor") : ""),
+        .evidence = absl::StrCat("its gradient has been ", first->how, " for ", Counted(first->steps, "step")),
+        .next = "look for a detach, or a reentrant checkpoint whose input needs no gradient; if it "
+                "is unused on purpose, freeze it"};
+  }
+
+ private:
+  struct State {
+    uint64_t steps = 0;
+    Point since;
+    const char* how = "";
+    uint64_t counted_at = UINT64_MAX;
+  };
+
+  void Update(const ClosedStep& step) {
+    const auto count = [&](uint32_t tensor, const char* how) {
+      State& state = states_[tensor];
+      if (std::exchange(state.counted_at, step.sequence) == step.sequence) return;
+      if (how == nullptr) {
+        state.steps = 0;
+        return;
+      }
+      if (state.steps++ == 0) state.since = PointOf(step);
+      state.how = how;
+    };
+    const uint32_t voters = step.vote ? step.vote->voters : 0;
+    for (const Observation& observation : step.tensors) {
+      const TensorInfo& tensor = step.roster->tensors()[observation.tensor];
+      if (tensor.kind != Kind::kGrad) continue;
+      // One node's shards of a live tensor may well be zero: rows of tokens that never came.
+      const bool whole = step.ranks.size() >= voters || tensor.copies >= voters;
+      const double largest = observation.summary.abs_max();
+      const bool dead = whole && observation.summary.count > 0 && largest <= kVanishing * *step.grad_norm;
+      count(observation.tensor, !dead ? nullptr : largest == 0 ? "zero" : "vanishing");
+    }
+    for (const auto& [rank, record] : step.ranks) {
+      for (const uint32_t id : record.absent) {
+        if (rank->table[id].kind == Kind::kGrad) count(rank->places[id].tensor, "absent");
+      }
+    }
+    // Neither seen nor missed, for long: it has been frozen.
+    for (State& state : states_) {
+      if (step.sequence > state.counted_at + 1000) state.steps = 0;
+    }
+  }
+
+  std::vector<State> states_;
+};
+
+}  // namespace
+
+std::unique_ptr<Rule> MakeDeadGradientRule(const Settings& settings) { return std::make_unique<DeadGradientRule>(settings); }
+
+}  // namespace gradwatch::daemon

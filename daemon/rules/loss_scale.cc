@@ -1,0 +1,67 @@
+// loss_scale_collapse (critical): the scale keeps falling after it had settled, or overflows go on
+// at a scale of 1 or less.
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "daemon/rules/rule.h"
+#include "daemon/rules/wording.h"
+
+namespace gradwatch::daemon {
+namespace {
+
+constexpr int kStepsToSettle = 10;
+// After this many clean steps, or once it grows, the scale has a new level to fall from.
+constexpr int kStepsToForget = 1000;
+constexpr int kOverflowsAtOne = 3;
+
+class LossScaleRule final : public Rule {
+ public:
+  using Rule::Rule;
+  std::string_view name() const override { return "loss_scale"; }
+
+  std::optional<Finding> Check(const ClosedStep& step) override {
+    if (!step.loss_scale) return std::nullopt;
+    const double scale = *step.loss_scale;
+    dynamic_ |= scale != 1;  // Some trainers log a scale of 1 when they have none.
+    const bool grew = scale > std::exchange(previous_scale_, scale);
+    if (!step.bad_gradient) {
+      overflows_at_one_ = 0;
+      last_clean_ = step.step;
+      if (++clean_steps_ >= kStepsToSettle) fall_.reset();
+      if (clean_steps_ >= kStepsToForget || (settled_ > 0 ? grew : clean_steps_ >= kStepsToSettle)) {
+        settled_ = scale;
+      }
+      return std::nullopt;
+    }
+    clean_steps_ = 0;
+    if (!fall_) fall_ = {PointOf(step), scale};
+    overflows_at_one_ = scale <= 1 ? overflows_at_one_ + 1 : 0;
+    if (!dynamic_ || (overflows_at_one_ < kOverflowsAtOne && scale * settings_.loss_scale_fall >= settled_)) {
+      return std::nullopt;
+    }
+    return Finding{
+        .kind = IncidentKind::kLossScaleCollapse,
+        .severity = Severity::kCritical,
+        .first = fall_->first,
+        .last_clean_step = last_clean_,
+        .began = absl::StrCat("at step ", fall_->first.step, ", from a scale of ",
+                              Number(std::max(settled_, fall_->second))),
+        .evidence = absl::StrCat("the loss scale is down to ", Number(scale), ", and steps still overflow"),
+        .next = "no scale will help: see the overflow's origin, and run that part in fp32 or bf16"};
+  }
+
+ private:
+  double previous_scale_ = 0;
+  double settled_ = 0;
+  bool dynamic_ = false;
+  int64_t clean_steps_ = 0;
+  int64_t overflows_at_one_ = 0;
+  std::optional<int64_t> last_clean_;
+  std::optional<std::pair<Point, double>> fall_;  // Its first step, and the scale then.
+};
+
+}  // namespace
+
+std::unique_ptr<Rule> MakeLossScaleRule(const Settings& settings) { return std::make_unique<LossScaleRule>(settings); }
+
+}  // namespace gradwatch::daemon

@@ -1,0 +1,80 @@
+// not_learning (critical): all gradients are zero, or no step is applied, for many steps.
+#include <cmath>
+
+#include "absl/strings/str_cat.h"
+#include "daemon/rules/rule.h"
+#include "daemon/rules/wording.h"
+
+namespace gradwatch::daemon {
+namespace {
+
+// Steps in a row, and the last one before them.
+struct Streak {
+  uint64_t length = 0;
+  Point first;
+  std::optional<int64_t> before;
+
+  void Count(bool continues, Point step) {
+    if (!continues) *this = {.before = step.step};
+    if (continues && length++ == 0) first = step;
+  }
+};
+
+class NotLearningRule final : public Rule {
+ public:
+  using Rule::Rule;
+  std::string_view name() const override { return "not_learning"; }
+  uint64_t quiet_steps() const override { return 1; }
+
+  std::optional<Finding> Check(const ClosedStep& step) override {
+    if (!step.finished) return std::nullopt;
+    // A loss scaler that is still backing off is at work.
+    const bool backing_off = step.loss_scale && *step.loss_scale >= 1 && step.loss_scale < previous_.loss_scale;
+    if (step.previous_applied != Applied::kUnknown) {
+      skipped_.Count(step.previous_applied == Applied::kNo && !backing_off, PointOf(previous_));
+    }
+    if (step.grad_norm) zero_.Count(*step.grad_norm == 0, PointOf(step));
+    const bool learns = LearnsAllTheSame(step);
+    previous_ = step;
+
+    const auto limit = static_cast<uint64_t>(std::ceil(settings_.not_learning_steps));
+    if (zero_.length >= limit && !learns) {
+      return Describe(zero_, "every gradient has been zero for ",
+                      "see that the loss depends on the weights: masks, detach, frozen layers");
+    }
+    if (skipped_.length < limit) return std::nullopt;
+    return Describe(skipped_, "the optimizer has applied no update for ",
+                    "find what skips optimizer.step(): an overflow, or a condition in the loop");
+  }
+
+ private:
+  // Some trainers log a norm of 0 when they do not compute one. Their loss gives them away.
+  bool LearnsAllTheSame(const ClosedStep& step) {
+    if (step.vote || !step.loss || !std::isfinite(*step.loss)) return false;
+    if (zero_.length <= 1) first_loss_ = loss_ = *step.loss;
+    loss_ += (*step.loss - loss_) / 5;
+    return loss_ < first_loss_ - 0.05 * std::fabs(first_loss_);
+  }
+
+  static Finding Describe(const Streak& streak, const char* what, const char* next) {
+    return {.kind = IncidentKind::kNotLearning,
+            .severity = Severity::kCritical,
+            .first = streak.first,
+            .last_clean_step = streak.before,
+            .began = absl::StrCat("at step ", streak.first.step),
+            .evidence = what + Counted(streak.length, "step"),
+            .next = next};
+  }
+
+  StepRow previous_;
+  Streak zero_;
+  Streak skipped_;
+  double first_loss_ = 0;
+  double loss_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Rule> MakeNotLearningRule(const Settings& settings) { return std::make_unique<NotLearningRule>(settings); }
+
+}  // namespace gradwatch::daemon

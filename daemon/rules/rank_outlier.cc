@@ -1,0 +1,141 @@
+// rank_outlier (warning): one rank's own gradients keep differing from its peers' on this node.
+#include <algorithm>
+#include <deque>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "daemon/rules/rule.h"
+#include "daemon/rules/wording.h"
+
+namespace gradwatch::daemon {
+namespace {
+
+constexpr uint64_t kRememberedSteps = 1000;
+// A rank is named after this many occasions, if nearly all occasions are its own: a hard batch
+// moves from rank to rank, and a bad machine does not. A row of steps is one for each kRowSteps.
+constexpr size_t kOccasions = 3;
+constexpr double kOwnShare = 0.8;
+constexpr uint64_t kRowSteps = 10;
+// One element stands out from its peers' tensor by this times the factor for a whole gradient.
+constexpr double kElementFactor = 100;
+
+class RankOutlierRule final : public Rule {
+ public:
+  using Rule::Rule;
+  std::string_view name() const override { return "rank_outlier"; }
+  uint64_t quiet_steps() const override { return kRememberedSteps; }
+
+  std::optional<Finding> Check(const ClosedStep& step) override {
+    if (step.ranks.size() < 2 || step.bad_gradient) return std::nullopt;
+    const std::optional<Odd> odd = FindOdd(step);
+    if (!odd) return std::nullopt;
+    const uint32_t rank = odd->rank->number;
+    const bool same_row = !occasions_.empty() && occasions_.back().rank == rank &&
+                          last_odd_ + 1 == step.sequence &&
+                          step.sequence < occasions_.back().at.sequence + kRowSteps;
+    last_odd_ = step.sequence;
+    if (!same_row) occasions_.push_back({rank, PointOf(step)});
+    while (occasions_.front().at.sequence + kRememberedSteps < step.sequence) occasions_.pop_front();
+
+    const auto is_own = [&](const Occasion& occasion) { return occasion.rank == rank; };
+    const auto own = static_cast<size_t>(std::count_if(occasions_.begin(), occasions_.end(), is_own));
+    if (own < kOccasions || static_cast<double>(own) < kOwnShare * static_cast<double>(occasions_.size())) {
+      return std::nullopt;
+    }
+    const Point first = std::find_if(occasions_.begin(), occasions_.end(), is_own)->at;
+    return Finding{
+        .kind = IncidentKind::kRankOutlier,
+        .severity = Severity::kWarning,
+        .first = first,
+        .last_clean_step = first.step - 1,
+        .origin = {.ranks = {rank}, .host = odd->rank->host, .phase = Phase::kBackward, .tensor = odd->tensor},
+        .began = absl::StrCat("rank ", rank, " on ", odd->rank->host, " (", odd->rank->device, ")",
+                              odd->tensor.empty() ? "" : ", in " + odd->tensor),
+        .evidence = absl::StrCat("its own gradient stood apart on ", Counted(own, "occasion"),
+                                 ", last at ", Number(odd->factor), " times its peers'"),
+        .next = "give its data to another rank: if the fault stays with the machine, drain it"};
+  }
+
+ private:
+  struct Odd {
+    const Rank* rank;
+    double factor;
+    std::string tensor;
+  };
+  struct Occasion {
+    uint32_t rank;
+    Point at;
+  };
+  // One tensor over the ranks: its two largest magnitudes.
+  struct Across {
+    const Rank* top_rank = nullptr;
+    double top = 0;
+    double second = 0;
+    uint32_t holders = 0;
+  };
+
+  template <class Visit>
+  static void ForEachOwn(const RankStep& step, Visit visit) {
+    for (const Observation& seen : step.record.observations) {
+      if (step.rank->table[seen.tensor].kind == Kind::kLocalGrad) {
+        visit(step.rank->places[seen.tensor].tensor, seen.summary);
+      }
+    }
+  }
+
+  std::optional<Odd> FindOdd(const ClosedStep& step) {
+    across_.assign(step.roster->tensors().size(), {});
+    for (const RankStep& rank : step.ranks) {
+      ForEachOwn(rank, [&](uint32_t tensor, const Summary& summary) {
+        Across& across = across_[tensor];
+        ++across.holders;
+        across.second = std::max(across.second, std::min(across.top, summary.abs_max()));
+        if (summary.abs_max() > across.top) across = {rank.rank, summary.abs_max(), across.second, across.holders};
+      });
+    }
+    const Across* worst = nullptr;
+    for (const Across& across : across_) {
+      const double bar = worst != nullptr ? worst->top / worst->second
+                                          : kElementFactor * settings_.rank_outlier_factor;
+      if (across.second > 0 && across.top > bar * across.second) worst = &across;
+    }
+    if (worst == nullptr) return OddNorm(step);
+    return Odd{worst->top_rank, worst->top / worst->second,
+               step.roster->tensors()[worst - across_.data()].name};
+  }
+
+  // Over the tensors that all of these ranks hold.
+  std::optional<Odd> OddNorm(const ClosedStep& step) const {
+    std::vector<std::pair<double, const Rank*>> norms;
+    for (const RankStep& rank : step.ranks) {
+      double squares = 0;
+      ForEachOwn(rank, [&](uint32_t tensor, const Summary& s) {
+        if (across_[tensor].holders == step.ranks.size()) {
+          squares += (s.mean * s.mean + s.std * s.std) * static_cast<double>(s.count);
+        }
+      });
+      norms.emplace_back(std::sqrt(squares), rank.rank);
+    }
+    std::sort(norms.begin(), norms.end());
+    const double factor = settings_.rank_outlier_factor;
+    const double runner_up = norms[norms.size() - 2].first;
+    if (runner_up > 0 && norms.back().first > factor * runner_up) {
+      return Odd{norms.back().second, norms.back().first / runner_up};
+    }
+    // Of two ranks, the smaller cannot be told from the larger.
+    if (norms.size() > 2 && norms[0].first * factor < norms[1].first) {
+      return Odd{norms[0].second, norms[0].first / norms[1].first};
+    }
+    return std::nullopt;
+  }
+
+  std::vector<Across> across_;
+  std::deque<Occasion> occasions_;
+  uint64_t last_odd_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Rule> MakeRankOutlierRule(const Settings& settings) { return std::make_unique<RankOutlierRule>(settings); }
+
+}  // namespace gradwatch::daemon

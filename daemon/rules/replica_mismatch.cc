@@ -1,0 +1,104 @@
+// replica_mismatch: copies that must be equal are not. It is critical for data-parallel copies, and
+// a warning for others. The vote detects it on every node; the fingerprints here name it.
+#include <algorithm>
+#include <map>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "daemon/rules/rule.h"
+#include "daemon/rules/wording.h"
+
+namespace gradwatch::daemon {
+namespace {
+
+// The first tensor of a kind whose copies on this node differ, and the ranks outside the majority.
+std::optional<Origin> FindDifference(const ClosedStep& step, Kind kind) {
+  std::map<uint32_t, std::map<uint32_t, std::vector<const Rank*>>> pieces;  // Then by fingerprint.
+  std::map<uint32_t, const TensorInfo*> infos;
+  for (const auto& [rank, record] : step.ranks) {
+    for (const Observation& seen : record.observations) {
+      const TensorInfo& tensor = rank->table[seen.tensor];
+      if (tensor.kind != kind || tensor.copies < 2) continue;
+      pieces[rank->places[seen.tensor].piece][seen.summary.fingerprint].push_back(rank);
+      infos[rank->places[seen.tensor].piece] = &tensor;
+    }
+  }
+  for (const auto& [piece, versions] : pieces) {
+    if (versions.size() < 2) continue;
+    Origin origin{.phase = kind == Kind::kParam ? Phase::kParameter : Phase::kReduced,
+                  .tensor = infos[piece]->name};
+    size_t holders = 0;
+    for (const auto& [fingerprint, ranks] : versions) holders += ranks.size();
+    const auto is_majority = [&](const auto& version) { return 2 * version.second.size() > holders; };
+    if (std::none_of(versions.begin(), versions.end(), is_majority)) return origin;
+    for (const auto& version : versions) {
+      if (is_majority(version)) continue;
+      for (const Rank* rank : version.second) origin.ranks.push_back(rank->number);
+    }
+    std::sort(origin.ranks.begin(), origin.ranks.end());
+    origin.host = step.roster->ranks().at(origin.ranks.front()).host;
+    return origin;
+  }
+  return std::nullopt;
+}
+
+class ReplicaRule final : public Rule {
+ public:
+  using Rule::Rule;
+  std::string_view name() const override { return "replica_mismatch"; }
+
+  std::optional<Finding> Check(const ClosedStep& step) override {
+    if (!step.vote || step.bad_gradient || step.vote->unmeasured > 0) return finding_;
+    const bool read_weights = step.Has(Kind::kParam) && !step.bad_loss;
+    if (step.vote->data_parallel_mismatch || step.vote->other_copies_mismatch) {
+      const Severity severity = step.vote->data_parallel_mismatch ? Severity::kCritical : Severity::kWarning;
+      if (!finding_ || severity > finding_->severity) Begin(step, read_weights, severity);
+      weights_differ_ |= read_weights;
+    } else if (read_weights || !weights_differ_) {
+      // Weights are read now and then, so they differ until they are seen not to.
+      finding_.reset();
+      weights_differ_ = false;
+      if (read_weights) weights_seen_equal_ = previous_;
+    }
+    previous_ = step.step;
+    return finding_;
+  }
+
+ private:
+  void Begin(const ClosedStep& step, bool read_weights, Severity severity) {
+    std::optional<Origin> origin = FindDifference(step, Kind::kParam);
+    const bool in_weights = origin.has_value();
+    if (!origin) origin = FindDifference(step, Kind::kGrad);
+    const bool maybe_weights = in_weights || (!origin && read_weights);
+    const std::optional<int64_t> clean = maybe_weights ? weights_seen_equal_ : previous_;
+    std::string began = "between ranks that this daemon cannot compare";
+    if (origin) {
+      began = absl::StrCat(origin->ranks.empty() ? "" : RankList(origin->ranks) + " on " + origin->host + ", ",
+                           in_weights ? "in the weight " : "in the gradient of ", origin->tensor,
+                           origin->ranks.empty() ? "; no version has a majority" : "");
+    }
+    finding_ = {.kind = IncidentKind::kReplicaMismatch,
+                .severity = severity,
+                .first = PointOf(step),
+                .last_clean_step = clean,
+                .origin = origin.value_or(Origin{}),
+                .began = began,
+                .evidence = severity == Severity::kCritical
+                                ? "data-parallel copies differ, so the ranks are training different models"
+                                : "copies of a shared tensor differ",
+                .next = absl::StrCat(maybe_weights ? "see that every rank clips and steps alike"
+                                                   : "see that the last backward is outside no_sync",
+                                     "; then ", RestartAdvice(clean))};
+  }
+
+  std::optional<Finding> finding_;
+  bool weights_differ_ = false;
+  std::optional<int64_t> previous_;
+  std::optional<int64_t> weights_seen_equal_;
+};
+
+}  // namespace
+
+std::unique_ptr<Rule> MakeReplicaRule(const Settings& settings) { return std::make_unique<ReplicaRule>(settings); }
+
+}  // namespace gradwatch::daemon

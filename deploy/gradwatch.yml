@@ -1,0 +1,45 @@
+# The settings of `gradwatch serve`, `run` and `replay`, given with --config. Every value here is
+# its default, so keep only the lines that you change. docs/runbook.md says how each is used.
+
+# A job with no progress for this long is a warning, and critical after four times that.
+stall_after: 120s
+
+# A norm above this is a spike, and an explosion if it stays there for three steps.
+grad_norm_limit: 1e4
+# A spike is this many times the median norm of the last 128 steps.
+grad_spike_factor: 6
+# Or one tensor's gradient is this many times its usual size.
+layer_spike_factor: 20
+
+# The loss has diverged when it is above its best by this share of its size, and of its progress,
+divergence_margin: 0.1
+# for this many steps, and is not recovering.
+divergence_steps: 30
+
+# Steps in a row with all gradients zero, or with no update applied.
+not_learning_steps: 25
+# Steps in a row with one tensor's gradient absent, zero or vanishing.
+dead_gradient_steps: 30
+
+# A value is near the top of its format at this share of the largest.
+headroom_share: 0.5
+# Under fp16, this share of the gradient may round to zero.
+underflow_share: 0.25
+
+# A rank stands apart when its own gradient is this many times its peers'.
+rank_outlier_factor: 10
+# The loss scale has collapsed when it has fallen by this factor from where it had settled.
+loss_scale_fall: 1024
+
+# A severity for a kind, in place of warning and critical: {rank_lost: warning}
+severity: {}
+# Kinds that are never raised: [headroom]
+silence: []
+# Tensors that raise no grad_spike, dead_gradient or headroom of their own: ["pooler.*"]
+silence_tensors: []
+
+# Changes for the jobs whose name matches a glob. The first match counts.
+jobs: {}
+#  "llama-*":
+#    stall_after: 10m
+#    severity: {dead_gradient: critical}
