@@ -35,7 +35,9 @@ def cuobjdump(*flags: str) -> str:
 
 def loops_of(function: str) -> list[Loop]:
     """The innermost loops: from each backward branch's target to the branch."""
-    code = [(int(a, 16), text) for a, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", function)]
+    code = [
+        (int(a, 16), text) for a, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", function)
+    ]
     spans = [
         (int(branch[1], 16), address)
         for address, text in code
@@ -80,7 +82,9 @@ def measure(board: Scoreboard) -> None:
         loop, elements = loops[name]
         narrow = loop.count(r"\bLD[GS]?\b") - loop.count(r"LDG.*\.128")
         board.at_most(f"{name}: loads of less than 128 bits in the hot loop", narrow, 0)
-        board.at_most(f"{name}: instructions per element", len(loop.instructions) / elements, target)
+        board.at_most(
+            f"{name}: instructions per element", len(loop.instructions) / elements, target
+        )
 
 
 if __name__ == "__main__":

@@ -12,9 +12,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-from scoreboard import Scoreboard
 
 from harness.daemon import gradwatch, strict_json
+from scoreboard import Scoreboard
 
 
 @dataclasses.dataclass
@@ -27,7 +27,9 @@ class Alarm:
 
 def ours(path: Path) -> list[Alarm]:
     incidents = strict_json(gradwatch("replay", path, "--json").stdout)
-    return [Alarm(i["first_step"], i["raised_step"], i["last_step"], i["severity"]) for i in incidents]
+    return [
+        Alarm(i["first_step"], i["raised_step"], i["last_step"], i["severity"]) for i in incidents
+    ]
 
 
 def read(path: Path) -> list[dict[str, str]]:
@@ -42,7 +44,9 @@ def published(limit_at: Callable[[np.ndarray, int], float]) -> Callable[[Path], 
         rows = [row for row in read(path) if row["grad_norm"]]
         norms = np.array([float(row["grad_norm"]) for row in rows])
         with np.errstate(all="ignore"):
-            fired = [i for i, n in enumerate(norms) if not math.isfinite(n) or n > limit_at(norms, i)]
+            fired = [
+                i for i, n in enumerate(norms) if not math.isfinite(n) or n > limit_at(norms, i)
+            ]
         return [Alarm(*[int(float(rows[i]["step"]))] * 3) for i in fired]
 
     return alarms
@@ -56,7 +60,9 @@ RULES = {
     "gradwatch": ours,
     "a limit of 1e4": published(lambda norms, i: 1e4),
     "mean plus 6 sigma": published(six_sigma),
-    "10x the first 100": published(lambda norms, i: 10 * norms[:100].max() if i >= 100 else math.inf),
+    "10x the first 100": published(
+        lambda norms, i: 10 * norms[:100].max() if i >= 100 else math.inf
+    ),
 }
 
 
@@ -67,13 +73,17 @@ def score(folder: Path, rule: Callable[[Path], list[Alarm]]) -> dict[str, float]
         alarms = rule(path)
         pages = [alarm.raised for alarm in alarms if alarm.severity == "critical"]
         if label["critical_by"]:
-            missed += not (pages and int(label["critical_from"]) <= min(pages) <= int(label["critical_by"]))
+            missed += not (
+                pages and int(label["critical_from"]) <= min(pages) <= int(label["critical_by"])
+            )
         else:
             paged += bool(pages)
             warnings += sum(alarm.severity == "warning" for alarm in alarms)
             rows += len(read(path))
         for spike in map(int, label["spikes"].split()):
-            uncovered += not any(a.first <= spike <= a.last and a.severity != "info" for a in alarms)
+            uncovered += not any(
+                a.first <= spike <= a.last and a.severity != "info" for a in alarms
+            )
     return {
         "good runs paged": paged,
         "failing runs not paged in their range": missed,

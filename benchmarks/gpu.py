@@ -1,4 +1,4 @@
-"""A watched step on a real GPU, against PyTorch's norm and a device copy; with two, the vote too."""
+"""A watched step on a real GPU, against PyTorch's norm and a copy; with two, the vote too."""
 
 import statistics
 import tempfile
@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+
 from scoreboard import Scoreboard
 
 # isort: split
@@ -53,7 +54,9 @@ def vote_seconds(rank: int, address: str) -> tuple[float, float]:
     group = dist.new_group(backend="nccl")
     ballot = torch.zeros(16, dtype=torch.float64, device="cuda")
     with gradwatch.Watch(torch.nn.Linear(1, 1).cuda(), group=group, address=address) as watch:
-        return device_seconds(watch.step), device_seconds(lambda: dist.all_reduce(ballot, group=group))
+        return device_seconds(watch.step), device_seconds(
+            lambda: dist.all_reduce(ballot, group=group)
+        )
 
 
 def measure(board: Scoreboard) -> None:

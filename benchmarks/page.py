@@ -8,11 +8,11 @@ import time
 from pathlib import Path
 
 import torch
-from scoreboard import Race, Scoreboard
 from torch import nn
 
 import gradwatch
 from harness.daemon import Daemon
+from scoreboard import Race, Scoreboard
 
 STEPS, RECORDED = 1_000_000, 400
 
@@ -32,7 +32,8 @@ def store_long_run(daemon: Daemon) -> None:
             UPDATE records SET sequence = -sequence * {STEPS // RECORDED};
             UPDATE records SET sequence = -sequence;
             WITH RECURSIVE n(i) AS (SELECT 0 UNION ALL SELECT i + 1 FROM n WHERE i < {STEPS - 1})
-            INSERT OR REPLACE INTO steps SELECT 1, i, i, 0, 2 + 1e4 / (1e3 + i), 1 + i % 7, NULL, NULL, 0, 1 FROM n;
+            INSERT OR REPLACE INTO steps
+                SELECT 1, i, i, 0, 2 + 1e4 / (1e3 + i), 1 + i % 7, NULL, NULL, 0, 1 FROM n;
             UPDATE attempts SET steps = {STEPS}, next_sequence = {STEPS};
         """)
 
@@ -50,8 +51,19 @@ def measure(board: Scoreboard) -> None:
             return
 
         def draw(url: str) -> None:
-            flags = ["--headless", "--no-sandbox", "--disable-gpu", "--host-resolver-rules=MAP * ~NOTFOUND"]
-            command = ["chromium", *flags, f"--user-data-dir={folder}/b", f"--screenshot={folder}/s.png", url]
+            flags = [
+                "--headless",
+                "--no-sandbox",
+                "--disable-gpu",
+                "--host-resolver-rules=MAP * ~NOTFOUND",
+            ]
+            command = [
+                "chromium",
+                *flags,
+                f"--user-data-dir={folder}/b",
+                f"--screenshot={folder}/s.png",
+                url,
+            ]
             subprocess.run(command, capture_output=True, check=True)
 
         race = Race({"page": lambda: draw(page.as_uri()), "blank": lambda: draw("about:blank")}, 3)

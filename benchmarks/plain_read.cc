@@ -19,6 +19,7 @@ OrOfLines(const char* data, size_t bytes) {
   return all[0] | all[1] | all[2] | all[3] | all[4] | all[5] | all[6] | all[7];
 }
 
-extern "C" __attribute__((visibility("default"))) uint64_t PlainRead(const char* data, size_t bytes) {
+extern "C" __attribute__((visibility("default"))) uint64_t PlainRead(const char* data,
+                                                                     size_t bytes) {
   return OrOfLines(data, bytes);
 }

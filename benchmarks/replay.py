@@ -6,9 +6,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from scoreboard import Scoreboard
-
 from harness.daemon import BINARY
+from scoreboard import Scoreboard
 
 MILLION = 1_000_000
 FORMATS = {

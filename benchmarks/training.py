@@ -12,9 +12,10 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from scoreboard import Race, Scoreboard
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel as DDP
+
+from scoreboard import Race, Scoreboard
 
 # isort: split
 from gpt import GPT
@@ -52,7 +53,9 @@ def guard_against_stock(board: Scoreboard) -> None:
     board.at_most("Guard's time over the stock calls'", race.ratio("guard", "stock"), 0.75)
 
 
-def stepper(model: nn.Module, tokens: Tensor, end: Callable[[Tensor], object]) -> Callable[[], None]:
+def stepper(
+    model: nn.Module, tokens: Tensor, end: Callable[[Tensor], object]
+) -> Callable[[], None]:
     def step() -> None:
         model.zero_grad()
         loss = F.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten())

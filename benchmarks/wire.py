@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 import torch
+
 from scoreboard import Scoreboard
 
 # isort: split

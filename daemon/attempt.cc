@@ -69,8 +69,8 @@ void Attempt::ResetClocks(Seconds now) {
 
 absl::StatusOr<Rank*> Attempt::Join(const Hello& hello, Seconds now) {
   if (hello.world_size != row_.world_size) {
-    return absl::InvalidArgumentError(absl::StrCat("the attempt has ", row_.world_size,
-                                                   " ranks, not ", hello.world_size));
+    return absl::InvalidArgumentError(
+        absl::StrCat("the attempt has ", row_.world_size, " ranks, not ", hello.world_size));
   }
   if (!roster_.ranks().contains(hello.rank) && roster_.ranks().size() == kMaxLocalRanks) {
     return absl::ResourceExhaustedError(
@@ -174,7 +174,8 @@ void Attempt::Show(ClosedStep step, Seconds now) {
   KeepIfFinite(gauges_.loss_scale, step.loss_scale);
   KeepIfFinite(gauges_.learning_rate, step.learning_rate);
   if (gauges_.grad_norm) gauges_.grad_norm_peak.Add(*gauges_.grad_norm, now);
-  if (!step.bad_gradient && !step.partial && !step.ranks.empty()) last_finite_step_ = std::move(step);
+  if (!step.bad_gradient && !step.partial && !step.ranks.empty())
+    last_finite_step_ = std::move(step);
 }
 
 void Attempt::EndIfAllLeft() {
@@ -194,7 +195,8 @@ std::vector<Incident> Attempt::Save(Seconds now) {
     changed_incidents_.insert(position);
     // Closing is no news that a scrape could miss, unless it marks the end of a wait.
     const bool halted = changed.back().kind == IncidentKind::kStall;
-    if (changed.back().open || halted || !changed_at_.contains(position)) changed_at_[position] = now;
+    if (changed.back().open || halted || !changed_at_.contains(position))
+      changed_at_[position] = now;
   }
   if (row_.id == 0) store_.Put(row_);
   for (const size_t position : changed_incidents_) store_.Put(row_.id, incidents()[position]);

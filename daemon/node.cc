@@ -10,7 +10,7 @@
 namespace gradwatch::daemon {
 
 Node::Node(std::unique_ptr<Store> store, Config config, Listener listener, Seconds now)
-    : store_(std::move(store)), config_(std::move(config)),listener_(std::move(listener)) {
+    : store_(std::move(store)), config_(std::move(config)), listener_(std::move(listener)) {
   std::vector<AttemptRow> rows = store_->reader().Attempts();
   store_->reader().TakeStatus().IgnoreError();  // The first commit meets the same damage, and logs.
   const double wall = WallTime();
@@ -78,7 +78,10 @@ absl::StatusOr<Attempt*> Node::FindOrAdd(const Hello& hello, Seconds now) {
       });
     }
   }
-  return job.attempts.emplace_back(std::make_unique<Attempt>(*std::move(row), *store_, config_.For(hello.job), now)).get();
+  return job.attempts
+      .emplace_back(
+          std::make_unique<Attempt>(*std::move(row), *store_, config_.For(hello.job), now))
+      .get();
 }
 
 absl::StatusOr<Node::Session> Node::Open(const Hello& hello, Seconds now) {

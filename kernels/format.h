@@ -107,9 +107,8 @@ GW_HOST_DEVICE double UnderflowLimit(DType narrow) {
 }
 
 inline double LargestFinite(DType dtype) {
-  return WithFormat(dtype, []<class F>(F) {
-    return F::Value(F::kNonFinite - F::Widen(typename F::Stored{1}));
-  });
+  return WithFormat(
+      dtype, []<class F>(F) { return F::Value(F::kNonFinite - F::Widen(typename F::Stored{1})); });
 }
 
 }  // namespace gradwatch

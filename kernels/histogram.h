@@ -27,7 +27,8 @@ template <class F>
 GW_HOST_DEVICE int BinOf(typename F::Bits bits, double divisor) {
   const typename F::Bits magnitude = bits & F::kMagnitude;
   if (magnitude == 0 || magnitude >= F::kNonFinite) return -1;
-  const int exponent = static_cast<int>(Reinterpret<uint64_t>(F::Value(magnitude) / divisor) >> 52) - 1023;
+  const int exponent =
+      static_cast<int>(Reinterpret<uint64_t>(F::Value(magnitude) / divisor) >> 52) - 1023;
   return Greater(Lesser(exponent - kLowestExponent, kHistogramBins - 1), 0);
 }
 

@@ -55,7 +55,8 @@ absl::StatusOr<Address> Address::FromEnvironment() {
   if (text == nullptr || *text == '\0') return Address{.path = PrivateFolder() + "/daemon.sock"};
   absl::StatusOr<Address> address = Parse(text);
   if (address.ok()) return address;
-  return absl::InvalidArgumentError(absl::StrCat("GRADWATCH_ADDRESS: ", address.status().message()));
+  return absl::InvalidArgumentError(
+      absl::StrCat("GRADWATCH_ADDRESS: ", address.status().message()));
 }
 
 bool Address::is_loopback() const {

@@ -9,8 +9,8 @@ namespace {
 
 absl::Status CheckName(const char* what, const std::string& name) {
   if (name.size() <= kMaxNameBytes) return absl::OkStatus();
-  return absl::InvalidArgumentError(absl::StrCat("the ", what, " has ", name.size(),
-                                                 " bytes; the limit is ", kMaxNameBytes));
+  return absl::InvalidArgumentError(
+      absl::StrCat("the ", what, " has ", name.size(), " bytes; the limit is ", kMaxNameBytes));
 }
 
 void EncodeHello(const Hello& hello, v1::Hello& out) {
@@ -43,8 +43,8 @@ absl::StatusOr<Hello> DecodeHello(const v1::Hello& in) {
   if (in.world_size() > kMaxWorldSize || in.rank() >= in.world_size() ||
       in.local_ranks() > in.world_size()) {
     return absl::InvalidArgumentError(absl::StrCat("rank ", in.rank(), " of ", in.world_size(),
-                                                   " is not possible; the limit is ",
-                                                   kMaxWorldSize, " ranks"));
+                                                   " is not possible; the limit is ", kMaxWorldSize,
+                                                   " ranks"));
   }
   return Hello{.job = Printable(in.job()),
                .attempt = Printable(in.attempt()),

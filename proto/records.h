@@ -41,8 +41,8 @@ enum class Applied : uint8_t { kUnknown, kYes, kNo };
 enum class Stage : uint8_t { kBetweenSteps, kForward, kBackward, kVote };
 
 inline constexpr std::string_view kKindNames[] = {
-    "unknown", "grad",  "local_grad",      "activation", "activation_grad", "loss",
-    "param",   "optimizer_state", "input", "input_grad", "clipped_grad"};
+    "unknown",         "grad",  "local_grad", "activation",  "activation_grad", "loss", "param",
+    "optimizer_state", "input", "input_grad", "clipped_grad"};
 inline constexpr std::string_view kPhaseNames[] = {"unknown", "parameter", "forward",
                                                    "loss",    "backward",  "reduced"};
 inline constexpr std::string_view kDTypeNames[] = {"float32", "bfloat16",      "float16",

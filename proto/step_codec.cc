@@ -243,7 +243,8 @@ absl::StatusOr<StepRecord> DecodeStep(std::string_view bytes, size_t tensors) {
         histogram.first_exponent() < -kWidest || histogram.first_exponent() > kWidest) {
       return Malformed("a histogram that is out of range");
     }
-    record.histograms.push_back({histogram.tensor(), histogram.first_exponent(),
+    record.histograms.push_back({histogram.tensor(),
+                                 histogram.first_exponent(),
                                  {histogram.counts().begin(), histogram.counts().end()}});
   }
   const absl::Status status = DecodeSummaries(in.summaries(), tensors, record.observations);

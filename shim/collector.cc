@@ -131,7 +131,8 @@ absl::Status Collector::AddTasks(std::span<const Item> items) {
   return absl::OkStatus();
 }
 
-absl::Status Collector::AddHistograms(std::span<const Item> items, size_t row_limit, Stream stream) {
+absl::Status Collector::AddHistograms(std::span<const Item> items, size_t row_limit,
+                                      Stream stream) {
   Plan& plan = state_->plan;
   for (const Item& item : items) {
     if (!item.histogram || item.quiet) continue;
@@ -186,7 +187,8 @@ absl::Status Collector::Vote(std::span<const Item> items, double* ballot, Stream
   FollowCapture(stream);
   const uint64_t mark = Mark::Pack(Stage::kVote, state.saw_backward, state.plan.rows.size());
   if (absl::Status status = AddTasks(items); !status.ok()) return status;
-  GW_RETURN_IF_ERROR(state.backend->Vote(state.tasks, state.plan.rows.size(), ballot, mark, stream));
+  GW_RETURN_IF_ERROR(
+      state.backend->Vote(state.tasks, state.plan.rows.size(), ballot, mark, stream));
   // Room is left for the parameters that a bad step adds.
   return AddHistograms(items, kMaxRows - state.tensors.size(), stream);
 }

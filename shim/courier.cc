@@ -108,7 +108,7 @@ bool Courier::SendNext(std::span<const TensorInfo> table, const Heartbeat& heart
 
 void Courier::Fail(const absl::Status& status) {
   const bool refused = IsRefusal(status);
-  Complain(refused ? absl::StrCat("refused this rank: ", status.message())
+  Complain(refused    ? absl::StrCat("refused this rank: ", status.message())
            : greeted_ ? "has gone away"
                       : "is not running");
   if (refused && awaiting_ack_) {
@@ -117,7 +117,8 @@ void Courier::Fail(const absl::Status& status) {
     batch_.steps.clear();
   }
   done_ = goodbye_ && (!link_ || next_try_ == Clock::time_point::max());
-  next_try_ = goodbye_ ? Clock::time_point{} : Clock::now() + (refused ? kRetryAfterRefusal : kRetryEvery);
+  next_try_ =
+      goodbye_ ? Clock::time_point{} : Clock::now() + (refused ? kRetryAfterRefusal : kRetryEvery);
   link_.reset();
   greeted_ = awaiting_ack_ = false;
   tensors_sent_ = 0;

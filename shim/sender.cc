@@ -90,8 +90,8 @@ void Sender::Run() {
     heartbeat.sequence = recorder_.next_sequence();
     heartbeat.evaluations = evaluations_.load(std::memory_order_relaxed);
     // A backlog is sent without a pause. Otherwise the pause lets steps gather into one batch.
-    const bool busy = courier_.Work(table_, heartbeat, kPollEvery) &&
-                      (ending || courier_.buffered_bytes() > 0);
+    const bool busy =
+        courier_.Work(table_, heartbeat, kPollEvery) && (ending || courier_.buffered_bytes() > 0);
 
     std::unique_lock lock(mutex_);
     counters_ = {recorder_.next_sequence(), courier_.dropped(), courier_.buffered_bytes()};

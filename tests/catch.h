@@ -12,9 +12,9 @@ using Catch::Approx;
 #include <catch2/catch.hpp>
 #endif
 
-#define REQUIRE_OK(expression)                  \
-  do {                                          \
-    const auto& checked_status = (expression);  \
+#define REQUIRE_OK(expression)                   \
+  do {                                           \
+    const auto& checked_status = (expression);   \
     INFO(std::string(checked_status.message())); \
-    REQUIRE(checked_status.ok());               \
+    REQUIRE(checked_status.ok());                \
   } while (false)

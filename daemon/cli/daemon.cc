@@ -34,7 +34,8 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const ServeOptions& option
   if (!listen.ok()) return listen.status();
   auto http = Address::Parse(options.http.empty() ? kDefaultHttp : options.http);
   if (!http.ok() || http->is_unix()) {
-    return absl::InvalidArgumentError(absl::StrCat("--http takes HOST:PORT, not '", options.http, "'"));
+    return absl::InvalidArgumentError(
+        absl::StrCat("--http takes HOST:PORT, not '", options.http, "'"));
   }
 
   absl::StatusOr<Config> config = Config::Load(options.config);

@@ -67,8 +67,9 @@ void EventFile::EndStep(int64_t step, double time) {
 void EventFile::Write(const std::string& event) {
   static_assert(std::endian::native == std::endian::little);
   const uint64_t length = event.size();
-  for (const std::string_view part : {std::string_view(reinterpret_cast<const char*>(&length), sizeof(length)),
-                                      std::string_view(event)}) {
+  for (const std::string_view part :
+       {std::string_view(reinterpret_cast<const char*>(&length), sizeof(length)),
+        std::string_view(event)}) {
     const uint32_t crc = MaskedCrc32c(part);
     std::fwrite(part.data(), 1, part.size(), file_);
     std::fwrite(&crc, sizeof(crc), 1, file_);

@@ -25,8 +25,9 @@ absl::StatusOr<Found> ById(const Selected& selected, const std::string& id) {
   }
   if (matches.empty()) return absl::NotFoundError(NoSuch("incident", id, {ids.begin(), ids.end()}));
   if (matches.size() == 1) return matches.front();
-  return absl::InvalidArgumentError(absl::StrCat("'", id, "' could be ", matches[0].incident.id, " or ",
-                                                 matches[1].incident.id, "; give more of the id"));
+  return absl::InvalidArgumentError(absl::StrCat("'", id, "' could be ", matches[0].incident.id,
+                                                 " or ", matches[1].incident.id,
+                                                 "; give more of the id"));
 }
 
 // Of the latest attempt that has any: the most severe, and of those the first that is still open.
@@ -62,9 +63,11 @@ absl::Status Explain(const Selection& selection, const std::string& id) {
   auto& [history, incident] = *found;
   terminal.PrintVerdict(history->row(), history->Incidents());
   terminal.PrintIncident(incident, Terminal::Pointer::kNone);
-  terminal.Print(absl::StrCat("  safe     ", incident.last_clean_step
-                                  ? absl::StrCat("the weights after step ", *incident.last_clean_step)
-                                  : "no step is known to be", "\n  id       ", incident.id, "\n"));
+  terminal.Print(absl::StrCat(
+      "  safe     ",
+      incident.last_clean_step ? absl::StrCat("the weights after step ", *incident.last_clean_step)
+                               : "no step is known to be",
+      "\n  id       ", incident.id, "\n"));
   for (const Table& table : EvidenceFor(*history, incident)) {
     terminal.Print("\n");
     terminal.PrintTable(table);

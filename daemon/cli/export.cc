@@ -20,21 +20,25 @@ std::string FolderName(std::string name) {
   return name;
 }
 
-// Each number of a row becomes a scalar, tagged with the row's kind, tensor and rank if it has them.
+// Each number of a row becomes a scalar, tagged with the row's kind, tensor and rank if it has
+// them.
 void AddScalars(const std::vector<std::string>& columns, const std::vector<Cell>& cells,
                 double time, EventFile& events) {
-  static const std::set<std::string_view> left_out = {"step", "rank", "time", "partial", "count", "fingerprint"};
+  static const std::set<std::string_view> left_out = {"step",    "rank",  "time",
+                                                      "partial", "count", "fingerprint"};
   std::string prefix;
   std::string suffix;
   for (size_t i = 0; i < columns.size(); ++i) {
     const auto* integer = std::get_if<int64_t>(&cells[i]);
-    if (columns[i] == "kind" || columns[i] == "tensor") prefix.append(std::get<std::string_view>(cells[i])) += '/';
+    if (columns[i] == "kind" || columns[i] == "tensor")
+      prefix.append(std::get<std::string_view>(cells[i])) += '/';
     if (columns[i] == "rank" && integer != nullptr) suffix = absl::StrCat("/rank", *integer);
     if (columns[i] == "time") time = std::get<double>(cells[i]);
     if (left_out.contains(columns[i])) continue;
     std::visit(
         [&]<class T>(const T& value) {
-          if constexpr (std::is_arithmetic_v<T>) events.Add(absl::StrCat(prefix, columns[i], suffix), static_cast<double>(value));
+          if constexpr (std::is_arithmetic_v<T>)
+            events.Add(absl::StrCat(prefix, columns[i], suffix), static_cast<double>(value));
         },
         cells[i]);
   }
@@ -43,23 +47,30 @@ void AddScalars(const std::vector<std::string>& columns, const std::vector<Cell>
 
 // One attempt goes into the folder itself, and several into a subfolder each.
 absl::Status ExportEvents(const Selected& selected, const ExportOptions& options) {
-  if (options.output.empty()) return absl::InvalidArgumentError("--format tensorboard needs -o DIR");
-  if (options.histograms) return absl::InvalidArgumentError("--histograms are exported as csv or jsonl");
+  if (options.output.empty())
+    return absl::InvalidArgumentError("--format tensorboard needs -o DIR");
+  if (options.histograms)
+    return absl::InvalidArgumentError("--histograms are exported as csv or jsonl");
   std::vector<ExportOptions> parts = {options};
   if (options.tensors) parts.insert(parts.begin(), options)->tensors = false;
   for (History* history : selected.attempts) {
     std::filesystem::path folder = options.output;
-    if (selected.attempts.size() > 1) folder = folder / FolderName(history->row().job) / FolderName(history->row().name);
+    if (selected.attempts.size() > 1)
+      folder = folder / FolderName(history->row().job) / FolderName(history->row().name);
     std::error_code error;
     create_directories(folder, error);
-    if (error) return absl::UnavailableError(absl::StrCat("cannot make ", folder.string(), ": ", error.message()));
+    if (error)
+      return absl::UnavailableError(
+          absl::StrCat("cannot make ", folder.string(), ": ", error.message()));
     const double started = history->row().started;
-    const std::string name = absl::StrCat("events.out.tfevents.", static_cast<int64_t>(started), ".gradwatch");
+    const std::string name =
+        absl::StrCat("events.out.tfevents.", static_cast<int64_t>(started), ".gradwatch");
     GW_RETURN_IF_ERROR(WithOutput(folder / name, [&](std::FILE* file) {
       EventFile events(file);
       for (const ExportOptions& part : parts) {
         const ExportTable table = TableFor(part);
-        table.rows(*history, part, [&](const auto& cells) { AddScalars(table.columns, cells, started, events); });
+        table.rows(*history, part,
+                   [&](const auto& cells) { AddScalars(table.columns, cells, started, events); });
       }
     }));
   }
@@ -70,7 +81,8 @@ absl::Status ExportText(const Selected& selected, const ExportOptions& options) 
   using Format = TableWriter::Format;
   const ExportTable table = TableFor(options);
   return WithOutput(options.output, [&](std::FILE* file) {
-    TableWriter writer(file, options.format == "csv" ? Format::kCsv : Format::kJsonLines, table.columns);
+    TableWriter writer(file, options.format == "csv" ? Format::kCsv : Format::kJsonLines,
+                       table.columns);
     for (History* history : selected.attempts) {
       table.rows(*history, options, [&](const auto& cells) { writer.Write(cells); });
     }
@@ -82,7 +94,8 @@ absl::Status ExportText(const Selected& selected, const ExportOptions& options) 
 absl::Status Export(const Selection& selection, const ExportOptions& options) {
   const absl::StatusOr<Selected> selected = Select(selection);
   GW_RETURN_IF_ERROR(selected.status());
-  GW_RETURN_IF_ERROR(options.format == "tensorboard" ? ExportEvents(*selected, options) : ExportText(*selected, options));
+  GW_RETURN_IF_ERROR(options.format == "tensorboard" ? ExportEvents(*selected, options)
+                                                     : ExportText(*selected, options));
   return selected->archive->TakeStatus();
 }
 

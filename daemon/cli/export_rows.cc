@@ -25,8 +25,8 @@ void Steps(History& history, const ExportOptions& options, const Write& write) {
   history.ForEachStep([&](const StepRow& step, Applied applied) {
     if (!InRange(step.step, options)) return;
     write({row.job, row.name, step.step, CellOf(step.loss), CellOf(step.grad_norm), step.overflow(),
-           applied == Applied::kUnknown ? Cell() : Cell(applied == Applied::kYes), CellOf(step.loss_scale),
-           CellOf(step.learning_rate), step.partial, step.time, verdict});
+           applied == Applied::kUnknown ? Cell() : Cell(applied == Applied::kYes),
+           CellOf(step.loss_scale), CellOf(step.learning_rate), step.partial, step.time, verdict});
   });
 }
 
@@ -40,10 +40,13 @@ void StepSummaries(History& history, const ExportOptions& options, const Write& 
     Summary norm;
   } run;
   const auto add = [](Summary& total, std::optional<double> x) {
-    if (x && std::isfinite(*x)) total = Merge(total, {.count = 1, .mean = *x, .min = *x, .max = *x});
+    if (x && std::isfinite(*x))
+      total = Merge(total, {.count = 1, .mean = *x, .min = *x, .max = *x});
   };
   const auto flush = [&] {
-    const auto of = [](const Summary& total, double value) { return total.count > 0 ? Cell(value) : Cell(); };
+    const auto of = [](const Summary& total, double value) {
+      return total.count > 0 ? Cell(value) : Cell();
+    };
     if (run.steps == 0) return;
     write({history.row().job, history.row().name, run.first, run.last, run.steps, run.overflows,
            of(run.loss, run.loss.mean), of(run.loss, run.loss.min), of(run.loss, run.loss.max),
@@ -83,12 +86,37 @@ void Tensors(History& history, const ExportOptions& options, const Write& write)
     Observation seen;
   };
   const auto emit = [&](const Entry& entry) {
-    const auto index = [&](int64_t i) { return i == kNoIndex || options.summary_steps > 0 ? Cell() : Cell(i); };
+    const auto index = [&](int64_t i) {
+      return i == kNoIndex || options.summary_steps > 0 ? Cell() : Cell(i);
+    };
     const Summary& s = entry.seen.summary;
-    write({history.row().job, history.row().name, entry.step, entry.rank, NameOf(entry.tensor->kind),
-           entry.tensor->name, NameOf(entry.seen.dtype), s.count, s.nan, s.pos_inf, s.neg_inf, s.zeros, s.near_zero,
-           s.underflow, s.norm(), s.rms(), s.mean, s.abs_mean, s.std, s.min, s.max, s.abs_min, s.abs_max(),
-           index(s.abs_argmin), index(s.abs_argmax), index(s.first_nonfinite), index(s.fingerprint)});
+    write({history.row().job,
+           history.row().name,
+           entry.step,
+           entry.rank,
+           NameOf(entry.tensor->kind),
+           entry.tensor->name,
+           NameOf(entry.seen.dtype),
+           s.count,
+           s.nan,
+           s.pos_inf,
+           s.neg_inf,
+           s.zeros,
+           s.near_zero,
+           s.underflow,
+           s.norm(),
+           s.rms(),
+           s.mean,
+           s.abs_mean,
+           s.std,
+           s.min,
+           s.max,
+           s.abs_min,
+           s.abs_max(),
+           index(s.abs_argmin),
+           index(s.abs_argmax),
+           index(s.first_nonfinite),
+           index(s.fingerprint)});
   };
   // A summary pools a tensor's elements over the steps of a run.
   std::map<const TensorInfo*, Entry> pooled;
@@ -127,8 +155,8 @@ void Histograms(History& history, const ExportOptions& options, const Write& wri
       const TensorInfo& tensor = step.roster->tensors()[id];
       if (!InRange(number(tensor.kind), options)) continue;
       for (const auto& [exponent, count] : counts) {
-        write({history.row().job, history.row().name, number(tensor.kind), NameOf(tensor.kind), tensor.name,
-               int64_t{exponent}, static_cast<int64_t>(count)});
+        write({history.row().job, history.row().name, number(tensor.kind), NameOf(tensor.kind),
+               tensor.name, int64_t{exponent}, static_cast<int64_t>(count)});
       }
     }
   });
@@ -137,20 +165,25 @@ void Histograms(History& history, const ExportOptions& options, const Write& wri
 }  // namespace
 
 ExportTable TableFor(const ExportOptions& options) {
-  if (options.histograms) return {{"job", "attempt", "step", "kind", "tensor", "exponent", "count"}, Histograms};
+  if (options.histograms)
+    return {{"job", "attempt", "step", "kind", "tensor", "exponent", "count"}, Histograms};
   if (options.tensors) {
-    return {{"job", "attempt", "step", "rank", "kind", "tensor", "dtype", "count", "nan", "pos_inf", "neg_inf",
-             "zeros", "near_zero", "underflow", "norm", "rms", "mean", "abs_mean", "std", "min", "max", "abs_min",
-             "abs_max", "abs_argmin", "abs_argmax", "first_nonfinite", "fingerprint"},
+    return {{"job",        "attempt",         "step",       "rank",
+             "kind",       "tensor",          "dtype",      "count",
+             "nan",        "pos_inf",         "neg_inf",    "zeros",
+             "near_zero",  "underflow",       "norm",       "rms",
+             "mean",       "abs_mean",        "std",        "min",
+             "max",        "abs_min",         "abs_max",    "abs_argmin",
+             "abs_argmax", "first_nonfinite", "fingerprint"},
             Tensors};
   }
   if (options.summary_steps > 0) {
-    return {{"job", "attempt", "step", "last_step", "steps", "overflow_steps", "loss_mean", "loss_min", "loss_max",
-             "grad_norm_mean", "grad_norm_std", "grad_norm_max"},
+    return {{"job", "attempt", "step", "last_step", "steps", "overflow_steps", "loss_mean",
+             "loss_min", "loss_max", "grad_norm_mean", "grad_norm_std", "grad_norm_max"},
             StepSummaries};
   }
-  return {{"job", "attempt", "step", "loss", "grad_norm", "overflow", "applied", "loss_scale", "learning_rate",
-           "partial", "time", "verdict"},
+  return {{"job", "attempt", "step", "loss", "grad_norm", "overflow", "applied", "loss_scale",
+           "learning_rate", "partial", "time", "verdict"},
           Steps};
 }
 

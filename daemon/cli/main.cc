@@ -27,39 +27,51 @@ void AddExportOptions(CLI::App& command, ExportOptions& options) {
   command.add_option("--format", options.format, "The format [csv]; tensorboard needs -o DIR")
       ->check(CLI::IsMember({"csv", "jsonl", "tensorboard"}));
   AddOutput(command, options.output);
-  CLI::Option* tensors = command.add_flag("--tensors", options.tensors, "A row for each tensor of each step");
+  CLI::Option* tensors =
+      command.add_flag("--tensors", options.tensors, "A row for each tensor of each step");
   command.add_flag("--per-rank", options.per_rank, "Do not merge the ranks")->needs(tensors);
   CLI::Option* histograms =
-      command.add_flag("--histograms", options.histograms, "A row for each exponent of each tensor")->excludes(tensors);
-  command.add_option("--from-step", options.from_step, "Leave out earlier steps")->type_name("STEP");
+      command
+          .add_flag("--histograms", options.histograms, "A row for each exponent of each tensor")
+          ->excludes(tensors);
+  command.add_option("--from-step", options.from_step, "Leave out earlier steps")
+      ->type_name("STEP");
   command.add_option("--to-step", options.to_step, "Leave out later steps")->type_name("STEP");
-  command.add_option("--summarize", options.summary_steps, "A row for each run of this many steps, such as an epoch")
+  command
+      .add_option("--summarize", options.summary_steps,
+                  "A row for each run of this many steps, such as an epoch")
       ->check(CLI::Range(int64_t{1}, int64_t{1} << 53).description(""))
       ->type_name("STEPS")
       ->excludes(histograms);
 }
 
 void AddShowOptions(CLI::App& command, ShowOptions& options) {
-  command.add_option("names", options.globs, "Only tensors that match these globs, or lie under these names")
+  command
+      .add_option("names", options.globs,
+                  "Only tensors that match these globs, or lie under these names")
       ->type_name("GLOB");
   command.add_option("--step", options.step, "The step [the last]")->type_name("STEP");
   command.add_option("--rank", options.rank, "One rank's values [all, merged]")->type_name("RANK");
   command.add_option("--kind", options.kind, "What to show [grad]")
-      ->check(CLI::IsMember(std::vector<std::string>(std::begin(kKindNames) + 1, std::end(kKindNames))));
+      ->check(CLI::IsMember(
+          std::vector<std::string>(std::begin(kKindNames) + 1, std::end(kKindNames))));
   command.add_option("--sort", options.sort, "The order of siblings [order]")
       ->check(CLI::IsMember({"order", "name", "norm", "rms", "abs_max", "nonfinite"}));
-  command.add_option("--depth", options.depth, "Fold the tree below this level")->type_name("LEVELS");
+  command.add_option("--depth", options.depth, "Fold the tree below this level")
+      ->type_name("LEVELS");
 }
 
 void AddReplayOptions(CLI::App& command, ReplayOptions& options) {
-  command.add_option("file", options.file, "CSV, TSV, JSON Lines, trainer_state.json or a text log")
+  command
+      .add_option("file", options.file, "CSV, TSV, JSON Lines, trainer_state.json or a text log")
       ->required()
       ->type_name("FILE");
   AddConfig(command, options.config);
   command.add_option("--job", options.job, "The job's name [the file's]")->type_name("NAME");
   for (size_t role = 0; role < kRoles; ++role) {
-    command.add_option(std::string(kRoleFlags[role]), options.columns[role],
-                       "The column with the " + std::string(kRoleNames[role]) + ", or 'none'")
+    command
+        .add_option(std::string(kRoleFlags[role]), options.columns[role],
+                    "The column with the " + std::string(kRoleNames[role]) + ", or 'none'")
         ->type_name("NAME");
   }
 }
@@ -67,12 +79,15 @@ void AddReplayOptions(CLI::App& command, ReplayOptions& options) {
 void AddServeOptions(CLI::App& command, ServeOptions& options) {
   command.add_option("--listen", options.listen, "Where ranks connect: unix:PATH or HOST:PORT")
       ->type_name("ADDRESS");
-  command.add_option("--http", options.http, std::string("Where to serve HTTP [") + kDefaultHttp + "]")
+  command
+      .add_option("--http", options.http, std::string("Where to serve HTTP [") + kDefaultHttp + "]")
       ->type_name("HOST:PORT");
   command.add_option("--data", options.data, "The data folder [$XDG_STATE_HOME/gradwatch]")
       ->type_name("DIR");
   AddConfig(command, options.config);
-  command.add_option("--stall-after", options.stall_after, "Warn after this long with no progress [120s]")
+  command
+      .add_option("--stall-after", options.stall_after,
+                  "Warn after this long with no progress [120s]")
       ->type_name("TIME");
   command.add_option("--max-size", options.max_store_bytes, "The cap on the stored data [2GiB]")
       ->transform(CLI::AsSizeValue(false).description(""))
@@ -117,10 +132,11 @@ int Main(int argc, char** argv) {
   AddSelection(incidents, selection);
   incidents.add_flag("--json", json, "Print one JSON array");
 
-  CLI::App& exporter = AddCommand(app, "export", "Write the stored values out.",
-                                  "  gradwatch export --format csv -o steps.csv\n"
-                                  "  gradwatch export --summarize 1000 --format jsonl\n"
-                                  "  gradwatch export --tensors --format tensorboard -o runs/gradwatch");
+  CLI::App& exporter =
+      AddCommand(app, "export", "Write the stored values out.",
+                 "  gradwatch export --format csv -o steps.csv\n"
+                 "  gradwatch export --summarize 1000 --format jsonl\n"
+                 "  gradwatch export --tensors --format tensorboard -o runs/gradwatch");
   AddSelection(exporter, selection);
   ExportOptions export_options;
   AddExportOptions(exporter, export_options);
@@ -129,11 +145,13 @@ int Main(int argc, char** argv) {
                                  "  gradwatch explain\n  gradwatch explain k3f9");
   AddSelection(explain, selection);
   std::string id;
-  explain.add_option("id", id, "The incident's id, or its start [the latest attempt's worst]")->type_name("ID");
+  explain.add_option("id", id, "The incident's id, or its start [the latest attempt's worst]")
+      ->type_name("ID");
 
-  CLI::App& show = AddCommand(app, "show", "Show a step's statistics as a tree.",
-                              "  gradwatch show --depth 2 --sort norm\n"
-                              "  gradwatch show --step 4120 --rank 3 --kind activation 'blocks.1*'");
+  CLI::App& show =
+      AddCommand(app, "show", "Show a step's statistics as a tree.",
+                 "  gradwatch show --depth 2 --sort norm\n"
+                 "  gradwatch show --step 4120 --rank 3 --kind activation 'blocks.1*'");
   AddSelection(show, selection);
   ShowOptions show_options;
   AddShowOptions(show, show_options);

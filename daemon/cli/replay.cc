@@ -23,11 +23,13 @@ std::string Describe(const LogAccount& account) {
     if (!account.columns[role].empty()) {
       absl::StrAppend(&text, "; ", name, " from '", account.columns[role], "'");
     } else if (role <= kNormRole) {
-      absl::StrAppend(&text, "; no ", name, role == kStepRole ? ", so rows are counted (" : " (", std::string(kRoleFlags[role]), " names one)");
+      absl::StrAppend(&text, "; no ", name, role == kStepRole ? ", so rows are counted (" : " (",
+                      std::string(kRoleFlags[role]), " names one)");
     }
   }
   if (account.not_available > 0) {
-    absl::StrAppend(&text, "; ", Counted(account.not_available, "cell"), " such as NA or null taken as empty, not as NaN");
+    absl::StrAppend(&text, "; ", Counted(account.not_available, "cell"),
+                    " such as NA or null taken as empty, not as NaN");
   }
   return account.cut_off ? text + "; its end is cut off, and left out" : text;
 }
@@ -45,11 +47,13 @@ absl::Status Replay(const ReplayOptions& options, bool json) {
       std::fopen(options.file == "-" ? "/dev/stdin" : options.file.c_str(), "rbe"), close);
   if (!file) return refuse(std::generic_category().message(errno));
   std::error_code error;
-  if (const uintmax_t size = std::filesystem::file_size(options.file, error); !error && size > Source::kMaxBytes) {
+  if (const uintmax_t size = std::filesystem::file_size(options.file, error);
+      !error && size > Source::kMaxBytes) {
     return refuse("it is larger than 16 GiB");
   }
 
-  const std::string job = Printable(options.job.empty() ? std::filesystem::path(options.file).stem().string() : options.job);
+  const std::string job = Printable(
+      options.job.empty() ? std::filesystem::path(options.file).stem().string() : options.job);
   Replayer replayer(job, config->For(job));
   const absl::StatusOr<LogAccount> account =
       ReadLog(file.get(), options.columns, [&](const LogRow& row) { return replayer.Add(row); });
@@ -61,7 +65,8 @@ absl::Status Replay(const ReplayOptions& options, bool json) {
   for (const auto& [row, incidents] : replayer.Finish()) {
     all.insert(all.end(), incidents.begin(), incidents.end());
     if (json) continue;
-    for (const Incident& incident : incidents) terminal.PrintIncident(incident, Terminal::Pointer::kNone);
+    for (const Incident& incident : incidents)
+      terminal.PrintIncident(incident, Terminal::Pointer::kNone);
     terminal.PrintVerdict(row, incidents);
   }
   if (json) terminal.Print(IncidentsAsJson(all));

@@ -11,7 +11,8 @@ absl::Status WriteReport(const Selection& selection, const std::string& output) 
   const absl::StatusOr<Selected> selected = Select(selection);
   if (!selected.ok()) return selected.status();
   const std::string page = RenderPage(selected->Latest().value_or(nullptr), nullptr);
-  GW_RETURN_IF_ERROR(WithOutput(output, [&](std::FILE* file) { std::fwrite(page.data(), 1, page.size(), file); }));
+  GW_RETURN_IF_ERROR(
+      WithOutput(output, [&](std::FILE* file) { std::fwrite(page.data(), 1, page.size(), file); }));
   if (!output.empty()) Log("the report is in " + output);
   return selected->archive->TakeStatus();
 }

@@ -22,9 +22,11 @@ constexpr int kSignalled = 128;
 
 // Returns 0, or an errno.
 int Spawn(std::vector<std::string> command, const Daemon& daemon, pid_t& child) {
-  std::vector<std::string> environment = {"GRADWATCH_ADDRESS=" + daemon.ingest_address().ToString()};
+  std::vector<std::string> environment = {"GRADWATCH_ADDRESS=" +
+                                          daemon.ingest_address().ToString()};
   for (char** entry = environ; *entry != nullptr; ++entry) {
-    if (!std::string_view(*entry).starts_with("GRADWATCH_ADDRESS=")) environment.emplace_back(*entry);
+    if (!std::string_view(*entry).starts_with("GRADWATCH_ADDRESS="))
+      environment.emplace_back(*entry);
   }
   const auto pointers = [](std::vector<std::string>& strings) {
     std::vector<char*> array(strings.size() + 1);

@@ -23,7 +23,8 @@ absl::StatusOr<Selected> Select(const Selection& selection) {
       selected.attempts.push_back(history.get());
     }
   }
-  if (!selection.job.empty() && attempts.empty()) return absl::NotFoundError(NoSuch("job", selection.job, jobs));
+  if (!selection.job.empty() && attempts.empty())
+    return absl::NotFoundError(NoSuch("job", selection.job, jobs));
   if (!selection.attempt.empty() && selected.attempts.empty()) {
     return absl::NotFoundError(NoSuch("attempt", selection.attempt, attempts));
   }

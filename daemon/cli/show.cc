@@ -28,8 +28,10 @@ struct Branch {
     for (const absl::string_view part : absl::StrSplit(dotted, '.')) {
       if (seen != nullptr && !branch->has_own) branch->summary = Merge(branch->summary, *seen);
       auto& siblings = branch->children;
-      const auto found = std::find_if(siblings.rbegin(), siblings.rend(), [&](auto& b) { return b.name == part; });
-      branch = found != siblings.rend() ? &*found : &siblings.emplace_back(Branch{std::string(part)});
+      const auto found =
+          std::find_if(siblings.rbegin(), siblings.rend(), [&](auto& b) { return b.name == part; });
+      branch =
+          found != siblings.rend() ? &*found : &siblings.emplace_back(Branch{std::string(part)});
     }
     branch->has_own = true;
     branch->silent = seen == nullptr;
@@ -62,13 +64,16 @@ void AddRows(Branch& parent, size_t level, const ShowOptions& options, Table& ta
     const Summary& s = branch->summary;
     const auto finite = [&](double value) { return s.finite() > 0 ? Number(value) : "-"; };
     const auto share = [&](int64_t part) {
-      return s.count > 0 ? Number(100.0 * static_cast<double>(part) / static_cast<double>(s.count)) + "%" : "-";
+      return s.count > 0
+                 ? Number(100.0 * static_cast<double>(part) / static_cast<double>(s.count)) + "%"
+                 : "-";
     };
     name.insert(0, 2 * level, ' ');
-    table.rows.push_back({{name, branch->silent ? "absent" : absl::StrCat(s.count), finite(s.norm()), finite(s.rms()),
-                           finite(s.mean), finite(s.std), finite(s.abs_max()), share(s.near_zero),
-                           absl::StrCat(s.nan), absl::StrCat(s.pos_inf + s.neg_inf)},
-                          s.nonfinite() > 0});
+    table.rows.push_back(
+        {{name, branch->silent ? "absent" : absl::StrCat(s.count), finite(s.norm()),
+          finite(s.rms()), finite(s.mean), finite(s.std), finite(s.abs_max()), share(s.near_zero),
+          absl::StrCat(s.nan), absl::StrCat(s.pos_inf + s.neg_inf)},
+         s.nonfinite() > 0});
     if (depth != options.depth) AddRows(*branch, depth, options, table);
   }
 }
@@ -83,7 +88,9 @@ absl::StatusOr<ClosedStep> FindStep(History& history, const ShowOptions& options
     const auto consider = [&](uint64_t sequence, int64_t step) {
       if (!std::binary_search(sequences.begin(), sequences.end(), sequence + later)) return;
       if (step == *options.step) candidates.push_back(sequence + later);
-      const auto distance = [&](int64_t to) { return std::fabs(static_cast<double>(to) - static_cast<double>(*options.step)); };
+      const auto distance = [&](int64_t to) {
+        return std::fabs(static_cast<double>(to) - static_cast<double>(*options.step));
+      };
       if (!nearest || distance(step) < distance(*nearest)) nearest = step;
     };
     StepRow last;
@@ -93,8 +100,9 @@ absl::StatusOr<ClosedStep> FindStep(History& history, const ShowOptions& options
     });
     consider(last.sequence + 1, last.step + 1);  // One that the process did not finish.
     if (candidates.empty()) {
-      return absl::NotFoundError(absl::StrCat("no tensors are kept for step ", *options.step,
-                                              nearest ? absl::StrCat("; the nearest is ", *nearest) : ""));
+      return absl::NotFoundError(
+          absl::StrCat("no tensors are kept for step ", *options.step,
+                       nearest ? absl::StrCat("; the nearest is ", *nearest) : ""));
     }
     sequences = std::move(candidates);
   }
@@ -102,7 +110,8 @@ absl::StatusOr<ClosedStep> FindStep(History& history, const ShowOptions& options
     std::optional<ClosedStep> step = history.Recorded(*sequence);
     if (step && step->Has(kind)) return *std::move(step);
   }
-  return absl::NotFoundError(absl::StrCat("no ", options.kind, " was observed", options.step ? " at that step" : ""));
+  return absl::NotFoundError(
+      absl::StrCat("no ", options.kind, " was observed", options.step ? " at that step" : ""));
 }
 
 using Named = std::vector<std::pair<const TensorInfo*, const Summary*>>;
@@ -121,11 +130,13 @@ absl::StatusOr<Named> TensorsOf(const ClosedStep& step, const std::optional<uint
   for (const auto& [rank, record] : step.ranks) {
     numbers.push_back(rank->number);
     if (only && *only != rank->number) continue;
-    for (const Observation& seen : record.observations) add(rank->places[seen.tensor].tensor, &seen.summary);
+    for (const Observation& seen : record.observations)
+      add(rank->places[seen.tensor].tensor, &seen.summary);
     for (const uint32_t id : record.absent) add(rank->places[id].tensor, nullptr);
   }
   if (!only || std::count(numbers.begin(), numbers.end(), *only) > 0) return tensors;
-  return absl::NotFoundError(absl::StrCat("this step has no record of rank ", *only, ", only of ", RankList(numbers)));
+  return absl::NotFoundError(
+      absl::StrCat("this step has no record of rank ", *only, ", only of ", RankList(numbers)));
 }
 
 }  // namespace
@@ -157,9 +168,12 @@ absl::Status Show(const Selection& selection, const ShowOptions& options) {
   }
   if (!unmatched.empty()) return absl::NotFoundError(NoSuch("tensor", *unmatched.begin(), names));
 
-  Table table{absl::StrCat(options.kind, " at step ", kind == Kind::kClippedGrad ? history.StepBefore(*step) : step->step,
-                           options.rank ? absl::StrCat(" on rank ", *options.rank) : ", all ranks together"),
-              {"name", "count", "norm", "rms", "mean", "std", "abs max", "near zero", "NaN", "Inf"}};
+  Table table{
+      absl::StrCat(
+          options.kind, " at step ",
+          kind == Kind::kClippedGrad ? history.StepBefore(*step) : step->step,
+          options.rank ? absl::StrCat(" on rank ", *options.rank) : ", all ranks together"),
+      {"name", "count", "norm", "rms", "mean", "std", "abs max", "near zero", "NaN", "Inf"}};
   AddRows(root, 0, options, table);
   const Terminal terminal(stdout);
   terminal.PrintVerdict(history.row(), history.Incidents());

@@ -41,11 +41,15 @@ void Terminal::PrintIncident(const Incident& incident, Pointer pointer) const {
       Styled(kSeverityColours[static_cast<int>(incident.severity)],
              absl::AsciiStrToUpper(std::string(NameOf(incident.severity)))),
       " ", Styled(kBold, Headline(incident)),
-      incident.open ? "" : absl::StrCat(", until step ", incident.last.step), "\n",
-      line("began", Began(incident)),
+      incident.open                     ? ""
+      : incident.last == incident.first ? ", now over"
+                                        : absl::StrCat(", until step ", incident.last.step),
+      "\n", line("began", Began(incident)),
       line(incident.kind == IncidentKind::kOverflow ? "spread" : "evidence", incident.evidence),
-      line("next", pointer == Pointer::kNone ? incident.next
-                   : absl::StrCat(incident.next, "; details: gradwatch explain ", incident.id.substr(0, 6)))));
+      line("next", pointer == Pointer::kNone
+                       ? incident.next
+                       : absl::StrCat(incident.next, "; details: gradwatch explain ",
+                                      incident.id.substr(0, 6)))));
 }
 
 void Terminal::PrintTable(const Table& table) const {
@@ -59,14 +63,17 @@ void Terminal::PrintTable(const Table& table) const {
     std::string text;
     for (size_t i = 0; i < cells.size(); ++i) {
       const std::string padding(widths[i] - cells[i].size(), ' ');
-      absl::StrAppend(&text, "  ", i < table.text_columns ? cells[i] + padding : padding + cells[i]);
+      absl::StrAppend(&text, "  ",
+                      i < table.text_columns ? cells[i] + padding : padding + cells[i]);
     }
     return std::string(absl::StripTrailingAsciiWhitespace(text));
   };
-  std::string text = absl::StrCat(Styled(kBold, table.title), "\n", Styled(kDim, line(table.columns)), "\n");
+  std::string text =
+      absl::StrCat(Styled(kBold, table.title), "\n", Styled(kDim, line(table.columns)), "\n");
   for (const Table::Row& row : table.rows) {
     const std::string cells = line(row.cells);
-    absl::StrAppend(&text, row.marked ? Styled(kSeverityColours[2], ">" + cells.substr(1)) : cells, "\n");
+    absl::StrAppend(&text, row.marked ? Styled(kSeverityColours[2], ">" + cells.substr(1)) : cells,
+                    "\n");
   }
   Print(text);
 }
@@ -81,7 +88,8 @@ void Terminal::PrintVerdict(const AttemptRow& attempt, std::span<const Incident>
   const Verdict verdict = Judge(incidents, attempt.next_sequence, attempt.ended);
   Print(absl::StrCat(attempt.job, ": ", Styled(kBold, std::string(NameOf(verdict))), " (",
                      attempt.world_size == 0 ? Counted(attempt.steps, "row")
-                         : Counted(attempt.steps, "step") + " on " + Counted(attempt.world_size, "rank"),
+                                             : Counted(attempt.steps, "step") + " on " +
+                                                   Counted(attempt.world_size, "rank"),
                      "; ", counts.empty() ? "no incidents" : absl::StrJoin(counts, ", "),
                      "; attempt ", attempt.name, ")\n"));
 }

@@ -15,8 +15,8 @@
 #include "daemon/file_lock.h"
 #include "daemon/ingest/stream.h"
 #include "daemon/log.h"
-#include "kernels/status.h"
 #include "gradwatch/v1/ingest.grpc.pb.h"
+#include "kernels/status.h"
 
 #if GRPC_CPP_VERSION_MAJOR == 1 && GRPC_CPP_VERSION_MINOR >= 65
 #include "absl/log/globals.h"

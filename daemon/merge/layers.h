@@ -11,7 +11,8 @@ inline std::string_view LayerOf(std::string_view name) {
   for (size_t start = 0, dot = 0; (dot = name.find('.', start)) != std::string_view::npos;
        start = dot + 1) {
     const std::string_view part = name.substr(start, dot - start);
-    if (!part.empty() && std::all_of(part.begin(), part.end(), [](char c) { return c >= '0' && c <= '9'; })) {
+    if (!part.empty() &&
+        std::all_of(part.begin(), part.end(), [](char c) { return c >= '0' && c <= '9'; })) {
       return name.substr(0, dot);
     }
   }

@@ -22,9 +22,9 @@ struct Origin {
   uint64_t nan = 0;
   uint64_t inf = 0;
 
-  uint32_t heard = 0;  // Ranks whose record of the step has been seen,
+  uint32_t heard = 0;    // Ranks whose record of the step has been seen,
   uint32_t holders = 0;  // and those of them that had more than a reduced gradient to show.
-  uint32_t voters = 0;  // The same two for the whole job, from the vote.
+  uint32_t voters = 0;   // The same two for the whole job, from the vote.
   uint32_t job_holders = 0;
 
   static Origin Of(const StepRecord& record, uint32_t rank, const std::string& host);

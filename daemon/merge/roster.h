@@ -30,7 +30,7 @@ struct Rank {
   uint64_t dropped = 0;
   std::optional<Goodbye> goodbye;
 
-  uint64_t stream = 0;  // The id of its open stream, or 0.
+  uint64_t stream = 0;     // The id of its open stream, or 0.
   Seconds last_heard = 0;  // Or when its stream ended.
   Heartbeat heartbeat;
   Seconds last_progress = 0;

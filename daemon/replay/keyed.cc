@@ -19,7 +19,8 @@ class KeyedRows {
 
   absl::Status Add(const std::vector<Pair>& pairs, uint64_t where, bool incomplete) {
     if (chosen_) return Emit(pairs, where, incomplete);
-    if (std::none_of(pairs.begin(), pairs.end(), [&](const Pair& pair) { return Measures(pair); })) {
+    if (std::none_of(pairs.begin(), pairs.end(),
+                     [&](const Pair& pair) { return Measures(pair); })) {
       return absl::OkStatus();
     }
     Held& held = held_.emplace_back(Held{.where = where, .incomplete = incomplete});
@@ -27,7 +28,8 @@ class KeyedRows {
       held.pairs.emplace_back(pair.key, pair.value);
       held_bytes_ += sizeof(held.pairs.back()) + pair.key.size() + pair.value.size();
     }
-    return held_.size() < kSampleEntries && held_bytes_ < kSampleBytes ? absl::OkStatus() : Choose();
+    return held_.size() < kSampleEntries && held_bytes_ < kSampleBytes ? absl::OkStatus()
+                                                                       : Choose();
   }
 
   absl::Status Finish() { return chosen_ ? absl::OkStatus() : Choose(); }
@@ -48,7 +50,8 @@ class KeyedRows {
     auto known = measures_.find(pair.key);
     if (known == measures_.end()) {
       const bool fits = Fit(pair.key, kLossRole, choice_) + Fit(pair.key, kNormRole, choice_) +
-                            Fit(pair.key, kLossRole, {}) + Fit(pair.key, kNormRole, {}) > 0;
+                            Fit(pair.key, kLossRole, {}) + Fit(pair.key, kNormRole, {}) >
+                        0;
       known = measures_.emplace(pair.key.substr(0, 1024), fits).first;
     }
     return known->second && ParseNumber(pair.value, '.');
@@ -64,7 +67,8 @@ class KeyedRows {
     // Settings printed once, and a final summary, are not columns.
     std::vector<std::string> names;
     for (const auto& [key, count] : counts) {
-      if (20 * count > most || std::count(choice_.begin(), choice_.end(), key) > 0) names.push_back(key);
+      if (20 * count > most || std::count(choice_.begin(), choice_.end(), key) > 0)
+        names.push_back(key);
     }
     const absl::StatusOr<ColumnPositions> columns = ChooseColumns(names, choice_);
     GW_RETURN_IF_ERROR(columns.status());
@@ -136,9 +140,12 @@ class ListSplitter {
 size_t FindList(std::string_view head) {
   constexpr std::string_view kBlank = " \t\r\n";
   const size_t first = head.find_first_not_of(kBlank);
-  if (head[first] == '{') return head.find('[', head.find("\"log_history\""));
+  if (const size_t key = head.find("\"log_history\""); key != std::string_view::npos)
+    return head.find('[', key);
   const size_t second = head.find_first_not_of(kBlank, first + 1);
-  return head[first] == '[' && second != std::string_view::npos && head[second] == '{' ? first : std::string_view::npos;
+  return head[first] == '[' && second != std::string_view::npos && head[second] == '{'
+             ? first
+             : std::string_view::npos;
 }
 
 }  // namespace
@@ -154,11 +161,13 @@ absl::Status ReadJsonDocument(Source& source, const ColumnChoice& choice, RowBui
   uint64_t entries = 0;
   for (std::optional<std::string_view> block; !list.ended() && (block = source.NextBlock());) {
     for (const char c : block->substr(std::exchange(skip, 0))) {
-      if (list.Add(c)) GW_RETURN_IF_ERROR(keyed.Add(finder.InJson(list.object()), ++entries, false));
+      if (list.Add(c))
+        GW_RETURN_IF_ERROR(keyed.Add(finder.InJson(list.object()), ++entries, false));
       if (list.ended()) break;
     }
     if (list.object().size() > Source::kMaxLineBytes) {
-      return absl::ResourceExhaustedError(absl::StrCat("entry ", entries + 1, " is larger than 1 MiB"));
+      return absl::ResourceExhaustedError(
+          absl::StrCat("entry ", entries + 1, " is larger than 1 MiB"));
     }
   }
   rows.account.cut_off = !list.ended();
@@ -177,8 +186,8 @@ absl::Status ReadKeyedLines(Source& source, const ColumnChoice& choice, RowBuild
       rows.account.cut_off = true;
       break;
     }
-    GW_RETURN_IF_ERROR(keyed.Add(is_object ? finder.InJson(text) : finder.InText(text), source.line_number(),
-                                 source.unterminated() && !is_object));
+    GW_RETURN_IF_ERROR(keyed.Add(is_object ? finder.InJson(text) : finder.InText(text),
+                                 source.line_number(), source.unterminated() && !is_object));
   }
   rows.account.format = 2 * objects > source.line_number() ? "JSON Lines" : "text";
   return keyed.Finish();

@@ -9,16 +9,20 @@
 namespace gradwatch::daemon {
 namespace {
 
-bool HasExponent(std::string_view number) { return number.find_first_of("eE") != std::string_view::npos; }
+bool HasExponent(std::string_view number) {
+  return number.find_first_of("eE") != std::string_view::npos;
+}
 
 std::string Quoted(std::string_view cell) { return "'" + std::string(cell.substr(0, 40)) + "'"; }
 
 }  // namespace
 
-absl::StatusOr<LogAccount> ReadLog(std::FILE* file, const ColumnChoice& choice, const RowSink& sink) {
+absl::StatusOr<LogAccount> ReadLog(std::FILE* file, const ColumnChoice& choice,
+                                   const RowSink& sink) {
   Source source(file);
   GW_RETURN_IF_ERROR(source.status());
-  if (source.head().find_first_not_of(" \t\r\n") == std::string_view::npos) return absl::InvalidArgumentError("it is empty");
+  if (source.head().find_first_not_of(" \t\r\n") == std::string_view::npos)
+    return absl::InvalidArgumentError("it is empty");
   RowBuilder rows(sink);
   absl::Status status = ReadJsonDocument(source, choice, rows);
   if (absl::IsNotFound(status)) status = ReadTable(source, choice, rows);
@@ -38,10 +42,12 @@ absl::StatusOr<LogRow> RowBuilder::Parse(const Cells& cells, uint64_t where) {
     }
     row.values[role] = ParseNumber(cells[role], decimal_mark);
     const bool needed = role == kLossRole || role == kNormRole;
-    if (needed && (!row.values[role] || (role == kNormRole && *row.values[role] < 0 && std::isfinite(*row.values[role])))) {
-      return absl::InvalidArgumentError(absl::StrCat(
-          unit, " ", where, ": ", Quoted(cells[role]), " in ", Quoted(account.columns[role]), " is not a ",
-          std::string(kRoleNames[role]), decimal_mark == ',' ? " with a decimal comma, as the others are" : ""));
+    if (needed && (!row.values[role] || (role == kNormRole && *row.values[role] < 0 &&
+                                         std::isfinite(*row.values[role])))) {
+      return absl::InvalidArgumentError(
+          absl::StrCat(unit, " ", where, ": ", Quoted(cells[role]), " in ",
+                       Quoted(account.columns[role]), " is not a ", std::string(kRoleNames[role]),
+                       decimal_mark == ',' ? " with a decimal comma, as the others are" : ""));
     }
   }
   return row;
@@ -51,7 +57,8 @@ absl::StatusOr<LogRow> RowBuilder::Parse(const Cells& cells, uint64_t where) {
 bool RowBuilder::LooksCut(const Cells& cells) const {
   for (const size_t role : {kLossRole, kNormRole}) {
     const std::optional<double> value = ParseNumber(cells[role], decimal_mark);
-    if (had_exponent_[role] && value && std::isfinite(*value) && !HasExponent(cells[role])) return true;
+    if (had_exponent_[role] && value && std::isfinite(*value) && !HasExponent(cells[role]))
+      return true;
   }
   return false;
 }
@@ -59,15 +66,21 @@ bool RowBuilder::LooksCut(const Cells& cells) const {
 absl::Status RowBuilder::Add(const Cells& cells, uint64_t where, bool incomplete) {
   if (cells[kLossRole].empty() && cells[kNormRole].empty()) return absl::OkStatus();
   const bool counted = account.columns[kStepRole].empty();
-  const std::optional<int64_t> step = counted ? (held_ ? held_->step + 1 : 0) : ParseStep(cells[kStepRole], decimal_mark);
+  // After a step that was written with no fraction, "1.000" is a thousand.
+  const bool has_point = cells[kStepRole].find('.') != std::string_view::npos;
+  const char mark = !plain_steps_ ? decimal_mark : has_point ? ',' : '.';
+  const std::optional<int64_t> step =
+      counted ? (held_ ? held_->step + 1 : 0) : ParseStep(cells[kStepRole], mark);
+  plain_steps_ |= step && cells[kStepRole].find_first_of(".,") == std::string_view::npos;
   absl::StatusOr<LogRow> row = Parse(cells, where);
   if (incomplete && (!row.ok() || !step || LooksCut(cells) || (held_ && *step < held_->step))) {
     account.cut_off = true;
     return absl::OkStatus();
   }
   if (!step) {
-    deferred_.Update(absl::InvalidArgumentError(absl::StrCat(unit, " ", where, ": ", Quoted(cells[kStepRole]), " in ",
-                                                             Quoted(account.columns[kStepRole]), " is not a step")));
+    deferred_.Update(absl::InvalidArgumentError(
+        absl::StrCat(unit, " ", where, ": ", Quoted(cells[kStepRole]), " in ",
+                     Quoted(account.columns[kStepRole]), " is not a step")));
     return absl::OkStatus();
   }
   GW_RETURN_IF_ERROR(deferred_);
@@ -85,8 +98,9 @@ absl::Status RowBuilder::Add(const Cells& cells, uint64_t where, bool incomplete
   }
   // A restart goes back now and then; a file that is sorted some other way does all the time.
   if (held_ && *step < held_->step && ++steps_back_ > 2 + account.rows / 5) {
-    return absl::InvalidArgumentError(absl::StrCat(unit, " ", where, ": the rows are not in order of ",
-                                                   Quoted(account.columns[kStepRole]), "; sort them"));
+    return absl::InvalidArgumentError(
+        absl::StrCat(unit, " ", where, ": the rows are not in order of ",
+                     Quoted(account.columns[kStepRole]), "; sort them"));
   }
   if (held_) GW_RETURN_IF_ERROR(sink_(*held_));
   held_ = *row;
@@ -98,7 +112,8 @@ absl::Status RowBuilder::Finish() {
   if (held_) return sink_(*held_);
   GW_RETURN_IF_ERROR(deferred_);
   return absl::InvalidArgumentError(
-      "it has no rows with a loss or a gradient norm; if they go by other names, give --step, --loss and --grad-norm");
+      "it has no rows with a loss or a gradient norm; if they go by other names, give --step, "
+      "--loss and --grad-norm");
 }
 
 }  // namespace gradwatch::daemon

@@ -30,7 +30,8 @@ struct LogAccount {
 
 using RowSink = std::function<absl::Status(const LogRow&)>;
 
-absl::StatusOr<LogAccount> ReadLog(std::FILE* file, const ColumnChoice& choice, const RowSink& sink);
+absl::StatusOr<LogAccount> ReadLog(std::FILE* file, const ColumnChoice& choice,
+                                   const RowSink& sink);
 
 // What the readers of the formats share: it turns a line's cells into a row. Lines that follow one
 // another with the same step, from several ranks or for several metrics, make one row.
@@ -55,6 +56,7 @@ class RowBuilder {
   const RowSink& sink_;
   std::optional<LogRow> held_;
   std::array<bool, kRoles> had_exponent_{};
+  bool plain_steps_ = false;
   uint64_t steps_back_ = 0;
   // A line with no step may be a footer. It is an error only if rows follow it.
   absl::Status deferred_;

@@ -40,7 +40,9 @@ std::string_view Trimmed(std::string_view text) {
     if (text.starts_with(space)) text.remove_prefix(space.size());
     if (text.ends_with(space)) text.remove_suffix(space.size());
   }
-  const auto is_padding = [](char c) { return c == ' ' || c == '\t' || c == '"' || c == '\'' || c == '\x1A'; };
+  const auto is_padding = [](char c) {
+    return c == ' ' || c == '\t' || c == '"' || c == '\'' || c == '\x1A';
+  };
   while (!text.empty() && is_padding(text.front())) text.remove_prefix(1);
   while (!text.empty() && is_padding(text.back())) text.remove_suffix(1);
   return text;
@@ -51,7 +53,8 @@ bool IsMissing(std::string_view text) {
   if (text.size() > 4 || absl::ascii_isdigit(text.back())) return false;
   const std::string lower = absl::AsciiStrToLower(std::string(text));
   return lower == "na" || lower == "n/a" || lower == "#n/a" || lower == "null" || lower == "none" ||
-         lower == "<na>" || lower == "-" || lower == "--" || lower == "\xE2\x80\x94" || lower == "\xE2\x80\x93";
+         lower == "<na>" || lower == "-" || lower == "--" || lower == "\xE2\x80\x94" ||
+         lower == "\xE2\x80\x93";
 }
 
 std::optional<double> ParseNumber(std::string_view text, char decimal_mark) {
@@ -60,16 +63,19 @@ std::optional<double> ParseNumber(std::string_view text, char decimal_mark) {
     if (const std::optional<double> plain = ParsePlain(text)) return plain;
   }
   std::string tidy = absl::AsciiStrToLower(absl::StrReplaceAll(
-      std::string(text), {{"\xE2\x88\x92", "-"}, {"\xC2\xA0", " "}, {"\xE2\x80\xAF", " "}, {"\xE2\x88\x9E", "inf"}}));
+      std::string(text),
+      {{"\xE2\x88\x92", "-"}, {"\xC2\xA0", " "}, {"\xE2\x80\xAF", " "}, {"\xE2\x88\x9E", "inf"}}));
   if (tidy.starts_with('+')) tidy.erase(0, 1);
   const bool negative = tidy.starts_with('-');
   for (const char* nan : {"#qnan", "#snan", "#ind", "#num!", "#div/0!", ".nan", "nanq"}) {
     if (tidy.find(nan) != std::string::npos) return std::nan("");
   }
-  if (tidy.find("#inf") != std::string::npos || tidy.ends_with(".inf")) return negative ? -INFINITY : INFINITY;
+  if (tidy.find("#inf") != std::string::npos || tidy.ends_with(".inf"))
+    return negative ? -INFINITY : INFINITY;
 
   const size_t end = std::min(tidy.find_first_of(std::string{decimal_mark, 'e'}), tidy.size());
-  const std::optional<std::string> whole = Ungrouped(std::string_view(tidy).substr(0, end), decimal_mark);
+  const std::optional<std::string> whole =
+      Ungrouped(std::string_view(tidy).substr(0, end), decimal_mark);
   if (!whole) return std::nullopt;
   if (end < tidy.size() && tidy[end] == decimal_mark) tidy[end] = '.';
   return ParsePlain(*whole + tidy.substr(end));
@@ -88,7 +94,8 @@ std::optional<int64_t> ParseStep(std::string_view text, char decimal_mark) {
   // A step has no fraction, so a mark that would give it one groups its digits.
   for (const char mark : {decimal_mark, decimal_mark == '.' ? ',' : '.'}) {
     const std::optional<double> value = ParseNumber(text, mark);
-    if (value && std::fabs(*value) <= kLargest && *value == std::floor(*value)) return static_cast<int64_t>(*value);
+    if (value && std::fabs(*value) <= kLargest && *value == std::floor(*value))
+      return static_cast<int64_t>(*value);
   }
   return std::nullopt;
 }

@@ -20,14 +20,17 @@ void AppendWithoutColour(std::string_view line, std::string& out) {
   out.append(line);
 }
 
-bool IsWordPart(char c) { return absl::ascii_isalnum(c) || c == '_' || c == '/' || c == '.' || c == '-' || c == '+'; }
+bool IsWordPart(char c) {
+  return absl::ascii_isalnum(c) || c == '_' || c == '/' || c == '.' || c == '-' || c == '+';
+}
 
 bool IsValue(std::string_view token) {
   if (token.front() == '-' || token.front() == '+') token.remove_prefix(1);
   if (token.empty()) return false;
   if (absl::ascii_isdigit(token[token.size() > 1 && token[0] == '.' ? 1 : 0])) return true;
   const absl::string_view word(token.data(), token.size());
-  return absl::EqualsIgnoreCase(word, "nan") || absl::EqualsIgnoreCase(word, "inf") || absl::EqualsIgnoreCase(word, "infinity");
+  return absl::EqualsIgnoreCase(word, "nan") || absl::EqualsIgnoreCase(word, "inf") ||
+         absl::EqualsIgnoreCase(word, "infinity");
 }
 
 // The position of the quote that ends the string which begins at `open`.
@@ -61,7 +64,8 @@ const std::vector<Pair>& PairFinder::InText(std::string_view line) {
     const size_t start = i;
     // A comma between digits is part of the number: 12,000.
     while (i < line.size() && (IsWordPart(line[i]) || (line[i] == ',' && i + 1 < line.size() &&
-                                                       absl::ascii_isdigit(line[i - 1]) && absl::ascii_isdigit(line[i + 1])))) {
+                                                       absl::ascii_isdigit(line[i - 1]) &&
+                                                       absl::ascii_isdigit(line[i + 1])))) {
       ++i;
     }
     std::string_view token = line.substr(start, i - start);
@@ -96,7 +100,9 @@ const std::vector<Pair>& PairFinder::InJson(std::string_view object) {
   const auto add = [&](std::string_view value) {
     if (key.empty() || lists > 0 || depth > 2) return;
     if (depth == 2) {
-      if (parent.size() + key.size() > kLongestKey || scratch_.size() + kLongestKey >= kScratchBytes) return;
+      if (parent.size() + key.size() > kLongestKey ||
+          scratch_.size() + kLongestKey >= kScratchBytes)
+        return;
       const size_t start = scratch_.size();
       key = std::string_view(scratch_.append(parent).append("/").append(key)).substr(start);
     }

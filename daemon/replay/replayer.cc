@@ -15,7 +15,9 @@ constexpr size_t kRowsAhead = 3;
 bool IsBad(const std::optional<double>& value) { return value && !std::isfinite(*value); }
 
 // Whether the row shows weights that work: a finite loss or, with no loss logged, a finite norm.
-bool Works(const LogRow& row) { return !IsBad(row.values[row.values[kLossRole] ? kLossRole : kNormRole]); }
+bool Works(const LogRow& row) {
+  return !IsBad(row.values[row.values[kLossRole] ? kLossRole : kNormRole]);
+}
 
 }  // namespace
 
@@ -23,10 +25,13 @@ absl::Status Replayer::Add(const LogRow& row) {
   if (!ahead_.empty() && row.step < ahead_.back().step) EndAttempt(/*superseded=*/true);
   if (!engine_) {
     if (attempts_.size() == kMaxAttempts || incidents_ > kMaxIncidents) {
-      return absl::ResourceExhaustedError(absl::StrCat("it has more than ", kMaxAttempts, " restarts or ",
-                                                       kMaxIncidents, " incidents"));
+      return absl::ResourceExhaustedError(absl::StrCat(
+          "it has more than ", kMaxAttempts, " restarts or ", kMaxIncidents, " incidents"));
     }
-    attempts_.push_back({{.job = job_, .name = absl::StrCat(attempts_.size() + 1), .world_size = 0, .ended = true}});
+    attempts_.push_back({{.job = job_,
+                          .name = absl::StrCat(attempts_.size() + 1),
+                          .world_size = 0,
+                          .ended = true}});
     engine_.emplace(job_, attempts_.back().row.name, "", settings_);
   }
   ahead_.push_back(row);

@@ -17,7 +17,10 @@ void Narrow(std::string& text, size_t from, int low_byte) {
     const int code = static_cast<unsigned char>(text[i + low_byte]) |
                      static_cast<unsigned char>(text[i + 1 - low_byte]) << 8;
     if (code == 0xFEFF) continue;
-    text[to++] = code < 0x80 ? static_cast<char>(code) : code == 0x2212 ? '-' : code == 0xA0 || code == 0x202F ? ' ' : '?';
+    text[to++] = code < 0x80                      ? static_cast<char>(code)
+                 : code == 0x2212                 ? '-'
+                 : code == 0xA0 || code == 0x202F ? ' '
+                                                  : '?';
   }
   text.resize(to);
 }
@@ -37,7 +40,8 @@ Source::Source(std::FILE* file) : file_(file) {
   } else if (starts("PK\x03\x04") || starts("\xD0\xCF\x11\xE0")) {
     status_ = absl::InvalidArgumentError("it is a spreadsheet or an archive; save it as CSV");
   } else if (head().substr(0, 256).find('\0') != std::string_view::npos) {
-    status_ = absl::InvalidArgumentError("it is not text in UTF-8, or in UTF-16 with a byte-order mark");
+    status_ =
+        absl::InvalidArgumentError("it is not text in UTF-8, or in UTF-16 with a byte-order mark");
   }
 }
 
@@ -49,18 +53,25 @@ bool Source::Fill() {
   const size_t read = std::fread(&buffer_[kept], 1, kMaxLineBytes, file_);
   buffer_.resize(kept + read);
   if (utf16_low_byte_) Narrow(buffer_, kept, *utf16_low_byte_);
-  if (std::ferror(file_) != 0) status_ = absl::UnavailableError(std::generic_category().message(errno));
-  if ((bytes_ += read) > kMaxBytes) status_ = absl::ResourceExhaustedError("it is larger than 16 GiB");
+  if (std::ferror(file_) != 0)
+    status_ = absl::UnavailableError(std::generic_category().message(errno));
+  if ((bytes_ += read) > kMaxBytes)
+    status_ = absl::ResourceExhaustedError("it is larger than 16 GiB");
   return read > 0 && status_.ok();
 }
 
 std::optional<std::string_view> Source::NextLine() {
   for (bool more = status_.ok(); status_.ok(); more = Fill()) {
-    if (position_ < buffer_.size() && std::exchange(after_return_, false) && buffer_[position_] == '\n') ++position_;
+    if (position_ < buffer_.size() && std::exchange(after_return_, false) &&
+        buffer_[position_] == '\n')
+      ++position_;
     const std::string_view rest = std::string_view(buffer_).substr(position_);
-    const size_t length = std::find_if(rest.begin(), rest.end(), [](char c) { return c == '\n' || c == '\r'; }) - rest.begin();
+    const size_t length =
+        std::find_if(rest.begin(), rest.end(), [](char c) { return c == '\n' || c == '\r'; }) -
+        rest.begin();
     if (length > kMaxLineBytes) {
-      status_ = absl::ResourceExhaustedError(absl::StrCat("line ", line_number_ + 1, " is longer than 1 MiB"));
+      status_ = absl::ResourceExhaustedError(
+          absl::StrCat("line ", line_number_ + 1, " is longer than 1 MiB"));
     } else if (length < rest.size() || (!more && length > 0)) {
       unterminated_ = length == rest.size();
       after_return_ = !unterminated_ && rest[length] == '\r';

@@ -21,7 +21,8 @@ bool Split(std::string_view line, char separator, std::vector<std::string_view>&
   for (size_t i = 0; i <= line.size(); ++i) {
     if (i < line.size() && line[i] == '"') {
       // Elsewhere than at a cell's start, a quote is an inch mark.
-      quoted = !quoted && (line[i - (i > 0 ? 1 : 0)] == '"' || Trimmed(line.substr(start, i - start)).empty());
+      quoted = !quoted &&
+               (line[i - (i > 0 ? 1 : 0)] == '"' || Trimmed(line.substr(start, i - start)).empty());
     } else if (i == line.size() || (!quoted && line[i] == separator)) {
       if (separator != ' ' || i > start) cells.push_back(Trimmed(line.substr(start, i - start)));
       start = i + 1;
@@ -50,37 +51,43 @@ struct Header {
 };
 
 // A header names a loss or a norm, has no number or "name=1" of its own, and has numbers below.
-int Score(const std::vector<std::string_view>& lines, size_t line, char separator, const ColumnChoice& choice) {
+int Score(const std::vector<std::string_view>& lines, size_t line, char separator,
+          const ColumnChoice& choice) {
   std::vector<std::string_view> names;
   Split(lines[line], separator, names);
   std::array<std::vector<size_t>, kRoles> fitting;
   for (size_t i = 0; i < names.size(); ++i) {
     if (names[i].starts_with('{') || (IsNumber(names[i]) && names[i] != "0")) return 0;
     for (const size_t role : {kStepRole, kLossRole, kNormRole}) {
-      if (Fit(names[i], role, choice) > 0 || Fit(names[i], role, {}) > 0) fitting[role].push_back(i);
+      if (Fit(names[i], role, choice) > 0 || Fit(names[i], role, {}) > 0)
+        fitting[role].push_back(i);
     }
   }
   if (fitting[kLossRole].empty() && fitting[kNormRole].empty()) return 0;
   std::array<bool, kRoles> has_numbers{};
   std::vector<std::string_view> cells;
-  for (size_t below = line + 1; below < std::min(lines.size(), line + 1 + kMaxTitleLines); ++below) {
+  for (size_t below = line + 1; below < std::min(lines.size(), line + 1 + kMaxTitleLines);
+       ++below) {
     Split(lines[below], separator, cells);
     if (separator == ' ' && cells.size() != names.size()) continue;
     for (size_t role = 0; role < kRoles; ++role) {
-      for (const size_t i : fitting[role]) has_numbers[role] |= i < cells.size() && IsNumber(cells[i]);
+      for (const size_t i : fitting[role])
+        has_numbers[role] |= i < cells.size() && IsNumber(cells[i]);
     }
   }
   const bool alone = names.size() == 1 || separator == ' ';  // Prose looks like these.
   if (alone && (line > 0 && !has_numbers[kStepRole])) return 0;
   if (!has_numbers[kLossRole] && !has_numbers[kNormRole]) return 0;
-  return static_cast<int>(std::count(has_numbers.begin(), has_numbers.end(), true)) * 2 + (alone ? 0 : 1);
+  return static_cast<int>(std::count(has_numbers.begin(), has_numbers.end(), true)) * 2 +
+         (alone ? 0 : 1);
 }
 
 Header FindHeader(const std::vector<std::string_view>& lines, const ColumnChoice& choice) {
   Header best;
   for (size_t line = 0; line < std::min(lines.size(), kMaxTitleLines); ++line) {
     for (const char separator : {',', ';', '\t', '|', ' '}) {
-      if (const int score = Score(lines, line, separator, choice); score > best.score) best = {line, separator, {}, score};
+      if (const int score = Score(lines, line, separator, choice); score > best.score)
+        best = {line, separator, {}, score};
     }
   }
   std::vector<std::string_view> names;
@@ -91,7 +98,8 @@ Header FindHeader(const std::vector<std::string_view>& lines, const ColumnChoice
 
 // By the first value that shows it. If none does, a comma in a value is taken for a decimal mark,
 // since no tool writes a loss of a thousand or more with no fraction and a group mark.
-char FindDecimalMark(const std::vector<std::string_view>& lines, const Header& header, const ColumnPositions& columns) {
+char FindDecimalMark(const std::vector<std::string_view>& lines, const Header& header,
+                     const ColumnPositions& columns) {
   bool has_comma = false;
   std::vector<std::string_view> cells;
   for (size_t line = header.line + 1; line < lines.size(); ++line) {
@@ -123,7 +131,8 @@ absl::Status ReadTable(Source& source, const ColumnChoice& choice, RowBuilder& r
   std::vector<std::string_view> cells;
   std::string joined;  // The lines of a row with a line break inside quotes.
   while (std::optional<std::string_view> line = source.NextLine()) {
-    if (source.line_number() <= header.line + 1 || (joined.empty() && line->starts_with('#'))) continue;
+    if (source.line_number() <= header.line + 1) continue;
+    if (joined.empty() && (line->starts_with("# ") || *line == "#")) continue;
     if (!joined.empty()) line = joined.append(" ").append(*line);
     if (!Split(*line, header.separator, cells) && !source.unterminated()) {
       if (joined.empty()) joined = *line;
@@ -133,14 +142,19 @@ absl::Status ReadTable(Source& source, const ColumnChoice& choice, RowBuilder& r
     while (cells.size() > header.names.size() && cells.back().empty()) cells.pop_back();
     if (cells.size() > header.names.size() && IsNumber(cells.back())) {
       return absl::InvalidArgumentError(absl::StrCat(
-          "line ", source.line_number(), " has ", cells.size(), " cells and the header ", header.names.size(),
+          "line ", source.line_number(), " has ", cells.size(), " cells and the header ",
+          header.names.size(),
           header.separator == ',' ? "; decimal commas need quotes, or another separator" : ""));
     }
     RowBuilder::Cells chosen;
     bool is_header = true;  // Logs that were appended to repeat it.
     for (size_t role = 0; role < kRoles; ++role) {
-      if ((*columns)[role] && *(*columns)[role] < cells.size()) chosen[role] = cells[*(*columns)[role]];
-      is_header &= chosen[role] == rows.account.columns[role] || (!chosen[role].empty() && chosen[role].find_first_not_of("-:=") == std::string_view::npos && chosen[role].size() > 2);
+      if ((*columns)[role] && *(*columns)[role] < cells.size())
+        chosen[role] = cells[*(*columns)[role]];
+      is_header &= chosen[role] == rows.account.columns[role] ||
+                   (!chosen[role].empty() &&
+                    chosen[role].find_first_not_of("-:=") == std::string_view::npos &&
+                    chosen[role].size() > 2);
     }
     if (source.unterminated() && cells.size() < header.names.size()) {
       rows.account.cut_off = true;
@@ -150,7 +164,8 @@ absl::Status ReadTable(Source& source, const ColumnChoice& choice, RowBuilder& r
     joined.clear();
   }
   if (joined.empty()) return absl::OkStatus();
-  return absl::InvalidArgumentError(absl::StrCat("a quote that opens before line ", source.line_number(), " is never closed"));
+  return absl::InvalidArgumentError(
+      absl::StrCat("a quote that opens before line ", source.line_number(), " is never closed"));
 }
 
 }  // namespace gradwatch::daemon

@@ -68,22 +68,27 @@ void ForEachEntry(const YAML::Node& map, Visit visit) {
 }
 
 const YAML::Node& ListOf(const YAML::Node& node, const YAML::Node& key) {
-  if (!node.IsSequence() && !node.IsNull()) Refuse(key, key.Scalar() + " needs a list, such as [a, b]");
+  if (!node.IsSequence() && !node.IsNull())
+    Refuse(key, key.Scalar() + " needs a list, such as [a, b]");
   return node;
 }
 
 void SetNumber(const YAML::Node& key, const YAML::Node& value, Settings& settings) {
-  std::set<std::string_view> known = {"stall_after", "severity", "silence", "silence_tensors", "jobs"};
+  std::set<std::string_view> known = {"stall_after", "severity", "silence", "silence_tensors",
+                                      "jobs"};
   for (const NumberSetting& setting : kNumbers) {
     known.insert(setting.key);
     if (setting.key != key.Scalar()) continue;
     double& number = settings.*setting.field;
-    if (absl::SimpleAtod(TextOf(value, key), &number) && number > setting.above && number <= setting.at_most) {
+    if (absl::SimpleAtod(TextOf(value, key), &number) && number > setting.above &&
+        number <= setting.at_most) {
       return;
     }
-    Refuse(key, absl::StrCat(key.Scalar(), " must be a number above ", setting.above,
-                             std::isinf(setting.at_most) ? "" : absl::StrCat(" and at most ", setting.at_most),
-                             ", not '", value.Scalar(), "'"));
+    Refuse(key,
+           absl::StrCat(
+               key.Scalar(), " must be a number above ", setting.above,
+               std::isinf(setting.at_most) ? "" : absl::StrCat(" and at most ", setting.at_most),
+               ", not '", value.Scalar(), "'"));
   }
   Refuse(key, NoSuch("setting", key.Scalar(), known));
 }
@@ -91,7 +96,8 @@ void SetNumber(const YAML::Node& key, const YAML::Node& value, Settings& setting
 void Set(const YAML::Node& key, const YAML::Node& value, Settings& settings) {
   if (key.Scalar() == "stall_after") {
     const std::optional<Seconds> seconds = ParseDuration(TextOf(value, key));
-    if (!seconds) Refuse(key, "stall_after must be a time such as 120s, not '" + value.Scalar() + "'");
+    if (!seconds)
+      Refuse(key, "stall_after must be a time such as 120s, not '" + value.Scalar() + "'");
     settings.stall_after = *seconds;
   } else if (key.Scalar() == "severity") {
     ForEachEntry(value, [&](const YAML::Node& kind, const YAML::Node& severity) {
@@ -106,7 +112,8 @@ void Set(const YAML::Node& key, const YAML::Node& value, Settings& settings) {
     }
   } else if (key.Scalar() == "silence_tensors") {
     settings.silenced_tensors.clear();
-    for (const auto& glob : ListOf(value, key)) settings.silenced_tensors.push_back(TextOf(glob, key));
+    for (const auto& glob : ListOf(value, key))
+      settings.silenced_tensors.push_back(TextOf(glob, key));
   } else if (key.Scalar() == "jobs") {
     Refuse(key, "jobs belongs at the top level");
   } else {
@@ -128,7 +135,8 @@ bool Settings::Silences(const std::string& tensor) const {
 std::optional<Seconds> ParseDuration(std::string_view text) {
   double seconds = 0;
   absl::Duration duration;
-  if (!absl::SimpleAtod(std::string(text), &seconds) && absl::ParseDuration(std::string(text), &duration)) {
+  if (!absl::SimpleAtod(std::string(text), &seconds) &&
+      absl::ParseDuration(std::string(text), &duration)) {
     seconds = absl::ToDoubleSeconds(duration);
   }
   return seconds > 0 ? std::optional(seconds) : std::nullopt;
@@ -140,7 +148,8 @@ absl::StatusOr<Config> Config::Load(const std::string& path) {
   std::string text(kMaxBytes + 1, '\0');
   file.read(text.data(), static_cast<std::streamsize>(text.size()));
   if (!file.eof()) {
-    const std::string why = file ? "it is larger than 1 MiB" : std::generic_category().message(errno);
+    const std::string why =
+        file ? "it is larger than 1 MiB" : std::generic_category().message(errno);
     return absl::InvalidArgumentError(absl::StrCat("cannot read ", path, ": ", why));
   }
   text.resize(file.gcount());
@@ -160,11 +169,14 @@ absl::StatusOr<Config> Config::Parse(const std::string& text, const std::string&
     });
     ForEachEntry(jobs, [&](const YAML::Node& glob, const YAML::Node& changes) {
       Settings& settings = config.jobs_.emplace_back(glob.Scalar(), config.common_).second;
-      ForEachEntry(changes, [&](const YAML::Node& key, const YAML::Node& value) { Set(key, value, settings); });
+      ForEachEntry(changes, [&](const YAML::Node& key, const YAML::Node& value) {
+        Set(key, value, settings);
+      });
     });
     return config;
   } catch (const YAML::Exception& error) {
-    return absl::InvalidArgumentError(absl::StrCat(name, ", line ", error.mark.line + 1, ": ", error.msg));
+    return absl::InvalidArgumentError(
+        absl::StrCat(name, ", line ", error.mark.line + 1, ": ", error.msg));
   }
 }
 

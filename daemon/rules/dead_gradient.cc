@@ -38,10 +38,13 @@ class DeadGradientRule final : public Rule {
         .first = first->since,
         .last_clean_step = step.step,
         .origin = {.tensor = name},
-        .began = absl::StrCat("in ", name, dead > 1 ? " and " + Counted(dead - 1, "other tensor") : ""),
-        .evidence = absl::StrCat("its gradient has been ", first->how, " for ", Counted(first->steps, "step")),
-        .next = "look for a detach, or a reentrant checkpoint whose input needs no gradient; if it "
-                "is unused on purpose, freeze it"};
+        .began =
+            absl::StrCat("in ", name, dead > 1 ? " and " + Counted(dead - 1, "other tensor") : ""),
+        .evidence = absl::StrCat("its gradient has been ", first->how, " for ",
+                                 Counted(first->steps, "step")),
+        .next =
+            "look for a detach, or a reentrant checkpoint whose input needs no gradient; if it "
+            "is unused on purpose, freeze it"};
   }
 
  private:
@@ -70,7 +73,8 @@ class DeadGradientRule final : public Rule {
       // One node's shards of a live tensor may well be zero: rows of tokens that never came.
       const bool whole = step.ranks.size() >= voters || tensor.copies >= voters;
       const double largest = observation.summary.abs_max();
-      const bool dead = whole && observation.summary.count > 0 && largest <= kVanishing * *step.grad_norm;
+      const bool dead =
+          whole && observation.summary.count > 0 && largest <= kVanishing * *step.grad_norm;
       count(observation.tensor, !dead ? nullptr : largest == 0 ? "zero" : "vanishing");
     }
     for (const auto& [rank, record] : step.ranks) {
@@ -89,6 +93,8 @@ class DeadGradientRule final : public Rule {
 
 }  // namespace
 
-std::unique_ptr<Rule> MakeDeadGradientRule(const Settings& settings) { return std::make_unique<DeadGradientRule>(settings); }
+std::unique_ptr<Rule> MakeDeadGradientRule(const Settings& settings) {
+  return std::make_unique<DeadGradientRule>(settings);
+}
 
 }  // namespace gradwatch::daemon

@@ -22,7 +22,10 @@ std::string IdFrom(const std::string& text) {
 }  // namespace
 
 Engine::Engine(std::string job, std::string attempt, std::string node, const Settings& settings)
-    : job_(std::move(job)), attempt_(std::move(attempt)), node_(std::move(node)), settings_(settings) {
+    : job_(std::move(job)),
+      attempt_(std::move(attempt)),
+      node_(std::move(node)),
+      settings_(settings) {
   for (const auto make : kRules) slots_.push_back({make(settings)});
 }
 
@@ -37,7 +40,8 @@ void Engine::Restore(std::vector<Incident> incidents) {
 
 void Engine::Relearn(const ClosedStep& step) {
   for (const Slot& slot : slots_) {
-    if (latest_ && step.sequence == latest_->sequence + 1) slot.rule->Resolve(step.previous_applied);
+    if (latest_ && step.sequence == latest_->sequence + 1)
+      slot.rule->Resolve(step.previous_applied);
     slot.rule->Check(step);
   }
   latest_ = step;
@@ -60,7 +64,8 @@ void Engine::OnStep(const ClosedStep& step) {
       if (finding->first.sequence == step.sequence) finding->first = PointOf(at);
       Raise(slot, *std::move(finding), at);
     }
-    if (slot.open && step.sequence >= incidents_[*slot.open].last.sequence + slot.rule->quiet_steps()) {
+    if (slot.open &&
+        step.sequence >= incidents_[*slot.open].last.sequence + slot.rule->quiet_steps()) {
       Close(slot);
     }
   }
@@ -103,7 +108,8 @@ void Engine::OnEnd(Applied last_applied) {
   Resolve(last_applied);
   for (Slot& slot : slots_) {
     if (!slot.open) continue;
-    if (slot.rule->timed() || (latest_ && incidents_[*slot.open].last.sequence < latest_->sequence)) {
+    if (slot.rule->timed() ||
+        (latest_ && incidents_[*slot.open].last.sequence < latest_->sequence)) {
       Close(slot);
     }
   }
@@ -155,7 +161,8 @@ void Engine::Raise(Slot& slot, Finding finding, const StepRow& at) {
 
 // A spike of the gradient and one of the loss are two sides of the same episode.
 bool Engine::JoinsAnotherEpisode(const Slot& slot, const Finding& finding, const StepRow& at) {
-  if (slot.open || !IsInstability(finding.kind) || finding.severity == Severity::kCritical) return false;
+  if (slot.open || !IsInstability(finding.kind) || finding.severity == Severity::kCritical)
+    return false;
   for (const Slot& other : slots_) {
     if (!other.open || !IsInstability(incidents_[*other.open].kind)) continue;
     incidents_[*other.open].last = PointOf(at);
@@ -176,8 +183,8 @@ size_t Engine::Begin(const Rule& rule, const Finding& finding, const StepRow& at
     return incidents_.rend() - last - 1;
   }
   Incident& incident = incidents_.emplace_back(Incident{finding});
-  incident.id = IdFrom(absl::StrCat(job_, "\n", attempt_, "\n", node_, "\n", incidents_.size(), "\n",
-                                    finding.first.sequence));
+  incident.id = IdFrom(absl::StrCat(job_, "\n", attempt_, "\n", node_, "\n", incidents_.size(),
+                                    "\n", finding.first.sequence));
   incident.job = job_;
   incident.attempt = attempt_;
   incident.rule = rule.name();

@@ -41,8 +41,8 @@ class TensorSpikes {
       const double size = tensor.kind == Kind::kGrad ? observation.summary.rms() : 0;
       if (size == 0) continue;
       Past& past = pasts_[observation.tensor];
-      if (past.steps >= kWarmUp && size > kAbovePeak * past.peak && size > worst.factor * past.usual &&
-          !settings.Silences(tensor.name)) {
+      if (past.steps >= kWarmUp && size > kAbovePeak * past.peak &&
+          size > worst.factor * past.usual && !settings.Silences(tensor.name)) {
         worst = {&tensor, size / past.usual};
       }
       past.steps = std::min(past.steps + 1, kWarmUp);
@@ -68,17 +68,25 @@ class GradientRule final : public Rule {
   std::string_view name() const override { return "gradient"; }
 
   std::optional<Finding> Check(const ClosedStep& step) override {
+    if (step.bad_gradient && episode_ && episode_->exploded &&
+        step.sequence < episode_->last + quiet_steps()) {
+      episode_->last = step.sequence;  // A norm that has gone on to infinity has not healed.
+      return Describe();
+    }
     if (!step.grad_norm || !std::isfinite(*step.grad_norm)) return std::nullopt;
     const double norm = *step.grad_norm;
     const TensorSpikes::Spike tensor = tensors_.Check(step, settings_);
     Follow(step, norm);
 
     const bool known = recent_.size() >= kStepsForBaseline && recent_.Median() > 0;
-    const bool spike = over_limit_ > 0 || (known && norm > settings_.grad_spike_factor * recent_.Median() &&
-                                           norm > 2 * recent_.High());
+    const bool spike =
+        over_limit_ > 0 || (known && norm > settings_.grad_spike_factor * recent_.Median() &&
+                            norm > 2 * recent_.High());
     // An episode lasts until the norm is back, or has become the new normal.
-    const bool lingers = episode_ && known && norm > 3 * std::max(recent_.Median(), episode_->usual);
-    const bool found = spike || lingers || tensor.factor > settings_.layer_spike_factor || Explodes(norm);
+    const bool lingers =
+        episode_ && known && norm > 3 * std::max(recent_.Median(), episode_->usual);
+    const bool found =
+        spike || lingers || tensor.factor > settings_.layer_spike_factor || Explodes(norm);
     if (found) Extend(step, norm, tensor);
     if (episode_ && step.sequence >= episode_->last + quiet_steps()) episode_.reset();
     recent_.Add(norm);
@@ -144,15 +152,16 @@ class GradientRule final : public Rule {
 
   Finding Describe() const {
     const Episode& e = *episode_;
-    Finding finding{.kind = IncidentKind::kGradSpike,
-                    .severity = Severity::kWarning,
-                    .first = e.first,
-                    .last_clean_step = e.before,
-                    .origin = {.tensor = e.tensor},
-                    .began = absl::StrCat("at step ", e.first.step),
-                    .evidence = absl::StrCat("the gradient norm peaked at ", Number(e.peak), " at step ",
-                                             e.peak_step, e.before ? "; it is usually " + Number(e.usual) : ""),
-                    .next = "nothing, if the loss stays down; if it recurs, look at those batches"};
+    Finding finding{
+        .kind = IncidentKind::kGradSpike,
+        .severity = Severity::kWarning,
+        .first = e.first,
+        .last_clean_step = e.before,
+        .origin = {.tensor = e.tensor},
+        .began = absl::StrCat("at step ", e.first.step),
+        .evidence = absl::StrCat("the gradient norm peaked at ", Number(e.peak), " at step ",
+                                 e.peak_step, e.before ? "; it is usually " + Number(e.usual) : ""),
+        .next = "nothing, if the loss stays down; if it recurs, look at those batches"};
     if (!e.tensor.empty()) {
       absl::StrAppend(&finding.began, ", most of all in ", e.tensor, " (", Number(e.tensor_factor),
                       " times its usual gradient)");

@@ -21,7 +21,8 @@ class HeadroomRule final : public Rule {
     if (step.overflow()) return std::nullopt;
     if (!episode_ || step.sequence >= last_ + quiet_steps()) episode_.reset();
     std::optional<Finding> finding = NearTheTop(step);
-    if (std::optional<Finding> underflow = Underflows(step); !finding) finding = std::move(underflow);
+    if (std::optional<Finding> underflow = Underflows(step); !finding)
+      finding = std::move(underflow);
     if (!finding) return std::nullopt;
     if (!episode_) episode_ = PointOf(step);
     last_ = step.sequence;
@@ -50,7 +51,8 @@ class HeadroomRule final : public Rule {
                      .tensor = tensor.name},
           .began = absl::StrCat("in the ", std::string(NameOf(tensor.kind)), " ", tensor.name),
           .evidence = absl::StrCat(tensor.name, " reached ", Number(seen.summary.abs_max()), ", ",
-                                   Number(100 * share), "% of the largest ", std::string(NameOf(seen.dtype))),
+                                   Number(100 * share), "% of the largest ",
+                                   std::string(NameOf(seen.dtype))),
           .next = "it will overflow if it grows: run that module in bf16 or fp32, or normalise it"};
     }
     return std::nullopt;
@@ -72,10 +74,11 @@ class HeadroomRule final : public Rule {
     const bool much = (uses_fp16_ || step.loss_scale) && lost > settings_.underflow_share * nonzero;
     underflow_steps_ = much ? underflow_steps_ + 1 : 0;
     if (underflow_steps_ < kUnderflowSteps) return std::nullopt;
-    return Finding{.began = "in the gradients",
-                   .evidence = absl::StrCat(Number(100 * lost / nonzero),
-                                            "% of the gradient would round to zero in the narrow format"),
-                   .next = "raise the loss scale, or train in bf16"};
+    return Finding{
+        .began = "in the gradients",
+        .evidence = absl::StrCat(Number(100 * lost / nonzero),
+                                 "% of the gradient would round to zero in the narrow format"),
+        .next = "raise the loss scale, or train in bf16"};
   }
 
   std::optional<Point> episode_;
@@ -86,6 +89,8 @@ class HeadroomRule final : public Rule {
 
 }  // namespace
 
-std::unique_ptr<Rule> MakeHeadroomRule(const Settings& settings) { return std::make_unique<HeadroomRule>(settings); }
+std::unique_ptr<Rule> MakeHeadroomRule(const Settings& settings) {
+  return std::make_unique<HeadroomRule>(settings);
+}
 
 }  // namespace gradwatch::daemon

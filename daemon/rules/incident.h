@@ -30,17 +30,27 @@ enum class IncidentKind : uint8_t {
   kRankLost,
 };
 inline constexpr std::string_view kIncidentKindNames[] = {
-    "overflow", "loss_scale_collapse", "grad_spike", "grad_explosion", "loss_spike", "divergence",
-    "not_learning", "dead_gradient", "headroom", "rank_outlier", "replica_mismatch", "stall", "rank_lost"};
+    "overflow",   "loss_scale_collapse", "grad_spike",       "grad_explosion",
+    "loss_spike", "divergence",          "not_learning",     "dead_gradient",
+    "headroom",   "rank_outlier",        "replica_mismatch", "stall",
+    "rank_lost"};
 
 inline bool IsInstability(IncidentKind kind) {
   return kind >= IncidentKind::kGradSpike && kind <= IncidentKind::kDivergence;
 }
 
 // Where several apply, the later one stands.
-enum class Verdict : uint8_t { kNoData, kHealthy, kFinished, kRecovered, kStalled, kNotLearning, kDiverged };
-inline constexpr std::string_view kVerdictNames[] = {"no data", "healthy", "finished", "recovered",
-                                                     "stalled", "not learning", "diverged"};
+enum class Verdict : uint8_t {
+  kNoData,
+  kHealthy,
+  kFinished,
+  kRecovered,
+  kStalled,
+  kNotLearning,
+  kDiverged
+};
+inline constexpr std::string_view kVerdictNames[] = {
+    "no data", "healthy", "finished", "recovered", "stalled", "not learning", "diverged"};
 
 inline std::string_view NameOf(Severity value) { return kSeverityNames[static_cast<int>(value)]; }
 inline std::string_view NameOf(Verdict value) { return kVerdictNames[static_cast<int>(value)]; }

@@ -2,6 +2,7 @@
 //   loss_spike (warning)   the loss is far above its own recent range
 //   divergence (critical)  the loss has left its best level, and stays away
 // Distances are differences, not ratios, since a loss may be near zero or negative.
+#include <algorithm>
 #include <cmath>
 #include <deque>
 #include <limits>
@@ -94,14 +95,21 @@ class LossRule final : public Rule {
   // How far above its best the level may be: more than its noise, and than a share of both its size
   // and its progress. A loss that never made any must at least double.
   double Margin() const {
-    const double noise = away_.diverged ? std::min(away_.noise, changes_.Median()) : changes_.Median();
+    const double noise =
+        away_.diverged ? std::min(away_.noise, changes_.Median()) : changes_.Median();
     if (Progress() <= 4 * noise) return std::max(std::fabs(best_), 10 * noise);
-    return std::max(3 * noise, settings_.divergence_margin * std::max(std::fabs(best_), Progress()));
+    return std::max(3 * noise,
+                    settings_.divergence_margin * std::max(std::fabs(best_), Progress()));
   }
 
   bool Diverged() {
     const double level = level_.Median();
-    best_ = std::min(best_, level);
+    if (++age_ > 1.1 * (levels_.empty() ? 0 : levels_.back().first))
+      levels_.emplace_back(age_, level);
+    if (level < best_) {
+      best_ = level;
+      while (levels_.size() > 1 && levels_.front().first < age_ / 2) levels_.pop_front();
+    }
     const double excess = level - best_;
     const double margin = Margin();
     if (excess <= margin / 4 && !away_.diverged) {
@@ -109,9 +117,13 @@ class LossRule final : public Rule {
       left_at_ = points_[points_.size() / 2];
       clean_ = points_.size() > kLevelSteps ? std::optional(points_.front()) : std::nullopt;
     }
-    // A loss that hovers around zero with nothing gained, as in policy gradients, has no best level.
-    const bool has_best = std::max(std::fabs(best_), Progress()) > 2 * changes_.Median();
-    if (excess <= (away_.diverged ? margin / 2 : margin) || !(has_best || away_.diverged)) {
+    // A loss that hovers around zero with nothing gained, as in policy gradients, has no best
+    // level.
+    const bool has_best =
+        std::max({std::fabs(best_), Progress(), excess / 50}) > 2 * changes_.Median();
+    // One that drops at each epoch creeps up in between, and is still below where it was.
+    const bool on_a_stair = excess < 3 * margin && level < levels_.front().second - margin;
+    if (away_.diverged ? excess <= margin / 2 : excess <= margin || !has_best || on_a_stair) {
       away_ = {};
       return false;
     }
@@ -134,7 +146,8 @@ class LossRule final : public Rule {
         rate_jump_->first.sequence < left_at_.sequence + kLevelSteps) {
       const auto& [at, factor] = *rate_jump_;
       finding.first = at;
-      finding.began = absl::StrCat("at step ", at.step, ", when the learning rate rose ", Number(factor), " times");
+      finding.began = absl::StrCat("at step ", at.step, ", when the learning rate rose ",
+                                   Number(factor), " times");
       finding.last_clean_step = at.step - 1;
     }
     finding.next = RestartAdvice(finding.last_clean_step) + ", with a lower learning rate";
@@ -156,6 +169,10 @@ class LossRule final : public Rule {
   double first_level_ = 0;
   double previous_loss_ = 0;
   double best_ = std::numeric_limits<double>::max();
+  double age_ = 0;
+  // Some ages with their levels, from half the age of the best level on. Each age is a tenth more
+  // than the last, so there are few.
+  std::deque<std::pair<double, double>> levels_;
   double rate_ = 0;
   std::optional<std::pair<Point, double>> rate_jump_;
 

@@ -28,7 +28,8 @@ class LossScaleRule final : public Rule {
       overflows_at_one_ = 0;
       last_clean_ = step.step;
       if (++clean_steps_ >= kStepsToSettle) fall_.reset();
-      if (clean_steps_ >= kStepsToForget || (settled_ > 0 ? grew : clean_steps_ >= kStepsToSettle)) {
+      if (clean_steps_ >= kStepsToForget ||
+          (settled_ > 0 ? grew : clean_steps_ >= kStepsToSettle)) {
         settled_ = scale;
       }
       return std::nullopt;
@@ -36,7 +37,8 @@ class LossScaleRule final : public Rule {
     clean_steps_ = 0;
     if (!fall_) fall_ = {PointOf(step), scale};
     overflows_at_one_ = scale <= 1 ? overflows_at_one_ + 1 : 0;
-    if (!dynamic_ || (overflows_at_one_ < kOverflowsAtOne && scale * settings_.loss_scale_fall >= settled_)) {
+    if (!dynamic_ ||
+        (overflows_at_one_ < kOverflowsAtOne && scale * settings_.loss_scale_fall >= settled_)) {
       return std::nullopt;
     }
     return Finding{
@@ -46,7 +48,8 @@ class LossScaleRule final : public Rule {
         .last_clean_step = last_clean_,
         .began = absl::StrCat("at step ", fall_->first.step, ", from a scale of ",
                               Number(std::max(settled_, fall_->second))),
-        .evidence = absl::StrCat("the loss scale is down to ", Number(scale), ", and steps still overflow"),
+        .evidence =
+            absl::StrCat("the loss scale is down to ", Number(scale), ", and steps still overflow"),
         .next = "no scale will help: see the overflow's origin, and run that part in fp32 or bf16"};
   }
 
@@ -62,6 +65,8 @@ class LossScaleRule final : public Rule {
 
 }  // namespace
 
-std::unique_ptr<Rule> MakeLossScaleRule(const Settings& settings) { return std::make_unique<LossScaleRule>(settings); }
+std::unique_ptr<Rule> MakeLossScaleRule(const Settings& settings) {
+  return std::make_unique<LossScaleRule>(settings);
+}
 
 }  // namespace gradwatch::daemon

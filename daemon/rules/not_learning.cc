@@ -29,7 +29,8 @@ class NotLearningRule final : public Rule {
   std::optional<Finding> Check(const ClosedStep& step) override {
     if (!step.finished) return std::nullopt;
     // A loss scaler that is still backing off is at work.
-    const bool backing_off = step.loss_scale && *step.loss_scale >= 1 && step.loss_scale < previous_.loss_scale;
+    const bool backing_off =
+        step.loss_scale && *step.loss_scale >= 1 && step.loss_scale < previous_.loss_scale;
     if (step.previous_applied != Applied::kUnknown) {
       skipped_.Count(step.previous_applied == Applied::kNo && !backing_off, PointOf(previous_));
     }
@@ -75,6 +76,8 @@ class NotLearningRule final : public Rule {
 
 }  // namespace
 
-std::unique_ptr<Rule> MakeNotLearningRule(const Settings& settings) { return std::make_unique<NotLearningRule>(settings); }
+std::unique_ptr<Rule> MakeNotLearningRule(const Settings& settings) {
+  return std::make_unique<NotLearningRule>(settings);
+}
 
 }  // namespace gradwatch::daemon

@@ -19,7 +19,9 @@ std::string Spread(const ClosedStep& step) {
   if (!step.bad_gradient) return "not to the gradients";
   if (!step.vote || step.vote->voters <= 1) return "to the gradients";
   if (step.vote->bad_gradient == step.vote->voters) {
-    return absl::StrCat("to the gradients of all ", step.vote->voters, " ranks");
+    return step.vote->voters == 2
+               ? "to both ranks' gradients"
+               : absl::StrCat("to the gradients of all ", step.vote->voters, " ranks");
   }
   return absl::StrCat("to the gradients of ", step.vote->bad_gradient, " of ", step.vote->voters,
                       " ranks");
@@ -75,8 +77,9 @@ class OverflowRule final : public Rule {
   };
 
   void Begin(const ClosedStep& step) {
-    run_ = Run{.start = {.first = PointOf(step), .last_clean_step = previous_, .origin = step.origin},
-               .spread = Spread(step)};
+    run_ =
+        Run{.start = {.first = PointOf(step), .last_clean_step = previous_, .origin = step.origin},
+            .spread = Spread(step)};
     if (step.bad_parameter) {
       // The update before made the weight bad, if the damage shows in this step. If it does not,
       // it may have been there since the weights were last read.
@@ -88,7 +91,8 @@ class OverflowRule final : public Rule {
   void Extend(const ClosedStep& step) {
     Run& run = *run_;
     ++run.steps;
-    const bool backing_off = step.loss_scale && run.loss_scale && *step.loss_scale < *run.loss_scale;
+    const bool backing_off =
+        step.loss_scale && run.loss_scale && *step.loss_scale < *run.loss_scale;
     run.skips_at_one_scale = backing_off ? 1 : run.skips_at_one_scale + 1;
     run.loss_scale = step.loss_scale;
     run.bad_gradient |= step.bad_gradient;
@@ -104,12 +108,12 @@ class OverflowRule final : public Rule {
     Finding finding = run.start;
     finding.kind = IncidentKind::kOverflow;
     finding.severity = Severity::kCritical;
-    finding.evidence = absl::StrCat(
-        run.spread,
-        run.applied == Applied::kYes  ? "; the update was applied"
-        : run.applied == Applied::kNo ? "; the update was skipped"
-                                      : "",
-        run.steps > 1 ? absl::StrCat("; ", run.steps, " bad steps in a row") : "");
+    finding.evidence =
+        absl::StrCat(run.spread,
+                     run.applied == Applied::kYes  ? "; the update was applied"
+                     : run.applied == Applied::kNo ? "; the update was skipped"
+                                                   : "",
+                     run.steps > 1 ? absl::StrCat("; ", run.steps, " bad steps in a row") : "");
     finding.next = RestartAdvice(finding.last_clean_step);
     if (!run.harmless() || !run.finished) return finding;
 
@@ -133,6 +137,8 @@ class OverflowRule final : public Rule {
 
 }  // namespace
 
-std::unique_ptr<Rule> MakeOverflowRule(const Settings& settings) { return std::make_unique<OverflowRule>(settings); }
+std::unique_ptr<Rule> MakeOverflowRule(const Settings& settings) {
+  return std::make_unique<OverflowRule>(settings);
+}
 
 }  // namespace gradwatch::daemon

@@ -22,7 +22,8 @@ class RankLostRule final : public Rule {
                                    Seconds now) override {
     const Rank* first = nullptr;
     for (const auto& [number, rank] : roster.ranks()) {
-      if (rank.Lost(now) && (first == nullptr || rank.last_heard < first->last_heard)) first = &rank;
+      if (rank.Lost(now) && (first == nullptr || rank.last_heard < first->last_heard))
+        first = &rank;
     }
     if (first == nullptr) return std::nullopt;
 
@@ -30,7 +31,8 @@ class RankLostRule final : public Rule {
     Finding finding{.kind = IncidentKind::kRankLost, .origin = {.host = first->host}};
     for (const auto& [number, rank] : roster.ranks()) {
       const bool gone = !rank.goodbye && (rank.stream == 0 || rank.Lost(now));
-      if (gone && rank.last_heard <= first->last_heard + kTogether) finding.origin.ranks.push_back(number);
+      if (gone && rank.last_heard <= first->last_heard + kTogether)
+        finding.origin.ranks.push_back(number);
     }
     const bool all = finding.origin.ranks.size() == roster.ranks().size();
     finding.severity = all ? Severity::kWarning : Severity::kCritical;
@@ -41,14 +43,17 @@ class RankLostRule final : public Rule {
     finding.began = absl::StrCat(RankList(finding.origin.ranks), " on ", first->host);
     finding.evidence = all ? "every rank here ended at once without a goodbye, as on preemption"
                            : "it ended without a goodbye: killed, crashed or frozen";
-    finding.next = all ? "resume from the latest checkpoint"
-                       : "read that host's kernel log for the OOM killer or a GPU error, then resume";
+    finding.next =
+        all ? "resume from the latest checkpoint"
+            : "read that host's kernel log for the OOM killer or a GPU error, then resume";
     return finding;
   }
 };
 
 }  // namespace
 
-std::unique_ptr<Rule> MakeRankLostRule(const Settings& settings) { return std::make_unique<RankLostRule>(settings); }
+std::unique_ptr<Rule> MakeRankLostRule(const Settings& settings) {
+  return std::make_unique<RankLostRule>(settings);
+}
 
 }  // namespace gradwatch::daemon

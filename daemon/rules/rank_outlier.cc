@@ -35,11 +35,14 @@ class RankOutlierRule final : public Rule {
                           step.sequence < occasions_.back().at.sequence + kRowSteps;
     last_odd_ = step.sequence;
     if (!same_row) occasions_.push_back({rank, PointOf(step)});
-    while (occasions_.front().at.sequence + kRememberedSteps < step.sequence) occasions_.pop_front();
+    while (occasions_.front().at.sequence + kRememberedSteps < step.sequence)
+      occasions_.pop_front();
 
     const auto is_own = [&](const Occasion& occasion) { return occasion.rank == rank; };
-    const auto own = static_cast<size_t>(std::count_if(occasions_.begin(), occasions_.end(), is_own));
-    if (own < kOccasions || static_cast<double>(own) < kOwnShare * static_cast<double>(occasions_.size())) {
+    const auto own =
+        static_cast<size_t>(std::count_if(occasions_.begin(), occasions_.end(), is_own));
+    if (own < kOccasions ||
+        static_cast<double>(own) < kOwnShare * static_cast<double>(occasions_.size())) {
       return std::nullopt;
     }
     const Point first = std::find_if(occasions_.begin(), occasions_.end(), is_own)->at;
@@ -48,7 +51,10 @@ class RankOutlierRule final : public Rule {
         .severity = Severity::kWarning,
         .first = first,
         .last_clean_step = first.step - 1,
-        .origin = {.ranks = {rank}, .host = odd->rank->host, .phase = Phase::kBackward, .tensor = odd->tensor},
+        .origin = {.ranks = {rank},
+                   .host = odd->rank->host,
+                   .phase = Phase::kBackward,
+                   .tensor = odd->tensor},
         .began = absl::StrCat("rank ", rank, " on ", odd->rank->host, " (", odd->rank->device, ")",
                               odd->tensor.empty() ? "" : ", in " + odd->tensor),
         .evidence = absl::StrCat("its own gradient stood apart on ", Counted(own, "occasion"),
@@ -90,7 +96,8 @@ class RankOutlierRule final : public Rule {
         Across& across = across_[tensor];
         ++across.holders;
         across.second = std::max(across.second, std::min(across.top, summary.abs_max()));
-        if (summary.abs_max() > across.top) across = {rank.rank, summary.abs_max(), across.second, across.holders};
+        if (summary.abs_max() > across.top)
+          across = {rank.rank, summary.abs_max(), across.second, across.holders};
       });
     }
     const Across* worst = nullptr;
@@ -136,6 +143,8 @@ class RankOutlierRule final : public Rule {
 
 }  // namespace
 
-std::unique_ptr<Rule> MakeRankOutlierRule(const Settings& settings) { return std::make_unique<RankOutlierRule>(settings); }
+std::unique_ptr<Rule> MakeRankOutlierRule(const Settings& settings) {
+  return std::make_unique<RankOutlierRule>(settings);
+}
 
 }  // namespace gradwatch::daemon

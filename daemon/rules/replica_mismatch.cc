@@ -29,7 +29,9 @@ std::optional<Origin> FindDifference(const ClosedStep& step, Kind kind) {
                   .tensor = infos[piece]->name};
     size_t holders = 0;
     for (const auto& [fingerprint, ranks] : versions) holders += ranks.size();
-    const auto is_majority = [&](const auto& version) { return 2 * version.second.size() > holders; };
+    const auto is_majority = [&](const auto& version) {
+      return 2 * version.second.size() > holders;
+    };
     if (std::none_of(versions.begin(), versions.end(), is_majority)) return origin;
     for (const auto& version : versions) {
       if (is_majority(version)) continue;
@@ -51,7 +53,8 @@ class ReplicaRule final : public Rule {
     if (!step.vote || step.bad_gradient || step.vote->unmeasured > 0) return finding_;
     const bool read_weights = step.Has(Kind::kParam) && !step.bad_loss;
     if (step.vote->data_parallel_mismatch || step.vote->other_copies_mismatch) {
-      const Severity severity = step.vote->data_parallel_mismatch ? Severity::kCritical : Severity::kWarning;
+      const Severity severity =
+          step.vote->data_parallel_mismatch ? Severity::kCritical : Severity::kWarning;
       if (!finding_ || severity > finding_->severity) Begin(step, read_weights, severity);
       weights_differ_ |= read_weights;
     } else if (read_weights || !weights_differ_) {
@@ -73,22 +76,24 @@ class ReplicaRule final : public Rule {
     const std::optional<int64_t> clean = maybe_weights ? weights_seen_equal_ : previous_;
     std::string began = "between ranks that this daemon cannot compare";
     if (origin) {
-      began = absl::StrCat(origin->ranks.empty() ? "" : RankList(origin->ranks) + " on " + origin->host + ", ",
-                           in_weights ? "in the weight " : "in the gradient of ", origin->tensor,
-                           origin->ranks.empty() ? "; no version has a majority" : "");
+      began = absl::StrCat(
+          origin->ranks.empty() ? "" : RankList(origin->ranks) + " on " + origin->host + ", ",
+          in_weights ? "in the weight " : "in the gradient of ", origin->tensor,
+          origin->ranks.empty() ? "; no version has a majority" : "");
     }
-    finding_ = {.kind = IncidentKind::kReplicaMismatch,
-                .severity = severity,
-                .first = PointOf(step),
-                .last_clean_step = clean,
-                .origin = origin.value_or(Origin{}),
-                .began = began,
-                .evidence = severity == Severity::kCritical
-                                ? "data-parallel copies differ, so the ranks are training different models"
-                                : "copies of a shared tensor differ",
-                .next = absl::StrCat(maybe_weights ? "see that every rank clips and steps alike"
-                                                   : "see that the last backward is outside no_sync",
-                                     "; then ", RestartAdvice(clean))};
+    finding_ = {
+        .kind = IncidentKind::kReplicaMismatch,
+        .severity = severity,
+        .first = PointOf(step),
+        .last_clean_step = clean,
+        .origin = origin.value_or(Origin{}),
+        .began = began,
+        .evidence = severity == Severity::kCritical
+                        ? "data-parallel copies differ, so the ranks are training different models"
+                        : "copies of a shared tensor differ",
+        .next = absl::StrCat(maybe_weights ? "see that every rank clips and steps alike"
+                                           : "see that the last backward is outside no_sync",
+                             "; then ", RestartAdvice(clean))};
   }
 
   std::optional<Finding> finding_;
@@ -99,6 +104,8 @@ class ReplicaRule final : public Rule {
 
 }  // namespace
 
-std::unique_ptr<Rule> MakeReplicaRule(const Settings& settings) { return std::make_unique<ReplicaRule>(settings); }
+std::unique_ptr<Rule> MakeReplicaRule(const Settings& settings) {
+  return std::make_unique<ReplicaRule>(settings);
+}
 
 }  // namespace gradwatch::daemon

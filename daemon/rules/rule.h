@@ -33,10 +33,12 @@ class Rule {
   // finding revises the open incident.
   virtual std::optional<Finding> Resolve(Applied /*applied*/) { return std::nullopt; }
 
-  // A timed rule looks at the ranks and the clock instead. Its incident lasts while it has a finding.
+  // A timed rule looks at the ranks and the clock instead. Its incident lasts while it has a
+  // finding.
   virtual bool timed() const { return false; }
   virtual std::optional<Finding> CheckTime(const Roster& /*roster*/,
-                                           const std::optional<StepRow>& /*latest*/, Seconds /*now*/) {
+                                           const std::optional<StepRow>& /*latest*/,
+                                           Seconds /*now*/) {
     return std::nullopt;
   }
 

@@ -1,5 +1,5 @@
-// stall: a job that had started makes no progress. It is a warning after `stall_after`, and critical
-// after four times that, so that a pause for a checkpoint does not page.
+// stall: a job that had started makes no progress. It is a warning after `stall_after`, and
+// critical after four times that, so that a pause for a checkpoint does not page.
 #include <algorithm>
 #include <tuple>
 #include <vector>
@@ -32,24 +32,27 @@ Culprits WhoIsWaitedFor(const std::vector<const Rank*>& ranks, Seconds now) {
   const auto silent = Those(ranks, [&](const Rank* r) { return now - r->last_heard > kSilent; });
   if (!silent.empty()) return {silent, Phase::kUnknown, "has stopped answering"};
 
-  const auto in_backward = Those(ranks, [](const Rank* r) { return r->heartbeat.stage == Stage::kBackward; });
+  const auto in_backward =
+      Those(ranks, [](const Rank* r) { return r->heartbeat.stage == Stage::kBackward; });
   const auto skipped = Those(ranks, [](const Rank* r) {
     return r->heartbeat.stage == Stage::kVote && !r->heartbeat.saw_backward;
   });
   if (!skipped.empty() && !in_backward.empty()) {
-    return {skipped, Phase::kBackward, "ended the step without a backward pass, which the others are in"};
+    return {skipped, Phase::kBackward,
+            "ended the step without a backward pass, which the others are in"};
   }
 
   const auto position = [](const Rank* r) {
-    return std::tuple(r->heartbeat.sequence, r->heartbeat.stage == Stage::kVote, r->heartbeat.observations);
+    return std::tuple(r->heartbeat.sequence, r->heartbeat.stage == Stage::kVote,
+                      r->heartbeat.observations);
   };
-  const Rank* const last = *std::min_element(ranks.begin(), ranks.end(), [&](auto* a, auto* b) {
-    return position(a) < position(b);
-  });
+  const Rank* const last = *std::min_element(
+      ranks.begin(), ranks.end(), [&](auto* a, auto* b) { return position(a) < position(b); });
   Culprits culprits{Those(ranks, [&](const Rank* r) { return position(r) == position(last); })};
   switch (last->heartbeat.stage) {
     case Stage::kBetweenSteps:
-      return {culprits.ranks, Phase::kForward, "has not begun forward: data, a checkpoint or the optimizer"};
+      return {culprits.ranks, Phase::kForward,
+              "has not begun forward: data, a checkpoint or the optimizer"};
     case Stage::kForward:
       return {culprits.ranks, Phase::kForward, "is in forward, or has not begun backward"};
     case Stage::kBackward:
@@ -80,19 +83,22 @@ class StallRule final : public Rule {
     const Culprits culprits = WhoIsWaitedFor(ranks, now);
     Finding finding{
         .kind = IncidentKind::kStall,
-        .severity = idle >= kCriticalAfter * settings_.stall_after ? Severity::kCritical : Severity::kWarning,
+        .severity = idle >= kCriticalAfter * settings_.stall_after ? Severity::kCritical
+                                                                   : Severity::kWarning,
         .first = {latest->sequence + 1, latest->step + 1},
         .last_clean_step = latest->step,
         .origin = {.phase = culprits.phase},
         .began = absl::StrCat("every rank here ", culprits.doing),
         // In whole multiples, or the incident would change, and be stored again, at every tick.
-        .evidence = absl::StrCat("no progress for more than ",
-                                 Number(std::floor(idle / settings_.stall_after) * settings_.stall_after), " s"),
+        .evidence = absl::StrCat(
+            "no progress for more than ",
+            Number(std::floor(idle / settings_.stall_after) * settings_.stall_after), " s"),
         .next = "if it is not writing a checkpoint, take a stack trace there: py-spy dump"};
     if (culprits.ranks.size() < ranks.size() || ranks.size() == 1) {
       for (const Rank* rank : culprits.ranks) finding.origin.ranks.push_back(rank->number);
       finding.origin.host = culprits.ranks.front()->host;
-      finding.began = absl::StrCat(RankList(finding.origin.ranks), " on ", finding.origin.host, " ", culprits.doing);
+      finding.began = absl::StrCat(RankList(finding.origin.ranks), " on ", finding.origin.host, " ",
+                                   culprits.doing);
     }
     return finding;
   }
@@ -100,6 +106,8 @@ class StallRule final : public Rule {
 
 }  // namespace
 
-std::unique_ptr<Rule> MakeStallRule(const Settings& settings) { return std::make_unique<StallRule>(settings); }
+std::unique_ptr<Rule> MakeStallRule(const Settings& settings) {
+  return std::make_unique<StallRule>(settings);
+}
 
 }  // namespace gradwatch::daemon

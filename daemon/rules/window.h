@@ -6,8 +6,8 @@
 
 namespace gradwatch::daemon {
 
-// The last few finite values, in order of size. Rules take their baselines from its quantiles, which
-// a spike does not move, as it would a mean and a deviation.
+// The last few finite values, in order of size. Rules take their baselines from its quantiles,
+// which a spike does not move, as it would a mean and a deviation.
 class Window {
  public:
   explicit Window(size_t capacity) : capacity_(capacity) {}

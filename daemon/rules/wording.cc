@@ -19,7 +19,8 @@ size_t EditDistance(std::string_view a, std::string_view b) {
   for (const char c : a) {
     size_t diagonal = row[0]++;
     for (size_t j = 1; j <= b.size(); ++j) {
-      const size_t best = std::min({row[j] + 1, row[j - 1] + 1, diagonal + (c == b[j - 1] ? 0 : 1)});
+      const size_t best =
+          std::min({row[j] + 1, row[j - 1] + 1, diagonal + (c == b[j - 1] ? 0 : 1)});
       diagonal = std::exchange(row[j], best);
     }
   }
@@ -47,7 +48,8 @@ const char* Reason(const Origin& origin) {
   }
   if (origin.phase == Phase::kForward) return "its input was finite";
   if (origin.phase == Phase::kLoss) return "the model's output was finite";
-  return origin.tensor == "loss" ? "the loss itself was finite" : "its incoming gradient was finite";
+  return origin.tensor == "loss" ? "the loss itself was finite"
+                                 : "its incoming gradient was finite";
 }
 
 }  // namespace
@@ -73,12 +75,14 @@ std::string RankList(std::span<const uint32_t> ranks) {
       cut ? absl::StrCat(ranks.size() - (kListed - 1), " more") : absl::StrCat(ranks.back()));
 }
 
-std::string NoSuch(std::string_view what, std::string_view name, const std::set<std::string_view>& known) {
+std::string NoSuch(std::string_view what, std::string_view name,
+                   const std::set<std::string_view>& known) {
   constexpr size_t kListed = 3;
   std::vector<std::pair<size_t, std::string_view>> ranked;
   ranked.reserve(known.size());
   for (const std::string_view other : known) {
-    ranked.emplace_back(EditDistance(name.substr(0, kMaxNameBytes), other.substr(0, kMaxNameBytes)), other);
+    ranked.emplace_back(EditDistance(name.substr(0, kMaxNameBytes), other.substr(0, kMaxNameBytes)),
+                        other);
   }
   std::sort(ranked.begin(), ranked.end());
   std::string text = "no " + std::string(what) + " matches '" + std::string(name) + "'";

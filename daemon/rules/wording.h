@@ -22,7 +22,8 @@ std::string Counted(uint64_t count, std::string_view noun);
 std::string RankList(std::span<const uint32_t> ranks);
 
 // "no job matches 'lama'; near names: llama-7b".
-std::string NoSuch(std::string_view what, std::string_view name, const std::set<std::string_view>& known);
+std::string NoSuch(std::string_view what, std::string_view name,
+                   const std::set<std::string_view>& known);
 
 // "restart from step 41 or earlier", or that no step is safe.
 std::string RestartAdvice(std::optional<int64_t> last_clean_step);

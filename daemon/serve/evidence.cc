@@ -26,16 +26,19 @@ Table AroundOrigin(const ClosedStep& step, const Origin& origin) {
   size_t center = SIZE_MAX;
   // The loss is read last, but lies between the passes.
   const auto loss = std::find_if(record.observations.begin(), record.observations.end(),
-                                 [table = &rank->table](const Observation& seen) { return (*table)[seen.tensor].kind == Kind::kLoss; });
+                                 [table = &rank->table](const Observation& seen) {
+                                   return (*table)[seen.tensor].kind == Kind::kLoss;
+                                 });
   bool loss_placed = loss == record.observations.end();
   for (const Observation& seen : record.observations) {
     const TensorInfo& tensor = rank->table[seen.tensor];
     const bool forward = tensor.kind == Kind::kActivation || tensor.kind == Kind::kInput;
     const bool backward = tensor.kind == Kind::kActivationGrad || tensor.kind == Kind::kInputGrad;
-    const bool is_origin = ModuleOf(tensor.name) == origin.tensor &&
-                           (origin.phase == Phase::kForward     ? forward
-                            : origin.phase == Phase::kParameter ? tensor.kind == Kind::kParam
-                                                                : !forward && tensor.kind != Kind::kParam);
+    const bool is_origin =
+        ModuleOf(tensor.name) == origin.tensor &&
+        (origin.phase == Phase::kForward     ? forward
+         : origin.phase == Phase::kParameter ? tensor.kind == Kind::kParam
+                                             : !forward && tensor.kind != Kind::kParam);
     if (!forward && !std::exchange(loss_placed, true)) {
       if (origin.tensor == "loss") center = rows.size();
       rows.push_back(&*loss);
@@ -45,23 +48,31 @@ Table AroundOrigin(const ClosedStep& step, const Origin& origin) {
     rows.push_back(&seen);
   }
   Table table{absl::StrCat("Around the origin on rank ", rank->number, ", in execution order"),
-              {"tensor", "kind", "NaN", "Inf", "rms", "abs max"}, {}, 2};
+              {"tensor", "kind", "NaN", "Inf", "rms", "abs max"},
+              {},
+              2};
   if (center == SIZE_MAX) return table;
-  for (size_t i = center - std::min(center, kEachSide); i < std::min(rows.size(), center + kEachSide + 1); ++i) {
+  for (size_t i = center - std::min(center, kEachSide);
+       i < std::min(rows.size(), center + kEachSide + 1); ++i) {
     const TensorInfo& tensor = rank->table[rows[i]->tensor];
     const Summary& s = rows[i]->summary;
-    table.rows.push_back({{tensor.name, std::string(NameOf(tensor.kind)), absl::StrCat(s.nan),
-                           absl::StrCat(s.pos_inf + s.neg_inf), s.finite() > 0 ? Number(s.rms()) : "-",
-                           s.finite() > 0 ? Number(s.abs_max()) : "-"},
-                          i == center});
+    table.rows.push_back(
+        {{tensor.name, std::string(NameOf(tensor.kind)), absl::StrCat(s.nan),
+          absl::StrCat(s.pos_inf + s.neg_inf), s.finite() > 0 ? Number(s.rms()) : "-",
+          s.finite() > 0 ? Number(s.abs_max()) : "-"},
+         i == center});
   }
   return table;
 }
 
 Table Ranks(const ClosedStep& step, const Origin& origin) {
-  Table table{absl::StrCat("The ranks at step ", step.step), {"rank", "host", "loss", "own gradient norm"}, {}, 2};
+  Table table{absl::StrCat("The ranks at step ", step.step),
+              {"rank", "host", "loss", "own gradient norm"},
+              {},
+              2};
   for (const RankStep& rank : step.ranks) {
-    const bool named = std::binary_search(origin.ranks.begin(), origin.ranks.end(), rank.rank->number);
+    const bool named =
+        std::binary_search(origin.ranks.begin(), origin.ranks.end(), rank.rank->number);
     if (table.rows.size() >= (named ? 2 * kMaxRows : kMaxRows)) continue;
     const RankValues values = ValuesOf(rank);
     table.rows.push_back({{absl::StrCat(rank.rank->number), rank.rank->host, Shown(values.loss),
@@ -86,7 +97,8 @@ Table FirstMovers(History& history, const Incident& incident) {
   };
   std::map<std::string_view, Layer> layers;
   const uint64_t onset = incident.first.sequence;
-  for (uint64_t at = onset - std::min(onset, kFlightSteps); at <= std::min(incident.last.sequence, onset + kFollowSteps); ++at) {
+  for (uint64_t at = onset - std::min(onset, kFlightSteps);
+       at <= std::min(incident.last.sequence, onset + kFollowSteps); ++at) {
     const std::optional<ClosedStep> step = history.Recorded(at);
     if (!step || step->bad_gradient || step->partial) continue;
     for (const auto& [name, summary] : LayerGradients(*step)) {
@@ -97,7 +109,8 @@ Table FirstMovers(History& history, const Incident& incident) {
       }
       if (layer.bar == 0 && !layer.before.empty()) {
         // Its latest steps, since a norm drifts; and well above the most that it was in them.
-        const auto latest = layer.before.end() - static_cast<ptrdiff_t>(std::min<size_t>(layer.before.size(), 30));
+        const auto latest =
+            layer.before.end() - static_cast<ptrdiff_t>(std::min<size_t>(layer.before.size(), 30));
         std::sort(latest, layer.before.end());
         layer.usual = *(latest + (layer.before.end() - latest) / 2);
         layer.bar = std::max(2.5 * layer.usual, 1.5 * layer.before.back());
@@ -115,7 +128,8 @@ Table FirstMovers(History& history, const Incident& incident) {
     if (layer.moved_at != UINT64_MAX) moved.emplace_back(name, &layer);
   }
   std::sort(moved.begin(), moved.end(), [](const auto& a, const auto& b) {
-    return std::pair(a.second->moved_at, -a.second->then) < std::pair(b.second->moved_at, -b.second->then);
+    return std::pair(a.second->moved_at, -a.second->then) <
+           std::pair(b.second->moved_at, -b.second->then);
   });
   moved.resize(std::min(moved.size(), kMaxRows / 2));
   Table table{"The layers whose gradients moved first",
@@ -131,13 +145,18 @@ Table FirstMovers(History& history, const Incident& incident) {
 Table Steps(History& history, const Incident& incident) {
   constexpr uint64_t kBefore = 3;
   constexpr uint64_t kAfter = 5;
-  Table table{"The steps around it", {"step", "loss", "grad norm", "loss scale", "learning rate", "update"}, {}, 0};
+  Table table{"The steps around it",
+              {"step", "loss", "grad norm", "loss scale", "learning rate", "update"},
+              {},
+              0};
   const uint64_t onset = incident.first.sequence;
   history.ForEachStep(
       [&](const StepRow& step, Applied applied) {
         table.rows.push_back({{absl::StrCat(step.step), Shown(step.loss), Shown(step.grad_norm),
                                Shown(step.loss_scale), Shown(step.learning_rate),
-                               applied == Applied::kYes ? "applied" : applied == Applied::kNo ? "skipped" : "-"},
+                               applied == Applied::kYes  ? "applied"
+                               : applied == Applied::kNo ? "skipped"
+                                                         : "-"},
                               step.sequence == onset});
       },
       onset - std::min(onset, kBefore), onset + kAfter);
@@ -165,7 +184,10 @@ RankValues ValuesOf(const RankStep& step) {
     const Summary& s = seen.summary;
     const Kind kind = step.rank->table[seen.tensor].kind;
     if (kind == Kind::kLoss) {
-      values.loss = s.nan > 0 ? std::nan("") : s.pos_inf > 0 ? INFINITY : s.neg_inf > 0 ? -INFINITY : s.mean;
+      values.loss = s.nan > 0       ? std::nan("")
+                    : s.pos_inf > 0 ? INFINITY
+                    : s.neg_inf > 0 ? -INFINITY
+                                    : s.mean;
     } else if (kind == Kind::kLocalGrad) {
       values.own_norm = std::hypot(values.own_norm.value_or(0), s.norm());
       values.nonfinite += s.nonfinite();
@@ -176,10 +198,13 @@ RankValues ValuesOf(const RankStep& step) {
 
 std::vector<Table> EvidenceFor(History& history, const Incident& incident) {
   const Origin origin = incident.origin.Named();
-  const bool halted = incident.kind == IncidentKind::kStall || incident.kind == IncidentKind::kRankLost;
-  const std::optional<ClosedStep> step = history.Recorded(incident.first.sequence - (halted ? 1 : 0));
+  const bool halted =
+      incident.kind == IncidentKind::kStall || incident.kind == IncidentKind::kRankLost;
+  const std::optional<ClosedStep> step =
+      history.Recorded(incident.first.sequence - (halted ? 1 : 0));
   std::vector<Table> tables;
-  if (step && (incident.kind == IncidentKind::kOverflow || incident.kind == IncidentKind::kHeadroom)) {
+  if (step &&
+      (incident.kind == IncidentKind::kOverflow || incident.kind == IncidentKind::kHeadroom)) {
     tables.push_back(AroundOrigin(*step, origin));
   }
   if (IsInstability(incident.kind)) tables.push_back(FirstMovers(history, incident));

@@ -46,7 +46,8 @@ void ServePage(const std::string& data_folder, const httplib::Request& request,
     const auto wanted = [&](const char* key, const std::string& value) {
       return !request.has_param(key) || request.get_param_value(key) == value;
     };
-    if (wanted("job", history->row().job) && wanted("attempt", history->row().name)) shown = history.get();
+    if (wanted("job", history->row().job) && wanted("attempt", history->row().name))
+      shown = history.get();
   }
   response.set_content(RenderPage(shown, archive->get()), "text/html; charset=utf-8");
 }
@@ -76,7 +77,8 @@ struct HttpServer::State {
   std::atomic<bool> ended = false;
 };
 
-absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(Address address, const Node& node, const std::string& data_folder) {
+absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(Address address, const Node& node,
+                                                              const std::string& data_folder) {
   auto state = std::make_unique<State>();
   Configure(state->server);
   Route(state->server, node, data_folder);

@@ -97,7 +97,8 @@ void AddGauges(Scrape& scrape, const Attempt& attempt) {
   scrape.Gauge("loss_scale", "The loss scale.", gauges.loss_scale);
   scrape.Gauge("learning_rate", "The first parameter group's learning rate.", gauges.learning_rate);
 
-  const Verdict verdict = Judge(attempt.incidents(), attempt.row().next_sequence, attempt.row().ended);
+  const Verdict verdict =
+      Judge(attempt.incidents(), attempt.row().next_sequence, attempt.row().ended);
   for (const std::string_view name : kVerdictNames) {
     scrape.Gauge("verdict", "1 for the job's verdict.", name == NameOf(verdict) ? 1 : 0,
                  {{"verdict", std::string(name)}});
@@ -129,11 +130,13 @@ void AddSilence(Scrape& scrape, const ClosedStep& step) {
       {Kind::kGrad, {}}, {Kind::kActivation, {}}, {Kind::kActivationGrad, {}}};
   uint64_t lost = 0;
   for (const auto& [rank, record] : step.ranks) {
-    for (const uint32_t id : record.absent) silent[rank->table[id].kind].insert(rank->places[id].tensor);
+    for (const uint32_t id : record.absent)
+      silent[rank->table[id].kind].insert(rank->places[id].tensor);
     lost += record.lost_observations;
   }
   for (const auto& [kind, tensors] : silent) {
-    scrape.Gauge("tensors_silent", "Tensors that some rank expected in the last step and did not see.",
+    scrape.Gauge("tensors_silent",
+                 "Tensors that some rank expected in the last step and did not see.",
                  tensors.size(), {{"kind", std::string(NameOf(kind))}});
   }
   scrape.Gauge("observations_lost", "Observations beyond the limit in the last step.", lost);
@@ -141,16 +144,15 @@ void AddSilence(Scrape& scrape, const ClosedStep& step) {
 
 void DescribeIncident(Scrape& scrape, const Incident& incident) {
   const Origin origin = incident.origin.Named();
-  scrape.Gauge(
-      "incident_first_step", "Where an active incident began; the labels give its origin.",
-      incident.first.step,
-      {{"id", incident.id},
-       {"kind", std::string(NameOf(incident.kind))},
-       {"severity", std::string(NameOf(incident.severity))},
-       {"rank", origin.ranks.empty() ? "" : absl::StrCat(origin.ranks.front())},
-       {"host", origin.host},
-       {"phase", origin.phase == Phase::kUnknown ? "" : std::string(NameOf(origin.phase))},
-       {"tensor", origin.tensor}});
+  scrape.Gauge("incident_first_step", "Where an active incident began; the labels give its origin.",
+               incident.first.step,
+               {{"id", incident.id},
+                {"kind", std::string(NameOf(incident.kind))},
+                {"severity", std::string(NameOf(incident.severity))},
+                {"rank", origin.ranks.empty() ? "" : absl::StrCat(origin.ranks.front())},
+                {"host", origin.host},
+                {"phase", origin.phase == Phase::kUnknown ? "" : std::string(NameOf(origin.phase))},
+                {"tensor", origin.tensor}});
 }
 
 void AddIncidents(Scrape& scrape, const Job& job, Seconds now) {

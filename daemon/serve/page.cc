@@ -37,8 +37,12 @@ Json Rounded(std::optional<double> value) {
 
 Json ToJson(const Table& table) {
   Json rows = Json::array();
-  for (const Table::Row& row : table.rows) rows.push_back({{"cells", row.cells}, {"marked", row.marked}});
-  return {{"title", table.title}, {"columns", table.columns}, {"rows", rows}, {"text", table.text_columns}};
+  for (const Table::Row& row : table.rows)
+    rows.push_back({{"cells", row.cells}, {"marked", row.marked}});
+  return {{"title", table.title},
+          {"columns", table.columns},
+          {"rows", rows},
+          {"text", table.text_columns}};
 }
 
 // Keeps each bucket's extremes, so that a one-step spike still shows among a million steps.
@@ -53,7 +57,9 @@ Json Curves(History& history) {
       if (!value || !std::isfinite(*value)) return;
       *this = {std::min(low, *value), std::max(high, *value), sum + *value, count + 1};
     }
-    Json ToJson() const { return count == 0 ? Json() : Json{Rounded(low), Rounded(sum / count), Rounded(high)}; }
+    Json ToJson() const {
+      return count == 0 ? Json() : Json{Rounded(low), Rounded(sum / count), Rounded(high)};
+    }
   };
   struct Bucket {
     Point first;
@@ -72,8 +78,11 @@ Json Curves(History& history) {
   });
   Json curves = Json::array();
   for (const Bucket& bucket : buckets) {
-    curves.push_back({{"at", bucket.first.sequence}, {"step", bucket.first.step}, {"loss", bucket.loss.ToJson()},
-                      {"norm", bucket.norm.ToJson()}, {"overflow", bucket.overflow}});
+    curves.push_back({{"at", bucket.first.sequence},
+                      {"step", bucket.first.step},
+                      {"loss", bucket.loss.ToJson()},
+                      {"norm", bucket.norm.ToJson()},
+                      {"overflow", bucket.overflow}});
   }
   return curves;
 }
@@ -104,17 +113,23 @@ Table Headroom(const ClosedStep& step) {
       shares.emplace_back(ShareOfRange(seen, step.loss_scale.value_or(1)), &seen);
     }
   }
-  std::stable_sort(shares.begin(), shares.end(), [](auto& a, auto& b) { return a.first > b.first; });
+  std::stable_sort(shares.begin(), shares.end(),
+                   [](auto& a, auto& b) { return a.first > b.first; });
   shares.resize(std::min(shares.size(), kRows));
   Table table{absl::StrCat("Nearest to the top of their format at step ", step.step),
-              {"tensor", "kind", "format", "abs max", "doublings left", "underflow in fp16"}, {}, 3};
+              {"tensor", "kind", "format", "abs max", "doublings left", "underflow in fp16"},
+              {},
+              3};
   for (const auto& [share, seen] : shares) {
     const TensorInfo& tensor = step.roster->tensors()[seen->tensor];
     const Summary& s = seen->summary;
-    table.rows.push_back({{tensor.name, std::string(NameOf(tensor.kind)), std::string(NameOf(seen->dtype)),
-                           Number(s.abs_max()), Number(-std::log2(share)),
-                           Number(100.0 * static_cast<double>(s.underflow) / static_cast<double>(std::max<int64_t>(s.count, 1))) + "%"},
-                          share >= 0.5});
+    table.rows.push_back(
+        {{tensor.name, std::string(NameOf(tensor.kind)), std::string(NameOf(seen->dtype)),
+          Number(s.abs_max()), Number(-std::log2(share)),
+          Number(100.0 * static_cast<double>(s.underflow) /
+                 static_cast<double>(std::max<int64_t>(s.count, 1))) +
+              "%"},
+         share >= 0.5});
   }
   return table;
 }
@@ -143,8 +158,10 @@ void AddColumns(History& history, const std::vector<Incident>& incidents, Json& 
       const RankValues values = ValuesOf(rank);
       Json& series = ranks[rank.rank->number];
       series["name"] = absl::StrCat("rank ", rank.rank->number, " on ", rank.rank->host);
-      series["points"].push_back({{"at", sequence}, {"loss", Rounded(values.loss)},
-                                  {"norm", values.nonfinite > 0 ? Json() : Rounded(values.own_norm)}});
+      series["points"].push_back(
+          {{"at", sequence},
+           {"loss", Rounded(values.loss)},
+           {"norm", values.nonfinite > 0 ? Json() : Rounded(values.own_norm)}});
     }
     if (!step->overflow()) page["headroom"] = ToJson(Headroom(*step));
   }
@@ -158,16 +175,22 @@ void AddColumns(History& history, const std::vector<Incident>& incidents, Json& 
     Json cells = Json::array();
     for (const std::map<size_t, Summary>& column : columns) {
       Summary merged;
-      for (auto at = column.lower_bound(first); at != column.lower_bound(end); ++at) merged = Merge(merged, at->second);
-      cells.push_back(merged.nonfinite() > 0 ? Json("NaN") : merged.count == 0 ? Json() : Rounded(merged.norm()));
+      for (auto at = column.lower_bound(first); at != column.lower_bound(end); ++at)
+        merged = Merge(merged, at->second);
+      cells.push_back(merged.nonfinite() > 0 ? Json("NaN")
+                      : merged.count == 0    ? Json()
+                                             : Rounded(merged.norm()));
     }
-    page["layers"].push_back({{"name", std::string(layers[first]) + (end - first > 1 ? absl::StrCat(" +", end - first - 1) : "")},
-                              {"norms", std::move(cells)}});
+    page["layers"].push_back(
+        {{"name", std::string(layers[first]) +
+                      (end - first > 1 ? absl::StrCat(" +", end - first - 1) : "")},
+         {"norms", std::move(cells)}});
   }
 }
 
 void AddIncidents(History& history, std::vector<Incident> incidents, Json& page) {
-  std::stable_sort(incidents.begin(), incidents.end(), [](auto& a, auto& b) { return a.severity > b.severity; });
+  std::stable_sort(incidents.begin(), incidents.end(),
+                   [](auto& a, auto& b) { return a.severity > b.severity; });
   page["incidentCount"] = incidents.size();
   incidents.resize(std::min(incidents.size(), kMaxIncidents));
   for (const Incident& incident : incidents) {
@@ -176,11 +199,19 @@ void AddIncidents(History& history, std::vector<Incident> incidents, Json& page)
       for (const Table& table : EvidenceFor(history, incident)) tables.push_back(ToJson(table));
     }
     page["incidents"].push_back(
-        {{"id", incident.id}, {"kind", NameOf(incident.kind)}, {"severity", NameOf(incident.severity)},
-         {"from", incident.first.sequence}, {"to", incident.last.sequence}, {"firstStep", incident.first.step},
-         {"lastStep", incident.last.step}, {"open", incident.open}, {"began", Began(incident)},
-         {"evidence", (incident.kind == IncidentKind::kOverflow ? "spread " : "") + incident.evidence},
-         {"next", incident.next}, {"tables", tables},
+        {{"id", incident.id},
+         {"kind", NameOf(incident.kind)},
+         {"severity", NameOf(incident.severity)},
+         {"from", incident.first.sequence},
+         {"to", incident.last.sequence},
+         {"firstStep", incident.first.step},
+         {"lastStep", incident.last.step},
+         {"open", incident.open},
+         {"began", Began(incident)},
+         {"evidence",
+          (incident.kind == IncidentKind::kOverflow ? "spread " : "") + incident.evidence},
+         {"next", incident.next},
+         {"tables", tables},
          {"lastClean", incident.last_clean_step ? Json(*incident.last_clean_step) : Json()}});
   }
 }
@@ -189,22 +220,31 @@ void AddIncidents(History& history, std::vector<Incident> incidents, Json& page)
 
 std::string RenderPage(History* history, const Archive* others) {
   Json page = {{"verdict", NameOf(Verdict::kNoData)}, {"job", "gradwatch"}};
-  for (const char* list : {"curves", "columns", "layers", "ranks", "incidents", "others"}) page[list] = Json::array();
+  for (const char* list : {"curves", "columns", "layers", "ranks", "incidents", "others"})
+    page[list] = Json::array();
   if (history != nullptr) {
     const AttemptRow& row = history->row();
     const std::vector<Incident> incidents = history->Incidents();
-    page.update({{"job", row.job}, {"attempt", row.name}, {"steps", row.steps}, {"worldSize", row.world_size},
-                 {"overflowSteps", row.overflow_steps}, {"updated", row.updated}, {"curves", Curves(*history)},
+    page.update({{"job", row.job},
+                 {"attempt", row.name},
+                 {"steps", row.steps},
+                 {"worldSize", row.world_size},
+                 {"overflowSteps", row.overflow_steps},
+                 {"updated", row.updated},
+                 {"curves", Curves(*history)},
                  {"verdict", NameOf(Judge(incidents, row.next_sequence, row.ended))}});
     AddColumns(*history, incidents, page);
     AddIncidents(*history, incidents, page);
   }
-  for (size_t i = others == nullptr ? 0 : others->attempts().size(); i-- > 0 && page["others"].size() < kMaxLinks;) {
+  for (size_t i = others == nullptr ? 0 : others->attempts().size();
+       i-- > 0 && page["others"].size() < kMaxLinks;) {
     const History* other = others->attempts()[i].get();
-    if (other != history) page["others"].push_back({{"job", other->row().job}, {"attempt", other->row().name}});
+    if (other != history)
+      page["others"].push_back({{"job", other->row().job}, {"attempt", other->row().name}});
   }
   // With no "<" in it, no name can end the script element. The script only ever sets text.
-  const std::string data = absl::StrReplaceAll(page.dump(-1, ' ', true, Json::error_handler_t::replace), {{"<", "\\u003c"}});
+  const std::string data = absl::StrReplaceAll(
+      page.dump(-1, ' ', true, Json::error_handler_t::replace), {{"<", "\\u003c"}});
   return absl::StrReplaceAll(kTemplate, {{"{{data}}", data}});
 }
 

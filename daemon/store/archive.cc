@@ -7,8 +7,8 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "kernels/status.h"
 #include "daemon/store/schema.h"
+#include "kernels/status.h"
 
 namespace gradwatch::daemon {
 namespace {
@@ -68,8 +68,9 @@ std::vector<Incident> History::Incidents() {
     const auto others = static_cast<ptrdiff_t>(merged.size());
     for (Incident& incident : part.reader->Incidents(part.id)) {
       if (!seen.insert(incident.id).second) continue;  // From a copy of a store.
-      const auto same = std::find_if(merged.begin(), merged.begin() + others,
-                                     [&](const Incident& other) { return SameEpisode(incident, other); });
+      const auto same =
+          std::find_if(merged.begin(), merged.begin() + others,
+                       [&](const Incident& other) { return SameEpisode(incident, other); });
       if (same == merged.begin() + others) {
         merged.push_back(std::move(incident));
       } else {
@@ -83,13 +84,15 @@ std::vector<Incident> History::Incidents() {
   return merged;
 }
 
-void History::ForEachStep(const std::function<void(const StepRow&, Applied)>& visit, uint64_t first, uint64_t last) {
+void History::ForEachStep(const std::function<void(const StepRow&, Applied)>& visit, uint64_t first,
+                          uint64_t last) {
   const size_t page_size = std::min<uint64_t>(16384, last - first + 2);
   std::optional<StepRow> held;
   for (uint64_t from = first;;) {
     std::vector<StepRow> page;
     for (const Part& part : parts_) {
-      const std::vector<StepRow> rows = part.reader->Steps(part.id, from, static_cast<int64_t>(page_size));
+      const std::vector<StepRow> rows =
+          part.reader->Steps(part.id, from, static_cast<int64_t>(page_size));
       std::vector<StepRow> both;
       std::set_union(page.begin(), page.end(), rows.begin(), rows.end(), std::back_inserter(both),
                      [](const StepRow& a, const StepRow& b) { return a.sequence < b.sequence; });
@@ -111,7 +114,8 @@ void History::ForEachStep(const std::function<void(const StepRow&, Applied)>& vi
 std::vector<uint64_t> History::RecordedSequences() {
   std::set<uint64_t> sequences;
   for (const Part& part : parts_) {
-    for (const uint64_t sequence : part.reader->RecordedSequences(part.id)) sequences.insert(sequence);
+    for (const uint64_t sequence : part.reader->RecordedSequences(part.id))
+      sequences.insert(sequence);
   }
   return {sequences.begin(), sequences.end()};
 }
@@ -158,12 +162,13 @@ absl::StatusOr<std::unique_ptr<Archive>> Archive::Open(const std::vector<std::st
       if (fs::exists(path, error)) GW_RETURN_IF_ERROR(About(path, archive->Add(path)));
     }
     if (archive->readers_.size() == before) {
-      return absl::NotFoundError(absl::StrCat(
-          "there is no gradwatch data in ", folder, "; give --data the folder that the daemon used"));
+      return absl::NotFoundError(absl::StrCat("there is no gradwatch data in ", folder,
+                                              "; give --data the folder that the daemon used"));
     }
   }
-  std::stable_sort(archive->attempts_.begin(), archive->attempts_.end(),
-                   [](const auto& a, const auto& b) { return a->row().started < b->row().started; });
+  std::stable_sort(
+      archive->attempts_.begin(), archive->attempts_.end(),
+      [](const auto& a, const auto& b) { return a->row().started < b->row().started; });
   GW_RETURN_IF_ERROR(archive->TakeStatus());
   return archive;
 }
@@ -171,9 +176,11 @@ absl::StatusOr<std::unique_ptr<Archive>> Archive::Open(const std::vector<std::st
 absl::Status Archive::Add(const std::string& path) {
   absl::StatusOr<Reader> opened = Reader::Open(path);
   if (!opened.ok()) return opened.status();
-  Reader& reader = *readers_.emplace_back(path, std::make_unique<Reader>(*std::move(opened))).second;
+  Reader& reader =
+      *readers_.emplace_back(path, std::make_unique<Reader>(*std::move(opened))).second;
   std::map<std::pair<std::string, std::string>, History*> known;
-  for (const auto& history : attempts_) known[{history->row().job, history->row().name}] = history.get();
+  for (const auto& history : attempts_)
+    known[{history->row().job, history->row().name}] = history.get();
   for (const AttemptRow& row : reader.Attempts()) {
     History*& history = known[{row.job, row.name}];
     if (history == nullptr) history = attempts_.emplace_back(std::make_unique<History>()).get();

@@ -24,8 +24,10 @@ std::optional<Incident> DecodeIncident(std::string_view text) {
   try {
     const auto json = nlohmann::json::parse(text);
     auto incident = json.get<Incident>();
-    const auto kind = FromName<IncidentKind>(kIncidentKindNames, json.at("kind").get<std::string>());
-    const auto severity = FromName<Severity>(kSeverityNames, json.at("severity").get<std::string>());
+    const auto kind =
+        FromName<IncidentKind>(kIncidentKindNames, json.at("kind").get<std::string>());
+    const auto severity =
+        FromName<Severity>(kSeverityNames, json.at("severity").get<std::string>());
     if (!kind || !severity || incident.origin.phase > Phase::kReduced) return std::nullopt;
     incident.kind = *kind;
     incident.severity = *severity;

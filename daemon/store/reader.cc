@@ -3,9 +3,9 @@
 #include <limits>
 #include <utility>
 
-#include "kernels/status.h"
 #include "daemon/store/incident_codec.h"
 #include "daemon/store/schema.h"
+#include "kernels/status.h"
 #include "proto/codec.h"
 #include "proto/enums.h"
 
@@ -78,7 +78,8 @@ void Reader::LoadRanks(int64_t attempt, Roster& roster) {
 
 std::vector<Incident> Reader::Incidents(int64_t attempt) {
   std::vector<Incident> incidents;
-  Query row = database_->Select("SELECT data FROM incidents WHERE attempt = ? ORDER BY rowid", attempt);
+  Query row =
+      database_->Select("SELECT data FROM incidents WHERE attempt = ? ORDER BY rowid", attempt);
   while (row.Next()) {
     if (std::optional<Incident> incident = DecodeIncident(row.Bytes(0))) {
       incidents.push_back(*std::move(incident));

@@ -12,17 +12,18 @@ constexpr uint64_t kHistoriesPerStore = 8;
 // Each stride divides the next, and 100, at which parameters are read, is among them.
 uint64_t NextStride(uint64_t stride) { return stride < 25 ? stride * 5 : stride * 2; }
 
-#define GW_IN_FLIGHT                                                              \
+#define GW_IN_FLIGHT                                                                          \
   "EXISTS (SELECT 1 FROM flights f WHERE f.attempt = r.attempt AND f.last >= r.sequence AND " \
   "f.first <= r.sequence)"
 
-#define GW_DELETE_RECORDS(condition)                                                       \
+#define GW_DELETE_RECORDS(condition)                                                         \
   "DELETE FROM records WHERE rowid IN (SELECT r.rowid FROM attempts a CROSS JOIN records r " \
   "ON r.attempt = a.id WHERE " condition " ORDER BY a.id, r.sequence LIMIT 8)"
 
-#define GW_DELETE_STEPS(condition)                                                            \
+#define GW_DELETE_STEPS(condition)                                                                \
   "DELETE FROM steps WHERE (attempt, sequence) IN (SELECT s.attempt, s.sequence FROM attempts a " \
-  "CROSS JOIN steps s ON s.attempt = a.id WHERE " condition " ORDER BY a.id, s.sequence LIMIT 500)"
+  "CROSS JOIN steps s ON s.attempt = a.id WHERE " condition                                       \
+  " ORDER BY a.id, s.sequence LIMIT 500)"
 
 // From the least valuable on, and oldest first within each. Records that await their step's
 // closing are never deleted.

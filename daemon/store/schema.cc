@@ -104,8 +104,8 @@ absl::Status CheckSchema(Database& database) {
   }
   if (version > kStoreVersion) {
     return absl::FailedPreconditionError(
-        absl::StrCat("it has store format ", version, ", from a newer gradwatch; this one reads up to ",
-                     kStoreVersion));
+        absl::StrCat("it has store format ", version,
+                     ", from a newer gradwatch; this one reads up to ", kStoreVersion));
   }
   return absl::OkStatus();
 }

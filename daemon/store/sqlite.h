@@ -1,4 +1,5 @@
-// The little of SQLite that the store uses. Every value is a bound parameter, never part of the SQL.
+// The little of SQLite that the store uses. Every value is a bound parameter, never part of the
+// SQL.
 #pragma once
 
 #include <cstdint>

@@ -6,9 +6,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "daemon/log.h"
-#include "kernels/status.h"
 #include "daemon/store/incident_codec.h"
 #include "daemon/store/schema.h"
+#include "kernels/status.h"
 #include "proto/codec.h"
 
 namespace gradwatch::daemon {
@@ -86,12 +86,14 @@ void Store::Put(AttemptRow& a) {
   database_->Run(
       "UPDATE attempts SET updated = ?, next_sequence = ?, steps = ?, overflow_steps = ?, "
       "ended = ?, last_applied = ?, stride = ? WHERE id = ?",
-      a.updated, a.next_sequence, a.steps, a.overflow_steps, a.ended, a.last_applied, a.stride, a.id);
+      a.updated, a.next_sequence, a.steps, a.overflow_steps, a.ended, a.last_applied, a.stride,
+      a.id);
 }
 
 void Store::Put(int64_t attempt, const Rank& rank) {
   database_->Run("INSERT OR REPLACE INTO ranks VALUES (?, ?, ?, ?, ?, ?, ?)", attempt, rank.number,
-                 rank.host, rank.device, rank.next_sequence, rank.dropped, rank.goodbye.has_value());
+                 rank.host, rank.device, rank.next_sequence, rank.dropped,
+                 rank.goodbye.has_value());
 }
 
 void Store::PutTable(int64_t attempt, const Rank& rank) {

@@ -15,3 +15,9 @@ groups:
         keep_firing_for: 5m
         annotations:
           summary: "The gradient norm of {{ $labels.training_job }} has exploded"
+
+      - alert: GradwatchIncident
+        expr: max by (training_job, kind, severity) (gradwatch_incident_active{kind!~"overflow|grad_explosion", severity!="info"}) > 0
+        keep_firing_for: 5m
+        annotations:
+          summary: "{{ $labels.training_job }} has a {{ $labels.kind }} incident"

@@ -45,3 +45,18 @@ tests:
           - exp_labels: { training_job: llama, kind: grad_explosion, severity: critical }
             exp_annotations:
               summary: The gradient norm of llama has exploded
+
+  - name: every other kind alerts under its own name and severity
+    interval: 1m
+    input_series:
+      - series: gradwatch_incident_active{training_job="llama", kind="stall", severity="warning"}
+        values: 0 1
+      - series: gradwatch_incident_active{training_job="llama", kind="overflow", severity="critical"}
+        values: 0 1
+    alert_rule_test:
+      - eval_time: 1m
+        alertname: GradwatchIncident
+        exp_alerts:
+          - exp_labels: { training_job: llama, kind: stall, severity: warning }
+            exp_annotations:
+              summary: llama has a stall incident

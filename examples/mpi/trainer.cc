@@ -55,7 +55,8 @@ float ForwardAndBackward(gradwatch::Watch& watch, Layer& first, Layer& second,
   Note(watch.Observe(first.output_id, View(hidden)));
 
   std::vector<float> y(kBatch);
-  for (size_t i = 0; i < hidden.size(); ++i) y[i / kHidden] += hidden[i] * second.weight[i % kHidden];
+  for (size_t i = 0; i < hidden.size(); ++i)
+    y[i / kHidden] += hidden[i] * second.weight[i % kHidden];
   Note(watch.Observe(second.output_id, View(y)));
 
   float loss = 0;

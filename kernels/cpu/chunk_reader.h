@@ -30,7 +30,8 @@ class ChunkReader {
     const int64_t stride = view.strides[inner];
     int64_t position[TensorView::kMaxDims] = {};
     int64_t rest = start;
-    for (int dim = inner; dim >= 0; rest /= view.sizes[dim--]) position[dim] = rest % view.sizes[dim];
+    for (int dim = inner; dim >= 0; rest /= view.sizes[dim--])
+      position[dim] = rest % view.sizes[dim];
 
     for (int64_t offset = view.OffsetOf(start); count > 0;) {
       const T* in = static_cast<const T*>(view.data) + offset;

@@ -233,7 +233,8 @@ Scan<F> FastPass(const typename F::Stored* data, int64_t count, Thresholds<F> th
 #endif
   if constexpr (F::kDType == DType::kFloat16) {
     // Nothing that fp16 holds underflows in fp16.
-    if (thresholds.representable == 1) return FastLoop<F, false, false>::Run(data, count, thresholds);
+    if (thresholds.representable == 1)
+      return FastLoop<F, false, false>::Run(data, count, thresholds);
   }
   return FastLoop<F, true, false>::Run(data, count, thresholds);
 }

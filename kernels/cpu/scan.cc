@@ -77,8 +77,8 @@ class Passes {
   // conversion as the values, so its lanes end up in the same order.
   static HWY_INLINE void AddCentered(VBits bits, VFloat factors, VFloat centers,
                                      LaneSums<F>& sums) {
-    constexpr auto kOne = static_cast<typename F::Bits>(typename F::Bits{F::kBias}
-                                                        << F::kMantissaBits);
+    constexpr auto kOne =
+        static_cast<typename F::Bits>(typename F::Bits{F::kBias} << F::kMantissaBits);
     const typename L::DBits du;
     const VBits keep = hn::BitCast(du, hn::VecFromMask(DSigned(), IsFinite(bits)));
     VFloat a, b, ones_a, ones_b;

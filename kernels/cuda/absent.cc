@@ -13,7 +13,8 @@ absl::Status SelfCheck(int /*device*/) { return Absent(); }
 
 absl::StatusOr<std::unique_ptr<Backend>> MakeBackend(int /*device*/) { return Absent(); }
 
-absl::StatusOr<std::vector<Summary>> Summarize(int /*device*/, std::span<const Reading> /*readings*/,
+absl::StatusOr<std::vector<Summary>> Summarize(int /*device*/,
+                                               std::span<const Reading> /*readings*/,
                                                Stream /*stream*/) {
   return Absent();
 }

@@ -112,7 +112,8 @@ class FastPass {
       abs_min_ = __vimin3_u32(abs_min_, size_a, size_b);
     }
     nonzero_ += AtLeast(size_a, 1) + AtLeast(size_b, 1);
-    not_near_zero_ += AtLeast(size_a, thresholds_.near_zero) + AtLeast(size_b, thresholds_.near_zero);
+    not_near_zero_ +=
+        AtLeast(size_a, thresholds_.near_zero) + AtLeast(size_b, thresholds_.near_zero);
     representable_ +=
         AtLeast(size_a, thresholds_.representable) + AtLeast(size_b, thresholds_.representable);
   }
@@ -151,7 +152,8 @@ class FastPass {
     if constexpr (F::kDType == DType::kBFloat16) {
       return Reinterpret<float>(lane == 0 ? word << 16 : word & 0xFFFF0000);
     } else if constexpr (F::kDType == DType::kFloat16 || F::kDType == DType::kFloat8E5M2) {
-      const __half2 pair = __half2_raw{static_cast<uint16_t>(word), static_cast<uint16_t>(word >> 16)};
+      const __half2 pair =
+          __half2_raw{static_cast<uint16_t>(word), static_cast<uint16_t>(word >> 16)};
       return lane == 0 ? __low2float(pair) : __high2float(pair);
     } else {
       return ToFloat<F>(static_cast<Bits>(word >> 16 * lane));

@@ -55,8 +55,9 @@ bool Inbox::Collect(Frame& frame) {
   for (const Ring& ring : rings_) {
     const uint64_t next = ring.counters->collected;
     if (std::atomic_ref(ring.counters->written).load(std::memory_order_acquire) == next) continue;
-    const auto* const header = reinterpret_cast<const FrameHeader*>(
-        reinterpret_cast<const std::byte*>(ring.counters + 1) + next % ring.slots * ring.frame_bytes);
+    const auto* const header =
+        reinterpret_cast<const FrameHeader*>(reinterpret_cast<const std::byte*>(ring.counters + 1) +
+                                             next % ring.slots * ring.frame_bytes);
     if (oldest == nullptr || header->sequence < oldest->sequence) {
       oldest = header;
       its_ring = ring.counters;

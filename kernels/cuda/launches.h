@@ -55,7 +55,7 @@ struct SummarizeLaunch {
   Task first;
   const Entry* table = nullptr;
   uint32_t entries = 0;
-  Summary* partials = nullptr;  // One for each block.
+  Summary* partials = nullptr;   // One for each block.
   uint32_t* finished = nullptr;  // A counter for each task; zero before and after.
   Row* rows = nullptr;
   const double* only_if_nonfinite = nullptr;  // A tally.

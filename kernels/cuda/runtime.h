@@ -72,7 +72,8 @@ class Arena {
   absl::Status Device(void*& pointer, size_t bytes, const void* initial);
   absl::Status Host(void*& pointer, size_t bytes);
 
-  cudaStream_t stream_ = nullptr;  // Its own, so that filling memory waits for nothing of the job's.
+  cudaStream_t stream_ =
+      nullptr;  // Its own, so that filling memory waits for nothing of the job's.
   std::vector<void*> on_device_;
   std::vector<void*> on_host_;
   std::vector<cudaEvent_t> events_;

@@ -27,7 +27,8 @@ __global__ void __launch_bounds__(kThreads) SealKernel(const SealLaunch launch) 
     launch.frame->ticket = launch.ticket;
     launch.frame->loss_scale = launch.scale.Read();
     launch.frame->rows = launch.rows;
-    for (int entry = 0; entry < kVoteSize; ++entry) launch.frame->tally[entry] = launch.tally[entry];
+    for (int entry = 0; entry < kVoteSize; ++entry)
+      launch.frame->tally[entry] = launch.tally[entry];
     TellHost(launch.progress, 0);
     const volatile RingCounters* const ring = launch.ring;
     written = ring == nullptr ? 0 : ring->written;

@@ -68,13 +68,17 @@ absl::StatusOr<Reading> ReadingOf(const Tensor& tensor, Scale scale) {
   const auto dtype = static_cast<DType>(tensor.type);
   int64_t count = 1;
   for (const int64_t size : tensor.sizes) {
-    if (size < 0 || __builtin_mul_overflow(count, size, &count)) return wrong("a tensor's sizes are impossible");
+    if (size < 0 || __builtin_mul_overflow(count, size, &count))
+      return wrong("a tensor's sizes are impossible");
   }
-  if (count > 0 && (tensor.data == nullptr || reinterpret_cast<uintptr_t>(tensor.data) % SizeOf(dtype) != 0)) {
+  if (count > 0 &&
+      (tensor.data == nullptr || reinterpret_cast<uintptr_t>(tensor.data) % SizeOf(dtype) != 0)) {
     return wrong("a tensor's data is null, or not aligned for its type");
   }
-  if (tensor.strides.empty()) return Reading{TensorView::Contiguous(tensor.data, dtype, count), scale};
-  if (tensor.strides.size() != tensor.sizes.size()) return wrong("a tensor's strides and sizes differ in number");
+  if (tensor.strides.empty())
+    return Reading{TensorView::Contiguous(tensor.data, dtype, count), scale};
+  if (tensor.strides.size() != tensor.sizes.size())
+    return wrong("a tensor's strides and sizes differ in number");
   const auto view = TensorView::Strided(tensor.data, dtype, tensor.sizes, tensor.strides);
   if (!view) return wrong("a strided tensor has more than 8 dimensions");
   return Reading{*view, scale};
@@ -83,8 +87,8 @@ absl::StatusOr<Reading> ReadingOf(const Tensor& tensor, Scale scale) {
 absl::Status CheckOptions(const WatchOptions& options) {
   if (options.rank < 0 || options.rank >= options.world_size ||
       static_cast<uint32_t>(options.world_size) > kMaxWorldSize) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("rank ", options.rank, " of world_size ", options.world_size, " is not possible"));
+    return absl::InvalidArgumentError(absl::StrCat("rank ", options.rank, " of world_size ",
+                                                   options.world_size, " is not possible"));
   }
   if (options.world_size > 1 && (options.nccl_comm != nullptr) == bool{options.all_reduce}) {
     return absl::InvalidArgumentError("with several ranks, give one of nccl_comm and all_reduce");
@@ -141,7 +145,8 @@ class Watch::Impl {
   absl::Status Register(const std::string& name, TensorKind kind, TensorId& id,
                         std::optional<Copies> given) {
     const Copies copies = given.value_or(Copies{static_cast<int>(hello_.rank), 1, false});
-    if (static_cast<size_t>(kind) >= kKinds.size()) return absl::InvalidArgumentError("unknown kind");
+    if (static_cast<size_t>(kind) >= kKinds.size())
+      return absl::InvalidArgumentError("unknown kind");
     if (copies.count < 1 || copies.lowest_rank < 0 || uint32_t(copies.lowest_rank) > hello_.rank ||
         uint32_t(copies.count) > hello_.world_size - copies.lowest_rank) {
       return absl::InvalidArgumentError(absl::StrCat("the copies of ", name, " are not possible"));
@@ -160,7 +165,8 @@ class Watch::Impl {
   absl::Status Observe(TensorId id, const Tensor& tensor, Stream stream, LossScale scale) {
     const Kind kind = KindOf(id);
     if (kind != Kind::kActivation && kind != Kind::kActivationGrad && kind != Kind::kLocalGrad) {
-      return absl::InvalidArgumentError("Observe takes an activation, its gradient or a local gradient");
+      return absl::InvalidArgumentError(
+          "Observe takes an activation, its gradient or a local gradient");
     }
     Collector::Item item{static_cast<uint32_t>(id)};
     GW_RETURN_IF_ERROR(Take(ReadingOf(tensor, {scale.device, scale.host}), item.reading));
@@ -170,7 +176,8 @@ class Watch::Impl {
   absl::Status EndStep(const StepInput& input) {
     if (closed_) return absl::InvalidArgumentError("the watch is closed");
     last_stream_ = input.stream;
-    const Scale scale = input.loss_scale ? Scale{input.loss_scale->device, input.loss_scale->host} : Scale{};
+    const Scale scale =
+        input.loss_scale ? Scale{input.loss_scale->device, input.loss_scale->host} : Scale{};
     absl::Status status;
     try {
       status = Sort(input, scale);
@@ -209,7 +216,8 @@ class Watch::Impl {
   void set_outcome(Outcome outcome) { outcome_ = outcome; }
 
  private:
-  // `votes_` holds the ballot, which becomes the tally, and then that of a rank that cannot measure.
+  // `votes_` holds the ballot, which becomes the tally, and then that of a rank that cannot
+  // measure.
   static constexpr size_t kAbstention = kVoteSize;
 
   template <class T>
@@ -232,7 +240,8 @@ class Watch::Impl {
 
   Kind KindOf(TensorId id) {
     const std::lock_guard lock(mutex_);
-    return static_cast<size_t>(id) < kinds_.size() ? kinds_[static_cast<size_t>(id)] : Kind::kUnknown;
+    return static_cast<size_t>(id) < kinds_.size() ? kinds_[static_cast<size_t>(id)]
+                                                   : Kind::kUnknown;
   }
 
   // Into what is read now, and what is read only if the step is bad.
@@ -240,16 +249,19 @@ class Watch::Impl {
     now_.clear();
     if_bad_.clear();
     if (input.loss) {
-      GW_RETURN_IF_ERROR(Take(ReadingOf(*input.loss, {}), now_.emplace_back(Collector::Item{loss_id_}).reading));
+      GW_RETURN_IF_ERROR(
+          Take(ReadingOf(*input.loss, {}), now_.emplace_back(Collector::Item{loss_id_}).reading));
     }
     const bool sampled = steps_ % kParametersEvery == 0 && !disabled_;
     for (const auto& [id, tensor] : input.tensors) {
       const Kind kind = KindOf(id);
       if (kind != Kind::kGrad && kind != Kind::kParam && kind != Kind::kOptimizerState) {
-        return absl::InvalidArgumentError("EndStep takes gradients, parameters and optimizer state");
+        return absl::InvalidArgumentError(
+            "EndStep takes gradients, parameters and optimizer state");
       }
       Collector::Item item{static_cast<uint32_t>(id)};
-      GW_RETURN_IF_ERROR(Take(ReadingOf(tensor, kind == Kind::kGrad ? scale : Scale{}), item.reading));
+      GW_RETURN_IF_ERROR(
+          Take(ReadingOf(tensor, kind == Kind::kGrad ? scale : Scale{}), item.reading));
       if (kind == Kind::kGrad || sampled) {
         now_.push_back(item);
       } else if (kind == Kind::kParam && !disabled_) {
@@ -305,7 +317,8 @@ Status Watch::Register(const std::string& name, TensorKind kind, TensorId* id,
   });
 }
 
-Status Watch::Observe(TensorId id, const Tensor& tensor, void* stream, LossScale loss_scale) noexcept {
+Status Watch::Observe(TensorId id, const Tensor& tensor, void* stream,
+                      LossScale loss_scale) noexcept {
   return Guarded([&] { return impl_->Observe(id, tensor, stream, loss_scale); });
 }
 
@@ -315,7 +328,8 @@ Status Watch::EndStep(const StepInput& input) noexcept {
 
 Status Watch::Result(StepResult* result) noexcept {
   return Guarded([&] {
-    return result == nullptr ? absl::InvalidArgumentError("result is null") : impl_->Result(*result);
+    return result == nullptr ? absl::InvalidArgumentError("result is null")
+                             : impl_->Result(*result);
   });
 }
 

@@ -105,7 +105,8 @@ class TensorCollector {
   }
 
   void Vote(uintptr_t ballot, uintptr_t stream) {
-    WithStaged([&] { return collector_.Vote(staged_, Pointer<double>(ballot), Pointer<void>(stream)); });
+    WithStaged(
+        [&] { return collector_.Vote(staged_, Pointer<double>(ballot), Pointer<void>(stream)); });
   }
 
   void Finish(uintptr_t tally, std::optional<int64_t> step, std::optional<double> learning_rate,
@@ -154,8 +155,8 @@ nb::tuple Fields(const Summary& s) {
                         index(s.first_nonfinite), s.fingerprint);
 }
 
-nb::list Summarize(const nb::list& tensors, nb::handle scale, DType narrow, int device,
-                   int threads, uintptr_t stream) {
+nb::list Summarize(const nb::list& tensors, nb::handle scale, DType narrow, int device, int threads,
+                   uintptr_t stream) {
   const TensorReader reader(device);
   std::vector<nb::object> temporaries;
   std::vector<Reading> readings;
@@ -243,7 +244,8 @@ void BindCollector(nb::module_& module) {
       .def("expect", [](TensorCollector& self,
                         const std::vector<uint32_t>& ids) { self.collector().Expect(ids); })
       .def("count_evaluation", [](TensorCollector& self) { self.collector().CountEvaluation(); })
-      .def("stage", &TensorCollector::Stage, "ids"_a, "tensors"_a, "scale"_a.none(), "quiet"_a = false)
+      .def("stage", &TensorCollector::Stage, "ids"_a, "tensors"_a, "scale"_a.none(),
+           "quiet"_a = false)
       .def("vote", &TensorCollector::Vote)
       .def("finish", &TensorCollector::Finish, "tally"_a, "step"_a.none(), "learning_rate"_a.none(),
            "scale"_a.none(), "guarded"_a, "previous"_a, "stream"_a)
@@ -276,10 +278,13 @@ NB_MODULE(_core, module) {
     return ProblemIn(shim::Link::Ping(ParseAddress(address)));
   });
   module.def("disabled", &shim::Disabled);
-  module.def("new_attempt", [](const std::optional<nb::str>& job, const nb::str& program) {
-    const Hello hello = shim::NewAttempt(job ? Bytes(*job) : shim::DefaultJob(Bytes(program)));
-    return nb::make_tuple(Printable(hello.job), hello.attempt, hello.key);
-  }, "job"_a.none(), "program"_a);
+  module.def(
+      "new_attempt",
+      [](const std::optional<nb::str>& job, const nb::str& program) {
+        const Hello hello = shim::NewAttempt(job ? Bytes(*job) : shim::DefaultJob(Bytes(program)));
+        return nb::make_tuple(Printable(hello.job), hello.attempt, hello.key);
+      },
+      "job"_a.none(), "program"_a);
   module.def(
       "resolve_address",
       [](const std::optional<std::string>& text) { return ParseAddress(text).ToString(); },

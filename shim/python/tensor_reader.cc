@@ -62,8 +62,9 @@ std::optional<TensorView> TensorReader::ViewOfPlain(nb::handle tensor) const {
     const auto count = nb::cast<int64_t>(Call(tensor, numel_));
     if (count == 0) return TensorView::Contiguous(nullptr, dtype, 0);
     // A meta tensor, or one whose storage has been freed, is an offset from a null pointer.
-    if (address == nb::cast<int64_t>(Call(tensor, storage_offset_)) * SizeOf(dtype) || address == 0 ||
-        nb::cast<int>(Call(tensor, get_device_)) != device_ || Call(tensor, is_neg_).is(Py_True)) {
+    if (address == nb::cast<int64_t>(Call(tensor, storage_offset_)) * SizeOf(dtype) ||
+        address == 0 || nb::cast<int>(Call(tensor, get_device_)) != device_ ||
+        Call(tensor, is_neg_).is(Py_True)) {
       return std::nullopt;
     }
     const auto* data = reinterpret_cast<const void*>(address);  // NOLINT(performance-no-int-to-ptr)

@@ -20,9 +20,9 @@ class TensorReader {
   // `device` is a CUDA device's index, or -1 for the CPU.
   explicit TensorReader(int device);
 
-  // Empty if the tensor has no floating-point elements that can be read. A sparse tensor, a subclass
-  // and the like go through gradwatch._tensors.plain; what that makes is added to `temporaries`,
-  // which must live until the work is enqueued.
+  // Empty if the tensor has no floating-point elements that can be read. A sparse tensor, a
+  // subclass and the like go through gradwatch._tensors.plain; what that makes is added to
+  // `temporaries`, which must live until the work is enqueued.
   std::optional<Reading> Read(nanobind::handle tensor, Elsewhere elsewhere,
                               std::vector<nanobind::object>& temporaries) const;
 

@@ -44,7 +44,11 @@ def holds(root, target, besides):
             return True
         if id(item) not in seen and not isinstance(item, (type, types.ModuleType)):
             seen.add(id(item))
-            todo += (item.__closure__ or ()) if isinstance(item, types.FunctionType) else gc.get_referents(item)
+            todo += (
+                (item.__closure__ or ())
+                if isinstance(item, types.FunctionType)
+                else gc.get_referents(item)
+            )
     return False
 
 
@@ -68,7 +72,10 @@ def training(rank, stage, precision):
 
 @pytest.mark.parametrize(
     ("stage", "precision"),
-    [*((stage, precision) for stage in range(4) for precision in ("fp32", "bf16")), (1, "bf16-fp32-sums")],
+    [
+        *((stage, precision) for stage in range(4) for precision in ("fp32", "bf16")),
+        (1, "bf16-fp32-sums"),
+    ],
 )
 def test_norms_are_right_and_a_planted_nan_is_traced_and_skipped(daemon, stage, precision):
     assert run_ranks(training, 2, stage, precision) == [[True, True, False, True]] * 2
@@ -77,7 +84,9 @@ def test_norms_are_right_and_a_planted_nan_is_traced_and_skipped(daemon, stage, 
     loss.backward()
     rows, merged = daemon.steps(), daemon.tensors("grad", 1)
     tolerance = 1e-5 if precision == "fp32" else 2e-2
-    assert rows[0]["grad_norm"] == pytest.approx(total_norm(p.grad for p in model.parameters()), tolerance)
+    assert rows[0]["grad_norm"] == pytest.approx(
+        total_norm(p.grad for p in model.parameters()), tolerance
+    )
     assert rows[0]["loss"] == pytest.approx(loss.item(), tolerance)
     for name, parameter in model.named_parameters():
         assert merged[name]["count"] == parameter.numel()

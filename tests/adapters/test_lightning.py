@@ -11,7 +11,9 @@ from harness.oracle import statistics
 from harness.ranks import run_ranks
 
 lightning = pytest.importorskip("lightning.pytorch")
-pytestmark = pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::lightning.fabric.utilities.warnings.PossibleUserWarning"
+)
 
 
 class Task(lightning.LightningModule):
@@ -56,7 +58,9 @@ def fit(task, callback, rank=0, checkpoint=None, batches=6, **options):
         log_every_n_steps=1,
         callbacks=[callback],
     )
-    data = torch.utils.data.DataLoader([batch(step, rank) for step in range(batches)], batch_size=None)
+    data = torch.utils.data.DataLoader(
+        [batch(step, rank) for step in range(batches)], batch_size=None
+    )
     trainer.fit(task, data, ckpt_path=checkpoint)
     return trainer
 
@@ -65,9 +69,13 @@ def assert_logged(metrics, prefix, gradients):
     pooled = statistics(torch.cat(gradients))
     norm = sum(float(grad.norm()) for grad in gradients) / len(gradients)
     assert metrics[f"{prefix}/grad_norm"] == pytest.approx(norm, rel=1e-5)
-    assert metrics[f"{prefix}/grad_mean"] == pytest.approx(pooled["mean"], abs=1e-5 * pooled["abs_mean"])
+    assert metrics[f"{prefix}/grad_mean"] == pytest.approx(
+        pooled["mean"], abs=1e-5 * pooled["abs_mean"]
+    )
     assert metrics[f"{prefix}/grad_std"] == pytest.approx(pooled["std"], rel=1e-4)
-    assert metrics[f"{prefix}/grad_sparsity"] == pytest.approx(pooled["near_zero"] / pooled["count"])
+    assert metrics[f"{prefix}/grad_sparsity"] == pytest.approx(
+        pooled["near_zero"] / pooled["count"]
+    )
     bias = sum(float(grad[-23:].norm()) for grad in gradients) / len(gradients)
     assert metrics[f"{prefix}/grad_norm/net.head.bias"] == pytest.approx(bias, rel=1e-5)
 

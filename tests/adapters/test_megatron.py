@@ -11,7 +11,9 @@ from harness.models import Model, batch, break_backward, loss_of, place
 from harness.oracle import assert_close, total_norm
 from harness.ranks import run_ranks
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("megatron"), reason="needs megatron-core")
+pytestmark = pytest.mark.skipif(
+    not importlib.util.find_spec("megatron"), reason="needs megatron-core"
+)
 
 
 class CudaMeansCpu(torch.overrides.TorchFunctionMode):
@@ -92,7 +94,9 @@ def training(rank, tensor_parallel, distributed):
 
 
 @pytest.mark.parametrize(("size", "tensor_parallel", "distributed"), [(2, 1, True), (4, 2, False)])
-def test_the_norm_is_megatrons_own_and_a_planted_nan_is_traced(daemon, size, tensor_parallel, distributed):
+def test_the_norm_is_megatrons_own_and_a_planted_nan_is_traced(
+    daemon, size, tensor_parallel, distributed
+):
     norms = run_ranks(training, size, tensor_parallel, distributed)[0]
     model = Model().double()
     (sum(loss_of(model, batch(0, rank)) for rank in range(2)) / 2).backward()

@@ -12,7 +12,8 @@
 namespace gradwatch::testing {
 
 inline Hello HelloOf(uint32_t rank, uint32_t world_size = 2, uint32_t local_ranks = 2) {
-  return {"job", "first", "key", rank, world_size, local_ranks, "host" + std::to_string(rank), "cpu"};
+  return {"job", "first", "key", rank, world_size, local_ranks, "host" + std::to_string(rank),
+          "cpu"};
 }
 
 inline StepRecord CleanStep(uint64_t sequence, double norm = 1, uint32_t tensors = 0) {

@@ -28,7 +28,8 @@ class TemporaryFolder {
 inline std::unique_ptr<daemon::Node> OpenNode(const std::string& folder,
                                               uint64_t max_bytes = daemon::kDefaultStoreBytes) {
   return std::make_unique<daemon::Node>(
-      daemon::Store::Open(folder, max_bytes).value(), daemon::Config(), [](const daemon::Incident&) {}, 0);
+      daemon::Store::Open(folder, max_bytes).value(), daemon::Config(),
+      [](const daemon::Incident&) {}, 0);
 }
 
 // What a store has of its last attempt.
@@ -51,7 +52,8 @@ struct LiveDaemon {
   TemporaryFolder folder;
   Address address{.path = folder.path() + "/socket"};
   std::unique_ptr<daemon::Node> node = OpenNode(folder.path());
-  std::unique_ptr<daemon::IngestServer> server = daemon::IngestServer::Start(address, *node).value();
+  std::unique_ptr<daemon::IngestServer> server =
+      daemon::IngestServer::Start(address, *node).value();
 };
 
 }  // namespace gradwatch::testing

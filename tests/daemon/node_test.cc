@@ -83,7 +83,8 @@ TEST_CASE("one bad step stays visible for minutes, and no gauge becomes NaN") {
   REQUIRE(Shows(*node, R"(grad_norm{training_job="job"} 9)"));
   for (uint64_t step = 2; step < 40; ++step) rank.Send(CleanStep(step, 2), 1);
   REQUIRE(Shows(*node, R"(grad_norm_peak{training_job="job"} 9)"));
-  const std::string active = R"(incident_active{training_job="job",kind="overflow",severity="critical"})";
+  const std::string active =
+      R"(incident_active{training_job="job",kind="overflow",severity="critical"})";
   REQUIRE(Shows(*node, active + " 1", daemon::kIncidentHold - 1));
   REQUIRE(Shows(*node, active + " 0", daemon::kIncidentHold + 1));
 }
@@ -98,7 +99,8 @@ TEST_CASE("the store keeps to its cap, and keeps an incident and its flight reco
     for (uint64_t step = 0; step < 30'000;) {
       Batch batch;
       for (int i = 0; i < 50; ++i, ++step) {
-        batch.steps.push_back(EncodeStep(step == 500 ? BadStep(step, true) : CleanStep(step, 1, kTensors)));
+        batch.steps.push_back(
+            EncodeStep(step == 500 ? BadStep(step, true) : CleanStep(step, 1, kTensors)));
       }
       REQUIRE_OK(rank.Try(batch));
     }

@@ -12,8 +12,9 @@ namespace gradwatch::daemon {
 namespace {
 
 std::string Mutated(std::string text, std::mt19937& random) {
-  constexpr std::string_view kPieces[] = {"\"", ",", ";", "\n", "\r", "{", "}", "[", "]", ":", "\\", "\x1b[",
-                                          "e308", "nan", "-", ".", " ", "\xff\xfe", "loss", "99999999999999999999"};
+  constexpr std::string_view kPieces[] = {
+      "\"", ",",     ";",    "\n",  "\r", "{", "}", "[",        "]",    ":",
+      "\\", "\x1b[", "e308", "nan", "-",  ".", " ", "\xff\xfe", "loss", "99999999999999999999"};
   for (uint32_t edits = 1 + random() % 4; edits > 0 && !text.empty(); --edits) {
     const size_t at = random() % text.size();
     switch (random() % 5) {
@@ -37,9 +38,12 @@ TEST_CASE("damaged logs are read or refused", "[fuzz]") {
   const std::string seeds[] = {
       "run 1\nstep,loss,grad_norm\n1,2.5,0.5\n2,\"2.25\",1e5\n3,nan,inf\n4,2,0\n",
       "step;loss;note\n1;2,5;\"a\nb\"\n1.000;1.002,5;\n",
-      "{\"step\": 1, \"train\": {\"loss\": 2.5}, \"l\": [1]}\n{\"step\": 2, \"train\": {\"loss\": NaN}}\n",
-      "{\"log_history\": [{\"step\": 1, \"loss\": 2, \"s\": \"\\\"}\"}, {\"step\": 2, \"loss\": 3}]}",
-      "\x1b[31mstep: 1/9 | lm loss: 1.2E+01 | grad norm: 3\ns:2 trl:4 norm:1\nstep: 1,000 | lm loss: nan\n"};
+      "{\"step\": 1, \"train\": {\"loss\": 2.5}, \"l\": [1]}\n{\"step\": 2, \"train\": {\"loss\": "
+      "NaN}}\n",
+      "{\"log_history\": [{\"step\": 1, \"loss\": 2, \"s\": \"\\\"}\"}, {\"step\": 2, \"loss\": "
+      "3}]}",
+      "\x1b[31mstep: 1/9 | lm loss: 1.2E+01 | grad norm: 3\ns:2 trl:4 norm:1\nstep: 1,000 | lm "
+      "loss: nan\n"};
   const char* const more = std::getenv("GRADWATCH_FUZZ_ROUNDS");
   std::mt19937 random(6);
   const Settings settings;
@@ -66,16 +70,21 @@ TEST_CASE("damaged logs are read or refused", "[fuzz]") {
 TEST_CASE("damaged configs are read, or refused with a line", "[fuzz]") {
   std::mt19937 random(7);
   for (int round = 0; round < 5000; ++round) {
-    const std::string text = Mutated("stall_after: 2m\nsilence: [stall]\njobs:\n  a*:\n    severity: {stall: info}\n", random);
+    const std::string text = Mutated(
+        "stall_after: 2m\nsilence: [stall]\njobs:\n  a*:\n    severity: {stall: info}\n", random);
     CAPTURE(text);
     const absl::StatusOr<Config> config = Config::Parse(text, "f");
-    REQUIRE((config.ok() ? config->For("ab").stall_after > 0 : config.status().message().substr(0, 8) == "f, line "));
+    REQUIRE((config.ok() ? config->For("ab").stall_after > 0
+                         : config.status().message().substr(0, 8) == "f, line "));
   }
 }
 
 TEST_CASE("numbers as they are written") {
   REQUIRE(ParseNumber("1.234,5", ',').value() == 1234.5);
-  REQUIRE(ParseNumber("\xE2\x88\x92" "1,5E-03", ',').value() == -1.5e-3);
+  REQUIRE(ParseNumber("\xE2\x88\x92"
+                      "1,5E-03",
+                      ',')
+              .value() == -1.5e-3);
   REQUIRE(std::isnan(ParseNumber("-nan(ind)", '.').value()));
   REQUIRE(ParseStep("12.000/50.000", ',').value() == 12'000);
   REQUIRE_FALSE(ParseNumber("0,125", '.').has_value());

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 
 #include "daemon/rules/engine.h"
 #include "tests/catch.h"
@@ -12,7 +13,10 @@ std::vector<Incident> OverNorms(std::vector<double> norms, double then, int step
   const Settings settings;
   Engine engine("job", "first", "node", settings);
   for (size_t i = 0; i < norms.size(); ++i) {
-    engine.OnStep({{.sequence = i, .step = static_cast<int64_t>(i), .grad_norm = norms[i]}});
+    engine.OnStep({{.sequence = i,
+                    .step = static_cast<int64_t>(i),
+                    .grad_norm = norms[i],
+                    .bad_gradient = std::isinf(norms[i])}});
   }
   return {engine.incidents().begin(), engine.incidents().end()};
 }
@@ -38,6 +42,12 @@ TEST_CASE("so is one that keeps growing by orders of magnitude, and it closes it
   REQUIRE(incidents[0].severity == Severity::kCritical);
   REQUIRE(incidents[0].first.step == 60);
   REQUIRE_FALSE(incidents[0].open);
+}
+
+TEST_CASE("an explosion that goes on to infinity stays open") {
+  const std::vector<Incident> incidents = OverNorms({1e5, 1e9, 1e20}, INFINITY, 30);
+  REQUIRE(incidents.at(0).kind == IncidentKind::kGradExplosion);
+  REQUIRE(incidents.at(0).open);
 }
 
 TEST_CASE("one huge step is not") { REQUIRE_FALSE(AnyCritical(OverNorms({1e20}, 0.24, 20))); }

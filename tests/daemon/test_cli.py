@@ -114,7 +114,7 @@ def test_other_addresses(folder, address):
 
 def test_exports_agree_and_names_stay_text(daemon, folder):
     faulty_job(job='=cmd(),"x"\x1b[31m\'; DROP TABLE steps; --')
-    shown = "=cmd(),\"x\"\\x1b[31m'; DROP TABLE steps; --"
+    shown = '=cmd(),"x"\\x1b[31m\'; DROP TABLE steps; --'
     daemon.stop()
     daemon.run("export", "--format", "csv", "-o", folder / "steps.csv")
     rows = list(csv.DictReader(io.StringIO((folder / "steps.csv").read_text())))
@@ -153,7 +153,9 @@ def test_run_passes_on_signals_and_two_can_share_the_default_folder(folder):
 
 def test_the_demo_learns_and_then_names_its_fault():
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"]
-    done = gradwatch("run", *ANY_PORT, "--", *launch, "--local-addr=127.0.0.1", ROOT / "examples/demo.py")
+    done = gradwatch(
+        "run", *ANY_PORT, "--", *launch, "--local-addr=127.0.0.1", ROOT / "examples/demo.py"
+    )
     losses = [float(line.split()[3]) for line in done.stdout.splitlines()]
     assert losses[5] < 0.6 * losses[0]
     assert "CRITICAL overflow in tiny-gpt at step 250\n" in done.stderr

@@ -12,7 +12,9 @@ from harness.daemon import gradwatch, strict_json
 
 def run():
     rng = random.Random(0)
-    rows = [(10 * i, 2 + 5 / (1 + i) + rng.random() / 20, 0.5 + rng.random() / 10) for i in range(200)]
+    rows = [
+        (10 * i, 2 + 5 / (1 + i) + rng.random() / 20, 0.5 + rng.random() / 10) for i in range(200)
+    ]
     rows[120] = (1200, rows[120][1], 1250.5)
     rows[196:] = [(10 * i, math.nan, math.nan) for i in range(196, 200)]
     return rows
@@ -30,8 +32,11 @@ def lines(template, between=""):
 
 
 ENTRIES = [{"epoch": 0.1, "grad_norm": g, "loss": loss, "step": step} for step, loss, g in run()]
-STATE = {"global_step": 1990, "log_history": [*ENTRIES, {"step": 1990, "train_loss": 9, "eval_loss": 9}]}
-WANDB = '"Step","a-1 - train/loss","a-1 - train/loss__MIN","a-1 - train/grad_norm","a-1 - train/grad_norm__MAX"'
+STATE = {
+    "global_step": 1990,
+    "log_history": [*ENTRIES, {"step": 1990, "train_loss": 9, "eval_loss": 9}],
+}
+WANDB = '"Step","a - train/loss","a - train/loss__MIN","a - grad_norm","a - grad_norm__MAX"'
 
 FORMS = {
     "csv": table(),
@@ -39,6 +44,7 @@ FORMS = {
     "decimal commas": table("step;loss;grad_norm", "{};{:.3f};{:.3f}").replace(".", ","),
     "quoted decimal commas": table(line='{},"{:.5f}","{:.5f}"').replace(".", ","),
     "grouped digits": table(line='"{:,}",{:.5f},"{:,.5f}"'),
+    "points in steps": table("step;loss;grad_norm", "{:,};{:.5f};{:.5f}").replace(",", "."),
     "bom and crlf": "\ufeff" + table(end="\r\n"),
     "cr": table(end="\r"),
     "utf-16": table().replace(",", "\t").encode("utf-16"),
@@ -49,19 +55,22 @@ FORMS = {
     "a note with a line break": table("step,note,loss,grad_norm", '{},"a,\n""b""",{},{}'),
     "weights & biases": table(WANDB, '"{0}","{1}","0","{2}","1e9"'),
     "cut off": table() + "2000,2.",
-    "json lines": "".join(json.dumps(entry) + "\n" for entry in ENTRIES) + '{"step": 20',
-    "nested json lines": lines('{{"step": {}, "train": {{"loss": "{}", "grad_norm": "{}"}}, "x": [1]}}'),
+    "json lines, cut off": "".join(json.dumps(entry) + "\n" for entry in ENTRIES) + '{"step": 20',
+    "nested json lines": lines(
+        '{{"step": {}, "train": {{"loss": "{}", "grad_norm": "{}"}}, "x": [1]}}'
+    ),
     "trainer state": json.dumps(STATE, indent=2),
     "trainer state on one line, cut off": json.dumps(STATE)[:-30],
     "megatron": "loss_scale ....... 4096\n"
     + lines(
-        " iteration {:8}/  5000 | elapsed time per iteration (ms): 15.9 | lm loss: {:E} | loss scale: 1.0"
-        " | grad norm: {:.3f} | number of nan iterations:   0 |",
+        " iteration {:8}/  5000 | elapsed time per iteration (ms): 15.9 | lm loss: {:E}"
+        " | loss scale: 1.0 | grad norm: {:.3f} | number of nan iterations:   0 |",
         " validation loss at iteration 5 | lm loss value: 9.9E+01 |\n",
     ),
     "torchtitan": lines(
-        "[rank0]:[titan] 2025-01-02 10:11:12,345 - root - INFO - \x1b[31mstep: {:2}  \x1b[32mloss: {:7.4f}"
-        "  \x1b[38;2;180;60;0mgrad_norm: {:7.4f}  \x1b[36mmemory: 1.2GiB(3.4%)  tps: 12,345\x1b[39m"
+        "[rank0]:[titan] 2025-01-02 10:11:12,345 - root - INFO - \x1b[31mstep: {:2}"
+        "  \x1b[32mloss: {:7.4f}  \x1b[38;2;180;60;0mgrad_norm: {:7.4f}"
+        "  \x1b[36mmemory: 1.2GiB(3.4%)  tps: 12,345\x1b[39m"
     ),
     "llm.c": lines("s:{} trl:{:.4f} lr:0.000001 norm:{:.2f}", "s:0 tel:11.0\n"),
     "llm.c's terminal": lines("step {:4}/2000 | loss {:f} (+nanz)| norm {:.4f} (+0.50z)| lr 8e-07"),
@@ -76,7 +85,9 @@ def replay(folder, content, *flags):
 
 def found(done):
     assert done.returncode == 0, done.stderr
-    return [(each["kind"], each["severity"], each["first_step"]) for each in strict_json(done.stdout)]
+    return [
+        (each["kind"], each["severity"], each["first_step"]) for each in strict_json(done.stdout)
+    ]
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -136,7 +147,7 @@ def test_odd_losses_do_not_page_and_still_diverge(folder, shape):
         incidents = found(replay(folder, losses(values)))
         assert len(incidents) <= 3 and all(severity != "critical" for _, severity, _ in incidents)
         diverged = found(replay(folder, losses(values[:2500] + [5 + v for v in values[2500:]])))
-        assert diverged[-1][:2] == ("divergence", "critical") and abs(diverged[-1][2] - 2500) < 15
+        assert diverged[-1][:2] == ("divergence", "critical") and 2470 < diverged[-1][2] <= 2500
 
 
 def test_a_loss_spike_that_recovers_and_a_skipped_step_do_not_page(folder):
@@ -144,14 +155,23 @@ def test_a_loss_spike_that_recovers_and_a_skipped_step_do_not_page(folder):
     values = [3 + 4 * math.exp(-i / 50) + rng.gauss(0, 0.02) for i in range(900)]
     values[500:] = [value + 3 * math.exp(-i / 25) for i, value in enumerate(values[500:])]
     values[800] = math.nan
-    assert found(replay(folder, losses(values))) == [("loss_spike", "warning", 500), ("overflow", "warning", 800)]
+    assert found(replay(folder, losses(values))) == [
+        ("loss_spike", "warning", 500),
+        ("overflow", "warning", 800),
+    ]
 
 
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        ("\ngrad_norm_limt: 5", "line 2: no setting matches 'grad_norm_limt'; near names: grad_norm_limit"),
-        ("jobs:\n  a:\n    headroom_share: 7", "line 3: headroom_share must be a number above 0 and at most 1"),
+        (
+            "\ngrad_norm_limt: 5",
+            "line 2: no setting matches 'grad_norm_limt'; near names: grad_norm_limit",
+        ),
+        (
+            "jobs:\n  a:\n    headroom_share: 7",
+            "line 3: headroom_share must be a number above 0 and at most 1",
+        ),
         ("stall_after: soon", "line 1: stall_after must be a time"),
         ("silence: [stal]", "line 1: no incident kind matches 'stal'; near names: stall"),
         ("severity:\n  stall: loud", "line 2: no severity matches 'loud'"),

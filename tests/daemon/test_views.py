@@ -14,7 +14,7 @@ from harness.daemon import gradwatch
 from harness.models import Model, batch, break_backward, loss_of
 from harness.ranks import run_ranks
 
-HOSTILE = "</script><img src=x onerror=document.title='owned'>{{data}}"
+HOSTILE = "</script><img src=x onerror=document['title']='owned'>{{data}}"
 
 
 def eventful(rank, name):
@@ -52,7 +52,9 @@ def test_after_job_and_daemon_are_gone(daemon, folder):
     movers = re.findall(r"^. (net\S+) +(\d+) ", daemon.run("explain", spike["id"]), re.MULTILINE)
     assert movers == [("net.blocks.3", "50"), ("net.embed", "52")]
 
-    kept = {row["step"] for row in daemon.steps("--tensors", "--from-step", "107", "--to-step", "400")}
+    kept = {
+        row["step"] for row in daemon.steps("--tensors", "--from-step", "107", "--to-step", "400")
+    }
     assert kept >= set(range(107, 208)) and 399 not in kept
 
     tree = daemon.run("show", "--step", "51", "--depth", "3", "--sort", "norm", "net.blocks")
@@ -69,12 +71,18 @@ def test_after_job_and_daemon_are_gone(daemon, folder):
 
     rows = daemon.steps()
     epochs = daemon.steps("--summarize", "500")
-    assert [(each["steps"], each["overflow_steps"]) for each in epochs] == [(500, 1), (500, 0), (400, 0)]
+    assert [(each["steps"], each["overflow_steps"]) for each in epochs] == [
+        (500, 1),
+        (500, 0),
+        (400, 0),
+    ]
     assert epochs[1]["loss_mean"] == pytest.approx(sum(row["loss"] for row in rows[500:1000]) / 500)
     assert epochs[2]["grad_norm_max"] == max(row["grad_norm"] for row in rows[1000:])
 
     accumulator = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
-    daemon.run("export", "--format", "tensorboard", "--tensors", "--from-step", "1390", "-o", folder / "tb")
+    daemon.run(
+        "export", "--format", "tensorboard", "--tensors", "--from-step", "1390", "-o", folder / "tb"
+    )
     events = accumulator.EventAccumulator(str(folder / "tb")).Reload()
     for tag in ("loss", "grad_norm"):
         found = [(event.step, event.value) for event in events.Scalars(tag)]
@@ -92,7 +100,10 @@ def drawn(url, folder):
     """The page's markup once its script has run. No host name resolves, so it can fetch nothing."""
     command = [
         *("chromium", "--headless", "--no-sandbox", "--disable-gpu", "--no-proxy-server"),
-        *("--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"),
+        *(
+            "--disable-background-networking",
+            "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+        ),
         *(f"--user-data-dir={folder}/browser", "--enable-logging=stderr", "--dump-dom", url),
     ]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True)

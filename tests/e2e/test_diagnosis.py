@@ -104,7 +104,11 @@ def test_a_loop_that_drops_every_step(daemon):
             watch.step(step=step)
             optimizer.zero_grad()
     (incident,) = daemon.incidents()
-    assert (incident["kind"], incident["severity"], incident["first_step"]) == ("not_learning", "critical", 5)
+    assert (incident["kind"], incident["severity"], incident["first_step"]) == (
+        "not_learning",
+        "critical",
+        5,
+    )
     assert daemon.metric("verdict", verdict="not learning") == 1
 
 
@@ -132,6 +136,9 @@ def test_a_raised_learning_rate_diverges(daemon):
     def raise_rate(step):
         optimizer.param_groups[0]["lr"] = 0.02 * (50 if step >= 120 else 1)
 
+    model.norm.register_forward_hook(
+        lambda _, a, y: y + torch.randn_like(y)
+    )  # Not all is learnable.
     loop(model, 230, raise_rate, optimizer)
     incident = only(daemon, "divergence")
     assert (incident["severity"], incident["open"]) == ("critical", True)
@@ -172,7 +179,11 @@ def missing_clip(rank):
 def test_a_replica_that_misses_the_clip(daemon, size, odd):
     run_ranks(missing_clip, size)
     (incident,) = daemon.incidents()
-    assert (incident["kind"], incident["severity"], incident["open"]) == ("replica_mismatch", "critical", True)
+    assert (incident["kind"], incident["severity"], incident["open"]) == (
+        "replica_mismatch",
+        "critical",
+        True,
+    )
     assert place(incident) == (100, odd, "parameter", "embed.weight")
     assert (incident["last_clean_step"] or 0) < 30
 

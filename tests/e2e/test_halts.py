@@ -36,7 +36,9 @@ def hanging(rank, how):
 @pytest.mark.parametrize(("how", "phase"), [("sleeps", "forward"), ("skips backward", "backward")])
 def test_a_stall_names_the_rank_that_the_others_wait_for(impatient, how, phase):
     with Ranks(hanging, 2, how):
-        eventually(lambda: impatient.metric("incident_active", kind="stall", severity="critical"), 90)
+        eventually(
+            lambda: impatient.metric("incident_active", kind="stall", severity="critical"), 90
+        )
         (incident,) = [each for each in impatient.incidents() if each["open"]]
         assert impatient.metric("verdict", verdict="stalled") == 1
     assert place(incident) == (6, 1, phase, None)

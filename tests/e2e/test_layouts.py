@@ -12,7 +12,16 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor import Replicate, Shard, parallel
 
 import gradwatch
-from harness.models import Block, Model, batch, break_backward, break_forward, loss_of, place, token_losses
+from harness.models import (
+    Block,
+    Model,
+    batch,
+    break_backward,
+    break_forward,
+    loss_of,
+    place,
+    token_losses,
+)
 from harness.oracle import assert_close, total_norm
 from harness.ranks import Ranks, run_ranks
 
@@ -55,7 +64,9 @@ def split_tensors(model, mesh, sequence=False):
             parallel.parallelize_module(
                 block.norm,
                 mesh,
-                parallel.PrepareModuleInput(input_layouts=Replicate(), desired_input_layouts=Shard(1)),
+                parallel.PrepareModuleInput(
+                    input_layouts=Replicate(), desired_input_layouts=Shard(1)
+                ),
             )
         parallel.parallelize_module(block, mesh, plan)
     return model
@@ -73,13 +84,17 @@ def lay_out(layout, rank):
     if layout == "fsdp2":
         return shard(model, init_device_mesh("cpu", (size,))), rank
     if layout == "hsdp":
-        return shard(model, init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))), rank
+        return shard(
+            model, init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
+        ), rank
     if layout in ("fsdp1", "fsdp1-flat"):
         return fsdp1(model, use_orig_params=layout == "fsdp1"), rank
     if layout == "fsdp1-hybrid":
         mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
         strategy = fsdp.ShardingStrategy.HYBRID_SHARD
-        return fsdp1(model, use_orig_params=True, device_mesh=mesh, sharding_strategy=strategy), rank
+        return fsdp1(
+            model, use_orig_params=True, device_mesh=mesh, sharding_strategy=strategy
+        ), rank
     if layout in ("tensor", "sequence"):
         return split_tensors(model, init_device_mesh("cpu", (size,)), layout == "sequence"), 0
     if layout == "tensor+fsdp2":

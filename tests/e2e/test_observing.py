@@ -28,7 +28,9 @@ def observed(daemon, model, job, steps=1, **options):
             watch.step()
     assert daemon.metric("tensors_silent", training_job=job, kind="activation") == 0
     rows = daemon.steps("--tensors", "--job", job)
-    return {(r["kind"], r["tensor"]): r for r in rows if r["kind"] in KINDS and r["step"] == steps - 1}
+    return {
+        (r["kind"], r["tensor"]): r for r in rows if r["kind"] in KINDS and r["step"] == steps - 1
+    }
 
 
 def assert_alike(got, expected):
@@ -147,7 +149,9 @@ def test_a_probe_observes_a_value_and_its_gradient(daemon, compiled):
         block.watch.step()
     hidden = block.up(x)
     assert_close(daemon.tensors("activation")["hidden"], hidden)
-    assert_close(daemon.tensors("activation_grad")["hidden"], block.down.weight.sum(0) * (hidden > 0))
+    assert_close(
+        daemon.tensors("activation_grad")["hidden"], block.down.weight.sum(0) * (hidden > 0)
+    )
 
 
 def test_the_kinds_on_request_with_two_optimizers_under_autocast(daemon):
@@ -156,7 +160,9 @@ def test_the_kinds_on_request_with_two_optimizers_under_autocast(daemon):
     optimizers = [torch.optim.Adam(model.head.parameters()), torch.optim.SGD(rest, lr=0.1)]
     scaler = torch.amp.GradScaler("cpu", init_scale=256)
     inputs = []
-    model.head.register_forward_pre_hook(lambda _, args: inputs.append(args[0]) or args[0].retain_grad())
+    model.head.register_forward_pre_hook(
+        lambda _, args: inputs.append(args[0]) or args[0].retain_grad()
+    )
     every = dict.fromkeys(["input", "input_grad", "clipped_grad", "optimizer_state"], 1)
     with gradwatch.Watch(model, optimizers, scaler=scaler, every=every, histogram_every=1) as watch:
         for step in (10, 20):

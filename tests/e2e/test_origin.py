@@ -125,7 +125,10 @@ def accumulating(rank):
     with gradwatch.Watch(model) as watch:
         for micro in range(3):
             # The first bad micro-batch decides, though a later one is bad earlier in the model.
-            plants = {(1, 1): (break_backward, "blocks.3.up"), (1, 2): (break_forward, "blocks.0.up")}
+            plants = {
+                (1, 1): (break_backward, "blocks.3.up"),
+                (1, 2): (break_forward, "blocks.0.up"),
+            }
             plant, module = plants.get((rank, micro), (None, ""))
             with contextlib.ExitStack() as stack:
                 if plant:

@@ -57,7 +57,9 @@ def test_every_kind_under_ddp_with_accumulation(daemon):
     assert list(activations) == ["embed", *(f"blocks.{i}" for i in range(4)), "norm", "head"]
     assert_matches(activations["blocks.1"], torch.cat([rank["outputs"] for rank in ranks]))
     for rank, seen in enumerate(ranks):
-        assert_matches(daemon.tensors("activation_grad", rank=rank)["blocks.1"], seen["output_grads"])
+        assert_matches(
+            daemon.tensors("activation_grad", rank=rank)["blocks.1"], seen["output_grads"]
+        )
         alone = Model()
         for micro in range(2):
             loss_of(alone, batch(micro, rank)).backward()

@@ -17,7 +17,9 @@ from harness.ranks import Ranks, run_ranks
 
 
 def in_other_orders(rank):
-    values = {name: torch.full((3,), float(size)) + torch.arange(3) for size, name in enumerate("abc")}
+    values = {
+        name: torch.full((3,), float(size)) + torch.arange(3) for size, name in enumerate("abc")
+    }
     model = nn.Module()
     for name in sorted(values, reverse=rank == 1):
         model.register_parameter(name, nn.Parameter(values[name]))

@@ -31,7 +31,10 @@ def test_a_scaled_step_on_a_side_stream_never_syncs(daemon, caplog):
     scaler = torch.amp.GradScaler(init_scale=128)
     tokens = batch(0).cuda()
     torch.cuda.synchronize()
-    with gradwatch.Watch(model, optimizer, scaler=scaler) as watch, torch.cuda.stream(torch.cuda.Stream()):
+    with (
+        gradwatch.Watch(model, optimizer, scaler=scaler) as watch,
+        torch.cuda.stream(torch.cuda.Stream()),
+    ):
         for step in range(3):
             optimizer.zero_grad()
             loss = loss_of(model, tokens)

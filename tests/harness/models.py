@@ -42,7 +42,9 @@ def batch(step, rank=0):
 def token_losses(logits, tokens):
     """The task is to predict the next number, which the model learns in a few dozen steps."""
     logits = logits if logits.dtype == torch.float64 else logits.float()
-    return F.cross_entropy(logits.flatten(0, 1), (tokens.flatten() + 1) % VOCABULARY, reduction="none")
+    return F.cross_entropy(
+        logits.flatten(0, 1), (tokens.flatten() + 1) % VOCABULARY, reduction="none"
+    )
 
 
 def loss_of(model, tokens):

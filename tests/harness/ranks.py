@@ -1,5 +1,6 @@
 """Runs a function on real PyTorch ranks: processes joined by gloo on loopback."""
 
+import atexit
 import datetime
 import gc
 import multiprocessing
@@ -36,6 +37,7 @@ def _main(function, arguments, rank, size, folder, environment):
         torch.save(result, folder / f"{rank}.result")
     except BaseException:
         traceback.print_exc()
+        atexit._run_exitfuncs()  # As a script that ends in an exception would.
         sys.stderr.flush()
         os._exit(1)
 

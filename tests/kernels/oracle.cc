@@ -66,7 +66,8 @@ uint64_t Encode(DType dtype, long double value) {
   const uint64_t largest = e4m3 ? 0x7E : layout.infinity() - 1;
   if (std::fabs(value) >= Decode(dtype, largest)) return sign | largest;
   const int exponent = std::max(std::ilogb(value), 1 - layout.bias());
-  const auto digits = static_cast<uint64_t>(std::ldexp(std::fabs(value), layout.mantissa - exponent));
+  const auto digits =
+      static_cast<uint64_t>(std::ldexp(std::fabs(value), layout.mantissa - exponent));
   return sign | ((static_cast<uint64_t>(exponent + layout.bias() - 1) << layout.mantissa) + digits);
 }
 

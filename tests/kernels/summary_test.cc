@@ -26,7 +26,8 @@ TEST_CASE("any split of a tensor, merged in any order, gives the same Summary") 
     for (int64_t i = 0; i < count; ++i) {
       constexpr double kSpecial[] = {0, NAN, INFINITY, -INFINITY};
       const uint64_t draw = random() % 100;
-      elements.Set(i, draw < 4 && round % 7 < 3 ? kSpecial[draw] : (center + normal(random)) * unit);
+      elements.Set(i,
+                   draw < 4 && round % 7 < 3 ? kSpecial[draw] : (center + normal(random)) * unit);
     }
     std::vector<int64_t> cuts = {0, count};
     for (uint64_t i = random() % 8; i > 0; --i) cuts.push_back(random() % (count + 1));

@@ -56,7 +56,8 @@ TEST_CASE("every length and misalignment") {
       for (const int64_t offset : {0, 1, 3, 7}) {
         // Mostly of one sign, which padding with zeros would spoil.
         const double center = count % 3 == 0 ? 0 : count % 3 == 1 ? 5 : -5;
-        cases.Add(dtype, count, [&](int64_t) { return center + cases.Normal(); }, offset);
+        cases.Add(
+            dtype, count, [&](int64_t) { return center + cases.Normal(); }, offset);
       }
     }
   }
@@ -152,9 +153,12 @@ TEST_CASE("any strides, with indices in logical order") {
   const auto below = [&](int64_t limit) { return static_cast<int64_t>(cases.random() % limit); };
   for (const DType dtype : kAllDTypes) {
     constexpr int64_t kMiddle = 30'000;
-    const auto value = [&](int64_t i) { return i % 997 == 0 ? NAN : std::round(cases.Normal() * 4); };
-    const char* const middle = static_cast<const char*>(cases.Add(dtype, 2 * kMiddle, value).view().data) +
-                               kMiddle * SizeOf(dtype);
+    const auto value = [&](int64_t i) {
+      return i % 997 == 0 ? NAN : std::round(cases.Normal() * 4);
+    };
+    const char* const middle =
+        static_cast<const char*>(cases.Add(dtype, 2 * kMiddle, value).view().data) +
+        kMiddle * SizeOf(dtype);
     for (int round = 0; round < 40; ++round) {
       std::vector<int64_t> sizes(1 + round % 4);
       std::vector<int64_t> strides;
@@ -187,7 +191,8 @@ TEST_CASE("offsets past 2^32 elements", "[huge]") {
   const int64_t sizes[] = {3, 2};
   const int64_t strides[] = {kFar, 1};
   Cases cases;
-  cases.readings = {{*TensorView::Strided(elements.view().data, DType::kFloat8E5M2, sizes, strides)}};
+  cases.readings = {
+      {*TensorView::Strided(elements.view().data, DType::kFloat8E5M2, sizes, strides)}};
   cases.RequireAgreementEverywhere();
 }
 

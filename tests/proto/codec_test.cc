@@ -11,14 +11,25 @@ namespace {
 
 Observation Sample(uint32_t tensor, int64_t count, double unit) {
   return {tensor, DType::kBFloat16, true,
-          Summary{.count = count, .zeros = count - 1, .near_zero = count - 1, .underflow = count / 2,
-                  .mean = -unit, .abs_mean = 2 * unit, .std = 3 * unit, .min = -4 * unit,
-                  .max = 5 * unit, .abs_min = unit / 2, .abs_argmin = count - 2,
-                  .abs_argmax = count - 3, .fingerprint = 0xFEDCBA98}};
+          Summary{.count = count,
+                  .zeros = count - 1,
+                  .near_zero = count - 1,
+                  .underflow = count / 2,
+                  .mean = -unit,
+                  .abs_mean = 2 * unit,
+                  .std = 3 * unit,
+                  .min = -4 * unit,
+                  .max = 5 * unit,
+                  .abs_min = unit / 2,
+                  .abs_argmin = count - 2,
+                  .abs_argmax = count - 3,
+                  .fingerprint = 0xFEDCBA98}};
 }
 
 StepRecord SampleRecord() {
-  StepRecord record{.sequence = 7, .step = -3, .vote = Vote{.voters = 2, .loss = 1.5},
+  StepRecord record{.sequence = 7,
+                    .step = -3,
+                    .vote = Vote{.voters = 2, .loss = 1.5},
                     .observations = {Sample(2, 1000, 0.25), Sample(0, 50, 1e200),
                                      Sample(1, 1 << 30, 1e-60), Observation{3}},
                     .absent = {4},
@@ -53,7 +64,8 @@ TEST_CASE("a damaged step is refused, or else is sound") {
   int refused = 0;
   for (int round = 0; round < 20'000; ++round) {
     std::string bytes = good.substr(0, round % 10 == 0 ? 1 + random() % good.size() : good.size());
-    for (int i = 0; i <= round % 3; ++i) bytes[random() % bytes.size()] = static_cast<char>(random());
+    for (int i = 0; i <= round % 3; ++i)
+      bytes[random() % bytes.size()] = static_cast<char>(random());
     const absl::StatusOr<StepRecord> record = DecodeStep(bytes, 5);
     refused += record.ok() ? 0 : 1;
     if (!record.ok()) continue;

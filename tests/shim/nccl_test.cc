@@ -21,9 +21,7 @@ struct ncclComm {
 
 extern "C" {
 
-const char* ncclGetErrorString(ncclResult_t /*result*/) {
-  return "remote process exited";
-}
+const char* ncclGetErrorString(ncclResult_t /*result*/) { return "remote process exited"; }
 
 ncclResult_t ncclCommSplit(ncclComm_t comm, int /*color*/, int /*key*/, ncclComm_t* child,
                            ncclConfig_t* config) {

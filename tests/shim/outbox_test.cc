@@ -11,7 +11,8 @@ namespace {
 
 using Worth = Outbox::Worth;
 
-TEST_CASE("the outbox keeps its order and its limit, counts every loss, and keeps first bad steps") {
+TEST_CASE(
+    "the outbox keeps its order and its limit, counts every loss, and keeps first bad steps") {
   std::mt19937 random(4);
   for (int round = 0; round < 50; ++round) {
     constexpr size_t kLimit = 5000;

@@ -36,7 +36,9 @@ def wrap(owner: Any, method: str, around: Callable[..., Any]) -> Callable[[], No
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         this = alive()
-        return around(earlier or functools.partial(getattr(type(this), method), this), *args, **kwargs)
+        return around(
+            earlier or functools.partial(getattr(type(this), method), this), *args, **kwargs
+        )
 
     wrapper.earlier = earlier  # type: ignore[attr-defined]
     vars(owner)[method] = wrapper

@@ -112,7 +112,9 @@ class Collection:
         except Exception as error:
             reporter.fail(error)
 
-    def _before_update(self, optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
+    def _before_update(
+        self, optimizer: torch.optim.Optimizer, args: object, kwargs: object
+    ) -> None:
         if self._weights is None or not self._options.due(Kind.clipped_grad, self.sequence - 1):
             return
         try:

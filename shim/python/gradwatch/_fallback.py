@@ -22,7 +22,9 @@ def abstain(ballot: Tensor) -> None:
 
 
 def _divisor(scale: Scale, like: Tensor) -> Tensor:
-    value = scale.to(like).reshape(()) if isinstance(scale, Tensor) else like.new_full((), scale or 1)
+    value = (
+        scale.to(like).reshape(()) if isinstance(scale, Tensor) else like.new_full((), scale or 1)
+    )
     return torch.where((value > 0) & value.isfinite(), value, 1.0)
 
 

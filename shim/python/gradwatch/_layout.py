@@ -32,7 +32,9 @@ def _key(*parts: object) -> int:
 
 
 def _summaries(tensors: Sequence[Tensor | None]) -> list[Summary | None]:
-    return summarize(None if t is None or nn.parameter.is_lazy(t) or t.is_meta else t for t in tensors)
+    return summarize(
+        None if t is None or nn.parameter.is_lazy(t) or t.is_meta else t for t in tensors
+    )
 
 
 def _content(piece: Piece, summary: Summary | None) -> int:
@@ -104,13 +106,13 @@ class Layout:
                 holders[key].add(rank)
 
         alike = [holders[keys[i]] | holders[keys[i + 1]] for i in range(0, len(keys), 3)]
-        # Ranks whose every tensor matches run the same model. Between other ranks, ones and zeros
-        # match by chance (two stages' norm layers, two experts' biases): there the gradient decides.
+        # Ranks whose every tensor matches run the same model. Between others, ones and zeros match
+        # by chance (two stages' norm layers, two experts' biases), so the gradient decides.
         same_model = set.intersection(*alike) if alike else set()
         placements = []
         for piece, ranks, by_gradient in zip(pieces, alike, keys[2::3], strict=True):
             if by_gradient != -1:
-                ranks = ranks & (same_model | holders[by_gradient])  # noqa: PLW2901
+                ranks = ranks & (same_model | holders[by_gradient])
             copies = ranks | self._known_copies(piece)
             placements.append(self._placement(piece, copies, copies <= same_model))
         return placements

@@ -62,8 +62,8 @@ def _is_repeated(node: Node) -> bool:
     module = node.layers[-1]
     if not node.children or not isinstance(module, (nn.ModuleList, nn.Sequential, nn.ModuleDict)):
         return False
-    if isinstance(module, nn.ModuleList) or all(key.isdigit() for key in module._modules) and (
-        isinstance(module, nn.ModuleDict)
+    if isinstance(module, nn.ModuleList) or (
+        all(key.isdigit() for key in module._modules) and (isinstance(module, nn.ModuleDict))
     ):
         return True
     # By name, since FSDP gives each module a class of its own.

@@ -120,8 +120,12 @@ class Passes:
     def _site(self, name: str, channel: _Channel) -> _Site:
         key = channel.value_kind, name
         if key not in self._sites:
-            ids = (self._reporter.id_of(kind, name) for kind in (channel.value_kind, channel.grad_kind))
-            self._sites[key] = _Site(name, channel, next(ids), next(ids), self._token(name, channel))
+            ids = (
+                self._reporter.id_of(kind, name) for kind in (channel.value_kind, channel.grad_kind)
+            )
+            self._sites[key] = _Site(
+                name, channel, next(ids), next(ids), self._token(name, channel)
+            )
         return self._sites[key]
 
     def _token(self, name: str, channel: _Channel) -> Tensor:
@@ -130,7 +134,13 @@ class Passes:
         return token
 
     def _see_compiled(
-        self, name: str, channel: _Channel, tensor: Tensor, path: str, is_grad: bool, grad_enabled: bool
+        self,
+        name: str,
+        channel: _Channel,
+        tensor: Tensor,
+        path: str,
+        is_grad: bool,
+        grad_enabled: bool,
     ) -> None:
         reporter = self._reporter
         if not reporter.on or not (channel.grads if is_grad else channel.values):
@@ -234,7 +244,9 @@ class Passes:
         if earlier := self._leaf_hooks.pop((grad_id, id(leaf)), None):
             earlier.remove()
         observe, loss_scale = self._reporter.observe, self._updates.loss_scale
-        hook = torch.utils.hooks.unserializable_hook(lambda grad: observe(grad_id, grad, loss_scale()))
+        hook = torch.utils.hooks.unserializable_hook(
+            lambda grad: observe(grad_id, grad, loss_scale())
+        )
         self._leaf_hooks[grad_id, id(leaf)] = leaf.register_hook(hook)
 
     def _unhook_leaves(self) -> None:

@@ -45,7 +45,7 @@ class Piece:
     ddp: Any = None
 
 
-def whole(name: str, parameter: Tensor, sharing: Sharing = Sharing(), ddp: Any = None) -> Piece:  # noqa: B008
+def whole(name: str, parameter: Tensor, sharing: Sharing = Sharing(), ddp: Any = None) -> Piece:
     grad = functools.partial(getattr, parameter, "grad")
     return Piece(name, parameter, lambda: parameter, grad, sharing, True, ddp)
 
@@ -107,7 +107,9 @@ def _fsdp1_pieces(fsdp: Any, names: dict[int, str]) -> Iterator[Piece]:
     sharing = _fsdp1_sharing(fsdp)
     if any(extension is not None for extension in flat._param_extensions):
         raise ValueError("model: FSDP1 over tensor parallelism is not supported; use fully_shard")
-    for index, (info, shard) in enumerate(zip(flat._param_infos, flat._shard_param_infos, strict=True)):
+    for index, (info, shard) in enumerate(
+        zip(flat._param_infos, flat._shard_param_infos, strict=True)
+    ):
         name = join(names[id(info.module)], info.param_name)
         if fsdp._use_orig_params:
             piece = whole(name, flat._params[index], sharing)
@@ -135,7 +137,9 @@ def _part_of(flat: Tensor, attribute: str, part: slice) -> Tensor | None:
 
 
 def _is_fsdp1(module: nn.Module) -> bool:
-    return "_fsdp_wrapped_module" in module._modules and getattr(module, "_handle", None) is not None
+    return (
+        "_fsdp_wrapped_module" in module._modules and getattr(module, "_handle", None) is not None
+    )
 
 
 def _pieces_under(node: Node, ddp: Any, names: dict[int, str], seen: set[int]) -> Iterator[Piece]:
@@ -159,7 +163,9 @@ def _pieces_under(node: Node, ddp: Any, names: dict[int, str], seen: set[int]) -
         elif hasattr(parameter, "ds_id") or hasattr(parameter, "_hp_mapping"):
             raise ValueError("model: under DeepSpeed ZeRO, use gradwatch.deepspeed.attach(engine)")
         elif hasattr(parameter, "main_grad"):
-            raise ValueError("model: under Megatron, use gradwatch.megatron.attach(model, optimizer)")
+            raise ValueError(
+                "model: under Megatron, use gradwatch.megatron.attach(model, optimizer)"
+            )
         elif not (parameter.is_floating_point() or parameter.is_complex()):
             continue
         elif ddp is not None and not _ignored_by(ddp, name, parameter):
@@ -176,13 +182,15 @@ def _ignored_by(ddp: Any, name: str, parameter: Tensor) -> bool:
 
 def find_pieces(roots: Sequence[Node], optimizers: Sequence[torch.optim.Optimizer]) -> list[Piece]:
     """In the model's order. A tied parameter appears once, under its first name."""
-    names = {id(layer): node.name for root in roots for node in root.walk() for layer in node.layers}
+    names = {
+        id(layer): node.name for root in roots for node in root.walk() for layer in node.layers
+    }
     seen: set[int] = set()
     pieces = [piece for root in roots for piece in _pieces_under(root, None, names, seen)]
 
     for number, optimizer in enumerate(optimizers):
         owned = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        # An optimizer with none of the model's parameters has master copies, which would count twice.
+        # One with none of the model's parameters has master copies, which would count twice.
         if any(id(parameter) in seen for parameter in owned):
             for index, parameter in enumerate(owned):
                 if id(parameter) not in seen:
@@ -190,6 +198,8 @@ def find_pieces(roots: Sequence[Node], optimizers: Sequence[torch.optim.Optimize
                     name = f"optimizer{number or ''}.params.{index}"
                     is_dtensor = hasattr(parameter, "placements")
                     pieces.append(
-                        _dtensor_piece(name, parameter, None) if is_dtensor else whole(name, parameter)
+                        _dtensor_piece(name, parameter, None)
+                        if is_dtensor
+                        else whole(name, parameter)
                     )
     return pieces

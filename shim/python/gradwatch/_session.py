@@ -1,4 +1,4 @@
-"""One Watch's life: it joins the vote's group, votes at every step whatever else fails, and leaves."""
+"""One Watch's life: it joins the vote, votes at every step whatever else fails, and leaves."""
 
 import contextlib
 import functools
@@ -29,7 +29,9 @@ def _devices_of(options: Options, pieces: list[Piece]) -> list[torch.device]:
     ]
     devices = list(dict.fromkeys(tensor.device for tensor in tensors))
     if torch.device("meta") in devices:
-        raise ValueError("model has parameters on the meta device; create the Watch once it is built")
+        raise ValueError(
+            "model has parameters on the meta device; create the Watch once it is built"
+        )
     if devices:
         return devices
     # A rank with nothing of its own must still vote where its peers do.
@@ -97,7 +99,8 @@ class Session:
             except Exception as error:
                 reason = f"collection could not start ({describe(error)})"
         self._complain(
-            "off", f"{reason}, so nothing is observed or sent; PyTorch supplies the flag and the norm"
+            "off",
+            f"{reason}, so nothing is observed or sent; PyTorch supplies the flag and the norm",
         )
         return None
 

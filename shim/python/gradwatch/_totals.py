@@ -17,7 +17,9 @@ class Totals:
     squares: float = 0
 
     def __add__(self, other: "Totals") -> "Totals":
-        return Totals(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
+        return Totals(
+            *(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True))
+        )
 
     @property
     def norm(self) -> float:
@@ -46,7 +48,9 @@ def gradient_totals(session: Session) -> dict[str, Totals]:
     for scale in {id(scale): scale for scale in each}.values():
         chosen = [g if own is scale else None for g, own in zip(gradients, each, strict=True)]
         summaries = summarize(chosen, scale=1 if scale is None else float(scale))
-        for row, s, placement in zip(rows.numpy(), summaries, session.placements or (), strict=True):
+        for row, s, placement in zip(
+            rows.numpy(), summaries, session.placements or (), strict=True
+        ):
             if s is not None:
                 row[:] = s.count, s.near_zero, s.mean * s.count, s.norm * s.norm
                 row /= placement.copies

@@ -61,7 +61,9 @@ class Updates:
     def learning_rate(self) -> float | None:
         groups = self.optimizers[0].param_groups if self.optimizers else []
         rate = groups[0].get("lr") if groups else None
-        return None if rate is None or (isinstance(rate, Tensor) and not rate.is_cpu) else float(rate)
+        return (
+            None if rate is None or (isinstance(rate, Tensor) and not rate.is_cpu) else float(rate)
+        )
 
     def state_of(self, parameter: Tensor) -> dict[str, Tensor]:
         """The optimizers' floating-point state for one parameter, without step counters."""

@@ -64,7 +64,10 @@ class Watch:
     ) -> None:
         models = _options.one_or_many("model", model, nn.Module, "a torch.nn.Module")
         optimizers = _options.one_or_many(
-            "optimizer", [] if optimizer is None else optimizer, Optimizer, "a torch.optim.Optimizer"
+            "optimizer",
+            [] if optimizer is None else optimizer,
+            Optimizer,
+            "a torch.optim.Optimizer",
         )
         options = _options.Options(
             models=models,

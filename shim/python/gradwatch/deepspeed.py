@@ -58,7 +58,9 @@ def attach(engine: DeepSpeedEngine, *, skip_overflow: bool = False, **options: A
 def _check(engine: Any) -> None:
     if not isinstance(engine, DeepSpeedEngine):
         raise TypeError(f"engine must be a DeepSpeedEngine, not {type(engine).__name__}")
-    require("deepspeed", engine, ("_take_model_step", "was_step_applied", "seq_data_parallel_group"))
+    require(
+        "deepspeed", engine, ("_take_model_step", "was_step_applied", "seq_data_parallel_group")
+    )
     parameters = [parameter for parameter in engine.module.parameters() if parameter.requires_grad]
     for present, layout in (
         (engine.pipeline_parallelism, "pipeline parallelism"),
@@ -106,7 +108,7 @@ def _stage_3_part(parameter: Any, rank: int, optimizer: Any) -> Tensor | None:
     return None if part is None else part[: max(0, min(length, parameter.ds_numel - rank * length))]
 
 
-def _fragment(parameter: Any, of_gradient: bool) -> Tensor:
+def _fragment(parameter: Any, of_gradient: bool) -> Tensor | None:
     """Stages 1 and 2, and the bf16 optimizer, give each rank a run of the flattened parameters."""
     mapping = parameter._hp_mapping
     values: Tensor = parameter.detach().flatten()
@@ -115,8 +117,8 @@ def _fragment(parameter: Any, of_gradient: bool) -> Tensor:
     address = mapping.lp_fragment_address
     if not of_gradient:
         return values[address.start : address.start + address.numel]
-    values = mapping.get_lp_grad_fragment(parameter._index_in_param_group)
-    return values.flatten()[: address.numel]
+    gradient: Tensor = mapping.get_lp_grad_fragment(parameter._index_in_param_group)
+    return gradient.flatten()[: address.numel]
 
 
 def _skip(optimizer: Any, stage: int, take_model_step: Callable[[], None]) -> None:

@@ -31,7 +31,9 @@ def _self_check(device: torch.device) -> str | None:
 
 def _gigabytes_per_second(device: torch.device) -> float:
     # Far larger than any cache, and on a GPU long enough to hide the call's set-up.
-    size = 1 << 28 if device.type == "cpu" else min(1 << 33, torch.cuda.mem_get_info(device)[0] // 4)
+    size = (
+        1 << 28 if device.type == "cpu" else min(1 << 33, torch.cuda.mem_get_info(device)[0] // 4)
+    )
     values = torch.empty(size // 4, device=device).normal_()
     best = math.inf
     for _ in range(_ROUNDS):

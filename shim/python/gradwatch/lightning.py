@@ -90,12 +90,16 @@ class GradwatchCallback(Callback):
         if self._logs:
             self._watch._listener = functools.partial(self._after_vote, weakref.proxy(trainer))
 
-    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
+    def on_before_backward(
+        self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
+    ) -> None:
         if self._watch is not None and not self._engine_steps:
             scale = self._watch._session.updates.loss_scale()
             self._watch.add_loss(loss if scale is None else loss.detach() / scale)
 
-    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
+    def on_before_optimizer_step(
+        self, trainer: Trainer, pl_module: LightningModule, optimizer: Any
+    ) -> None:
         if self._watch is not None and not self._engine_steps:
             self._watch._end_step(trainer.global_step)
 
@@ -113,22 +117,26 @@ class GradwatchCallback(Callback):
         if watch is not None:
             watch.close()
 
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
         self.on_train_end(trainer, pl_module)
 
     def _after_vote(self, trainer: Trainer, result: StepResult) -> None:
         assert self._watch is not None
         session, norm = self._watch._session, float(result.grad_norm)
-        if norm > self.explosion_threshold and trainer.is_global_zero:
-            if not (math.isinf(norm) and session.updates.guarded):  # A loss scaler's routine.
-                self.on_explosion(trainer, norm)
+        routine = math.isinf(norm) and session.updates.guarded  # A loss scaler will skip it.
+        if norm > self.explosion_threshold and trainer.is_global_zero and not routine:
+            self.on_explosion(trainer, norm)
         if not math.isfinite(norm):
             return
         by_name = gradient_totals(session)
         totals = sum(by_name.values(), Totals())
         norms = {"grad_norm": norm}
         if self._per_layer:
-            norms |= {f"grad_norm/{name}": part.norm for name, part in by_name.items() if part.count}
+            norms |= {
+                f"grad_norm/{name}": part.norm for name, part in by_name.items() if part.count
+            }
         self._epoch.steps += 1
         self._epoch.totals += totals
         for key, value in norms.items():

@@ -34,7 +34,9 @@ def attach(
         step: Gives the current iteration. Without it, steps count from 0.
         options: Those of `Watch`.
     """
-    require("megatron-core", optimizer, ("prepare_grads", "step_with_ready_grads", "get_loss_scale"))
+    require(
+        "megatron-core", optimizer, ("prepare_grads", "step_with_ready_grads", "get_loss_scale")
+    )
     chunks = [model] if isinstance(model, nn.Module) else list(model)
     for chunk in chunks:
         config = getattr(chunk, "ddp_config", None)
@@ -89,7 +91,8 @@ def _pieces(modules: list[nn.Module], optimizer: Any) -> list[Piece]:
             expert = not getattr(parameter, "allreduce", True)
             if not parameter.requires_grad or _is_duplicate(parameter, expert):
                 continue
-            owned, copies = slice(None), (dist.get_rank(),)
+            owned = slice(None)
+            copies: tuple[int, ...] = ()
             if distributed:
                 span = ranges.get(id(parameter))
                 owned = slice(span.start, span.end) if span else slice(0)

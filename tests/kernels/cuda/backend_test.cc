@@ -21,7 +21,8 @@ class Trainer {
   Task Make(float value, cudaStream_t stream, Role::Use use = Role::kGradient) {
     std::vector<float>& memory = memory_.emplace_back(4, -1.0F);
     Enqueue(stream, [&memory, value] { memory.assign(4, value); });
-    return {{TensorView::Contiguous(memory.data(), DType::kFloat32, 4)}, {.norm_weight = 1, .use = use}};
+    return {{TensorView::Contiguous(memory.data(), DType::kFloat32, 4)},
+            {.norm_weight = 1, .use = use}};
   }
 
   void Observe(Task task, cudaStream_t stream) {
@@ -147,7 +148,8 @@ TEST_CASE("the scale, the flag and the progress are the device's, in stream orde
 TEST_CASE("a histogram of exponents equals the CPU's") {
   std::vector<float> values(100'000);
   for (size_t i = 0; i < values.size(); ++i) values[i] = std::ldexp(1.5F, int(i % 300) - 160);
-  const Reading reading{TensorView::Contiguous(values.data(), DType::kFloat32, 100'000), {.host = 8}};
+  const Reading reading{TensorView::Contiguous(values.data(), DType::kFloat32, 100'000),
+                        {.host = 8}};
   Trainer trainer;
   cudaStream_t stream = NewStream();
   for (int step = 0; step < 2; ++step) {

@@ -65,9 +65,15 @@ inline int __vimax3_s32(int a, int b, int c) { return kMax3(a, b, c); }
 inline uint32_t __vimax3_u32(uint32_t a, uint32_t b, uint32_t c) { return kMax3(a, b, c); }
 inline uint32_t __vimin3_u32(uint32_t a, uint32_t b, uint32_t c) { return kMin3(a, b, c); }
 inline int __viaddmin_s32_relu(int a, int b, int c) { return kAddMinRelu(a, b, c); }
-inline uint32_t __vimax3_s16x2(uint32_t a, uint32_t b, uint32_t c) { return InLanes<int16_t>(a, b, c, kMax3); }
-inline uint32_t __vimax3_u16x2(uint32_t a, uint32_t b, uint32_t c) { return InLanes<uint16_t>(a, b, c, kMax3); }
-inline uint32_t __vimin3_u16x2(uint32_t a, uint32_t b, uint32_t c) { return InLanes<uint16_t>(a, b, c, kMin3); }
+inline uint32_t __vimax3_s16x2(uint32_t a, uint32_t b, uint32_t c) {
+  return InLanes<int16_t>(a, b, c, kMax3);
+}
+inline uint32_t __vimax3_u16x2(uint32_t a, uint32_t b, uint32_t c) {
+  return InLanes<uint16_t>(a, b, c, kMax3);
+}
+inline uint32_t __vimin3_u16x2(uint32_t a, uint32_t b, uint32_t c) {
+  return InLanes<uint16_t>(a, b, c, kMin3);
+}
 inline uint32_t __viaddmin_s16x2_relu(uint32_t a, uint32_t b, uint32_t c) {
   return InLanes<int16_t>(a, b, c, kAddMinRelu);
 }

@@ -52,12 +52,15 @@ void RunTo(cudaStream_t stream, size_t position) {
   }
 }
 
-bool Forbidden() { return runtime.graph != nullptr && capture_mode != cudaStreamCaptureModeRelaxed; }
+bool Forbidden() {
+  return runtime.graph != nullptr && capture_mode != cudaStreamCaptureModeRelaxed;
+}
 
 bool IsPinned(const void* pointer) {
   const auto* const byte = static_cast<const char*>(pointer);
   const auto after = runtime.pinned.upper_bound(byte);
-  return after != runtime.pinned.begin() && byte < std::prev(after)->first + std::prev(after)->second;
+  return after != runtime.pinned.begin() &&
+         byte < std::prev(after)->first + std::prev(after)->second;
 }
 
 cudaError_t NewMemory(void** pointer, size_t bytes) {
@@ -87,7 +90,8 @@ CallCounts TakeCounts() {
 
 cudaStream_t NewStream() {
   const Lock lock(runtime.mutex);
-  return reinterpret_cast<cudaStream_t>(++runtime.last_stream);  // NOLINT(performance-no-int-to-ptr)
+  return reinterpret_cast<cudaStream_t>(
+      ++runtime.last_stream);  // NOLINT(performance-no-int-to-ptr)
 }
 
 void Enqueue(cudaStream_t stream, std::function<void()> work) {
