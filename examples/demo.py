@@ -41,6 +41,7 @@ def train(rank: int) -> None:
     gpt = GPT(vocabulary=256, context=CONTEXT, width=64, heads=4, depth=4)
     model = nn.parallel.DistributedDataParallel(gpt)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+    warm_up = torch.optim.lr_scheduler.LinearLR(optimizer, 0.05, total_iters=50)
 
     watch = gradwatch.Watch(model, optimizer, job="tiny-gpt")
     for step in range(FAULTY_STEP + 3):
@@ -54,6 +55,7 @@ def train(rank: int) -> None:
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
+        warm_up.step()
         if rank == 0 and (step % 50 == 0 or step > FAULTY_STEP):
             print(f"step {step:3}  loss {loss:.3f}  norm {result.grad_norm:.3f}", flush=True)
 

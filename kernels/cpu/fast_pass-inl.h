@@ -16,8 +16,8 @@ HWY_BEFORE_NAMESPACE();
 namespace gradwatch::cpu::HWY_NAMESPACE {
 
 // The hardware prefetcher stops at each 4 KiB page, and a loop this heavy has too few loads in
-// flight to hide that by itself.
-inline constexpr uintptr_t kPrefetchBytes = 4096;
+// flight to hide that by itself. Two pages ahead measured faster than one, and no slower than four.
+inline constexpr uintptr_t kPrefetchBytes = 8192;
 inline constexpr uintptr_t kCacheLine = 64;
 
 // With the 16 registers of x86 before AVX-512, one loop would keep half its accumulators on the
@@ -124,8 +124,8 @@ class FastLoop {
   static HWY_NOINLINE Scan<F> Run(const Stored* data, int64_t count, Thresholds<F> thresholds) {
     FastLoop loop(thresholds);
     const int64_t whole = count / kPair * kPair;
-    for (int64_t i = 0; i < whole; i += kPairsPerRun * kPair) {
-      loop.AddRun(data + i, std::min(kPairsPerRun * kPair, whole - i));
+    for (int64_t i = 0; i < whole; i += kPairsPerRun<F> * kPair) {
+      loop.AddRun(data + i, std::min(kPairsPerRun<F> * kPair, whole - i));
     }
     if (whole < count) loop.AddTail(data + whole, count - whole);
     return loop.Reduce(count, whole < count ? whole + kPair : whole);

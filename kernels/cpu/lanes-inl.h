@@ -203,8 +203,10 @@ class LaneExtremes {
 };
 
 // fp32 sums drift with their length, most of all on constant data. So this many pairs of vectors
-// are summed on their own, and then those sums: no sum has more than 128 terms.
-constexpr int64_t kPairsPerRun = 32;
+// are summed on their own, and then those sums: no sum has more than 256 terms. Shorter runs cost
+// up to a tenth of the time.
+template <class F>
+inline constexpr int64_t kPairsPerRun = Lanes<F>::kTwoFloats ? 64 : 128;
 
 template <class F>
 struct LaneSums {

@@ -57,7 +57,7 @@ class Passes {
     LaneSums<F> sums;
     for (int64_t i = 0; i < count_;) {
       LaneSums<F> run;
-      for (const int64_t end = std::min(count_, i + kPairsPerRun * kPair); i < end; i += kPair) {
+      for (const int64_t end = std::min(count_, i + kPairsPerRun<F> * kPair); i < end; i += kPair) {
         AddCentered(LoadAt(i, NanLanes()), factors, centers, run);
         AddCentered(LoadAt(i + L::kCount, NanLanes()), factors, centers, run);
       }

@@ -89,17 +89,9 @@ def compile_wrapped(model):
 def test_compiled_models_give_the_eager_statistics_from_one_graph(daemon, compile_model, depth):
     torch._dynamo.reset()
     counters.clear()
-    unwatched = compile_model(Model(depth))
-    if compile_model is not compile_whole:
-        with torch.no_grad():
-            unwatched(batch(9))
-        unwatched(batch(0))
-    graphs = counters["stats"]["unique_graphs"] or 2  # One to train, and one to evaluate.
-    torch._dynamo.reset()
-    counters.clear()
     got = observed(daemon, compile_model(Model(depth)), "compiled", steps=3)
     assert not counters["graph_break"]
-    assert counters["stats"]["unique_graphs"] == graphs
+    assert counters["stats"]["unique_graphs"] == 2  # One to train, and one to evaluate.
     assert_alike(got, observed(daemon, Model(depth), "eager", steps=3))
 
 

@@ -6,6 +6,7 @@ told where it is by a tensor, not a number, so that blocks that share code also 
 
 import itertools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -41,6 +42,18 @@ def _define() -> torch.library.Library | None:
 
 _library = _define()
 available = _library is not None
+
+
+def never_compile_alone(hook: Callable[..., None]) -> None:
+    """The hook is still traced as part of a model, but runs eagerly where it would be a graph.
+
+    Under `module.compile()` it would be one, recompiled for each sort of output up to a limit that
+    `fullgraph=True` makes an error.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(hook.__code__, frames._FrameExecStrategy(skip, skip))
 
 
 def register(receiver: Receiver) -> Tensor:

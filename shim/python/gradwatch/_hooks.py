@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from gradwatch._compiled import never_compile_alone
+
 _HOOK_TABLES = (
     "_forward_hooks",
     "_forward_hooks_always_called",
@@ -43,10 +45,12 @@ class Hooks:
         self._on_close.append(action)
 
     def after(self, module: nn.Module, hook: Callable[..., None], *, always: bool = False) -> None:
+        never_compile_alone(hook)
         self.keep(module.register_forward_hook(hook, always_call=always))
         self._hide(module, self._handles[-1].id)
 
     def before(self, module: nn.Module, hook: Callable[..., None]) -> None:
+        never_compile_alone(hook)
         self.keep(module.register_forward_pre_hook(hook, with_kwargs=True))
         self._hide(module, self._handles[-1].id)
 
