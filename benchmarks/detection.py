@@ -12,9 +12,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+from scoreboard import Scoreboard
 
 from harness.daemon import gradwatch, strict_json
-from scoreboard import Scoreboard
 
 
 @dataclasses.dataclass

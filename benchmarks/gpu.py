@@ -7,13 +7,10 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-
 from scoreboard import Scoreboard
 
-# isort: split
-from gpt import GPT
-
 import gradwatch
+from gpt import GPT
 from harness.daemon import Daemon
 from harness.ranks import run_ranks
 

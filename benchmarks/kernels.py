@@ -15,9 +15,9 @@ if AVX2:
     os.environ["ATEN_CPU_CAPABILITY"] = "avx2"
 
 import torch  # noqa: E402
-from gpt import GPT  # noqa: E402
 
 import gradwatch  # noqa: E402
+from gpt import GPT  # noqa: E402
 from gradwatch import _core  # noqa: E402
 
 ROUNDS = 41

@@ -8,11 +8,11 @@ import time
 from pathlib import Path
 
 import torch
+from scoreboard import Race, Scoreboard
 from torch import nn
 
 import gradwatch
 from harness.daemon import Daemon
-from scoreboard import Race, Scoreboard
 
 STEPS, RECORDED = 1_000_000, 400
 

@@ -6,8 +6,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from harness.daemon import BINARY
 from scoreboard import Scoreboard
+
+from harness.daemon import BINARY
 
 MILLION = 1_000_000
 FORMATS = {

@@ -12,15 +12,12 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from scoreboard import Race, Scoreboard
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from scoreboard import Race, Scoreboard
-
-# isort: split
-from gpt import GPT
-
 import gradwatch
+from gpt import GPT
 from harness.daemon import Daemon
 from harness.ranks import run_ranks
 

@@ -6,13 +6,10 @@ import tempfile
 from pathlib import Path
 
 import torch
-
 from scoreboard import Scoreboard
 
-# isort: split
-from gpt import GPT
-
 import gradwatch
+from gpt import GPT
 from harness.daemon import Daemon
 
 

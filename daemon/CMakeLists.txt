@@ -23,8 +23,4 @@ target_include_directories(gradwatch_daemon PRIVATE "${CMAKE_CURRENT_BINARY_DIR}
 
 add_executable(gradwatch cli/main.cc)
 target_link_libraries(gradwatch PRIVATE gradwatch_daemon CLI11::CLI11)
-if(SKBUILD)
-  install(TARGETS gradwatch RUNTIME DESTINATION "${SKBUILD_SCRIPTS_DIR}" COMPONENT wheel)
-else()
-  install(TARGETS gradwatch RUNTIME)
-endif()
+install(TARGETS gradwatch RUNTIME)

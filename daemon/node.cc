@@ -73,7 +73,7 @@ absl::StatusOr<Attempt*> Node::FindOrAdd(const Hello& hello, Seconds now) {
       Transact(*earlier, now, [&] {
         // A quick restart must not hide that ranks were lost.
         earlier->Advance(now + Merger::kDeadline);
-        earlier->CheckTime(now + 2 * Rank::kLostAfterClose);
+        if (!earlier->row().ended) earlier->CheckTime(now + 2 * Rank::kLostAfterClose);
         earlier->Supersede();
       });
     }

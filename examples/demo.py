@@ -8,10 +8,10 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from gpt import GPT
 from torch import Tensor, nn
 
 import gradwatch
+from gpt import GPT
 
 BATCH, CONTEXT = 16, 64
 FAULTY_RANK, FAULTY_STEP, FAULTY_BLOCK = 1, 250, 2

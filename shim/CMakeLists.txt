@@ -2,9 +2,7 @@ add_library(gradwatch_collector STATIC
   collector.cc courier.cc identity.cc link.cc origin.cc outbox.cc recorder.cc sender.cc)
 target_link_libraries(gradwatch_collector PUBLIC gradwatch_kernels gradwatch_proto)
 
-if(NOT SKBUILD)
-  add_subdirectory(api)
-endif()
+add_subdirectory(api)
 if(GRADWATCH_PYTHON)
   add_subdirectory(python)
 endif()

@@ -40,12 +40,13 @@ inline StepRecord BadStep(uint64_t sequence, bool made_here) {
 // A rank's stream into a Node, with no transport, at times that the test chooses.
 class FakeRank {
  public:
-  FakeRank(daemon::Node& node, const Hello& hello, uint32_t tensors = 0) : stream_(node) {
+  FakeRank(daemon::Node& node, const Hello& hello, uint32_t tensors = 0, daemon::Seconds now = 0)
+      : stream_(node) {
     Batch batch{.hello = hello};
     for (uint32_t i = 0; i < tensors; ++i) {
       batch.tensors.push_back({"blocks." + std::to_string(i) + ".weight", Kind::kGrad, 0, 2});
     }
-    greeting = Try(batch);
+    greeting = Try(batch, now);
   }
 
   absl::Status Try(const Batch& batch, daemon::Seconds now = 0) {

@@ -113,6 +113,21 @@ TEST_CASE("the store keeps to its cap, and keeps an incident and its flight reco
   for (uint64_t step = 400; step <= 500; ++step) REQUIRE(stored.history.Recorded(step).has_value());
 }
 
+TEST_CASE("quick restarts record an attempt's lost ranks once, and close them") {
+  const TemporaryFolder folder;
+  const auto node = OpenNode(folder.path());
+  for (const char* attempt : {"first", "second", "third"}) {
+    Hello hello = HelloOf(0, 2, 1);
+    hello.attempt = attempt;
+    FakeRank(*node, hello, 0, daemon::Now()).Send(CleanStep(0), daemon::Now());
+  }
+  const Stored stored(folder.path());
+  const std::vector<daemon::Incident> incidents = stored.archive->attempts().front()->Incidents();
+  REQUIRE(incidents.size() == 1);
+  REQUIRE(incidents[0].kind == daemon::IncidentKind::kRankLost);
+  REQUIRE_FALSE(incidents[0].open);
+}
+
 TEST_CASE("a client cannot write into an attempt without its key") {
   const TemporaryFolder folder;
   const auto node = OpenNode(folder.path());

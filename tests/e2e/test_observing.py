@@ -112,6 +112,24 @@ def test_a_nan_inside_a_compiled_graph_is_traced(daemon):
     assert place(daemon.incidents()[0]) == (0, 0, "backward", "blocks.2")
 
 
+def test_a_training_step_that_is_compiled_whole(daemon, caplog):
+    torch._dynamo.reset()
+    model = Model()
+    with gradwatch.Watch(model) as watch:
+
+        @torch.compile(backend="aot_eager")
+        def step(tokens):
+            loss = loss_of(model, tokens)
+            loss.backward()
+            return watch.step(loss)
+
+        for number in range(3):
+            norm = float(step(batch(number)).grad_norm)
+    assert norm == pytest.approx(total_norm(p.grad for p in model.parameters()))
+    assert caplog.messages == []
+    assert len(daemon.tensors("activation", 2)) == 7
+
+
 def test_modules_that_do_not_report_are_counted(daemon):
     model = Model()
     model.unused = nn.Linear(1, 1)

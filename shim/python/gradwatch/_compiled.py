@@ -6,13 +6,15 @@ told where it is by a tensor, not a number, so that blocks that share code also 
 
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 # Takes the tensor, the rest of its name, whether it is a gradient, and whether gradients were on.
 Receiver = Callable[[Tensor, str, bool, bool], None]
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _receivers: dict[int, Receiver] = {}
 _numbers = itertools.count()
@@ -44,16 +46,17 @@ _library = _define()
 available = _library is not None
 
 
-def never_compile_alone(hook: Callable[..., None]) -> None:
-    """The hook is still traced as part of a model, but runs eagerly where it would be a graph.
+def never_compile_alone(function: _Function) -> _Function:
+    """It is still traced as part of its caller, but runs eagerly where it would be a graph.
 
-    Under `module.compile()` it would be one, recompiled for each sort of output up to a limit that
+    Under `module.compile()` a hook would be one, recompiled for each sort of output up to a limit that
     `fullgraph=True` makes an error.
     """
     frames: Any = torch._C._dynamo.eval_frame
     if hasattr(frames, "set_code_exec_strategy"):
         skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(hook.__code__, frames._FrameExecStrategy(skip, skip))
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def register(receiver: Receiver) -> Tensor:

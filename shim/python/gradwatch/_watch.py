@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradwatch import _core, _options
+from gradwatch._compiled import never_compile_alone
 from gradwatch._result import StepResult
 from gradwatch._session import Session
 from gradwatch._summary import narrow_format
@@ -92,6 +93,7 @@ class Watch:
     def _open(self, options: _options.Options) -> Session:
         return Session(options)
 
+    @never_compile_alone
     def step(self, loss: Tensor | float | None = None, step: int | None = None) -> StepResult:
         """Ends a step. Call it on every rank, after the last backward and before clipping.
 
