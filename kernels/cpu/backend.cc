@@ -11,7 +11,7 @@
 namespace gradwatch::cpu {
 namespace {
 
-// Of frames that await Collect. One frame is always allowed.
+// Of frames that await Collect. One frame is always allowed, and bad steps have as much again.
 constexpr size_t kMaxWaitingBytes = size_t{16} << 20;
 
 class CpuBackend final : public Backend {
@@ -62,7 +62,8 @@ class CpuBackend final : public Backend {
     rows_.reserve(rows);
 
     const std::lock_guard lock(mutex_);
-    if (waiting_.empty() || waiting_bytes_ + FrameBytes(rows) <= kMaxWaitingBytes) {
+    const size_t room = kMaxWaitingBytes * (SawNonFinite(tally) ? 2 : 1);
+    if (waiting_.empty() || waiting_bytes_ + FrameBytes(rows) <= room) {
       waiting_bytes_ += FrameBytes(rows);
       waiting_.push_back(std::move(frame));
     }

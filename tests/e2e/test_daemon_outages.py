@@ -95,6 +95,7 @@ def long_outage(rank, folder):
     with gradwatch.Watch(model) as watch:
         for step in range(3000):
             model[7].grad[0] = torch.nan if step == 20 else 1
+            time.sleep(1 if step == 2999 else 0)  # So that the last step is sure of its place.
             watch.step(step=step)
             if step % 10 == 0:
                 time.sleep(0.002)

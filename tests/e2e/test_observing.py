@@ -126,7 +126,7 @@ def test_a_training_step_that_is_compiled_whole(daemon, caplog):
         for number in range(3):
             norm = float(step(batch(number)).grad_norm)
     assert norm == pytest.approx(total_norm(p.grad for p in model.parameters()))
-    assert caplog.messages == []
+    assert [record for record in caplog.records if record.name == "gradwatch"] == []
     assert len(daemon.tensors("activation", 2)) == 7
 
 

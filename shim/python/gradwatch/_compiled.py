@@ -49,8 +49,8 @@ available = _library is not None
 def never_compile_alone(function: _Function) -> _Function:
     """It is still traced as part of its caller, but runs eagerly where it would be a graph.
 
-    Under `module.compile()` a hook would be one, recompiled for each sort of output up to a limit that
-    `fullgraph=True` makes an error.
+    Under `module.compile()` a hook would be one, recompiled for each sort of output up to a limit
+    that `fullgraph=True` makes an error.
     """
     frames: Any = torch._C._dynamo.eval_frame
     if hasattr(frames, "set_code_exec_strategy"):
