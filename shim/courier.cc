@@ -10,8 +10,7 @@
 namespace gradwatch::shim {
 namespace {
 
-using std::chrono_literals::operator""ms;
-using std::chrono_literals::operator""s;
+using namespace std::chrono_literals;
 
 constexpr auto kRetryEvery = 250ms;
 constexpr auto kRetryAfterRefusal = 10s;

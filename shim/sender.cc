@@ -13,7 +13,7 @@
 namespace gradwatch::shim {
 namespace {
 
-using std::chrono_literals::operator""ms;
+using namespace std::chrono_literals;
 
 // The thread polls, so that the training thread never pays for waking it.
 constexpr auto kPollEvery = 20ms;

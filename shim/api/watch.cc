@@ -222,8 +222,9 @@ class Watch::Impl {
 
   template <class T>
   static absl::Status Take(absl::StatusOr<T> result, T& value) {
-    if (result.ok()) value = *std::move(result);
-    return result.ok() ? absl::OkStatus() : result.status();
+    GW_RETURN_IF_ERROR(result.status());
+    value = *std::move(result);
+    return absl::OkStatus();
   }
 
   absl::Status Introduce(const WatchOptions& options, const Address& address) {
@@ -300,6 +301,7 @@ Status Watch::Create(const WatchOptions& options, std::unique_ptr<Watch>* watch)
     if (watch == nullptr) return absl::InvalidArgumentError("watch is null");
     auto impl = std::make_unique<Impl>();
     GW_RETURN_IF_ERROR(impl->Open(options));
+    // NOLINTNEXTLINE(bugprone-unhandled-exception-at-new): Guarded handles it.
     watch->reset(new Watch(std::move(impl)));
     return absl::OkStatus();
   });

@@ -105,13 +105,12 @@ def test_under_a_loss_scaler(daemon, fused):
 
 
 def test_an_epoch_is_resumed_from_a_checkpoint_in_its_middle(daemon, folder):
-    before, after, callback = Task(), Task(), Recording()
-
     class Saving(Recording):
         def on_train_batch_end(self, trainer, *arguments):
             if trainer.global_step == 4:
                 trainer.save_checkpoint(folder / "middle.ckpt")
 
+    before, after, callback = Task(), Task(), Saving()
     fit(before, Saving())
     fit(after, callback, checkpoint=folder / "middle.ckpt")
     assert 0 < len(after.gradients) < 4

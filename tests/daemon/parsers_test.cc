@@ -38,12 +38,9 @@ TEST_CASE("damaged logs are read or refused", "[fuzz]") {
   const std::string seeds[] = {
       "run 1\nstep,loss,grad_norm\n1,2.5,0.5\n2,\"2.25\",1e5\n3,nan,inf\n4,2,0\n",
       "step;loss;note\n1;2,5;\"a\nb\"\n1.000;1.002,5;\n",
-      "{\"step\": 1, \"train\": {\"loss\": 2.5}, \"l\": [1]}\n{\"step\": 2, \"train\": {\"loss\": "
-      "NaN}}\n",
-      "{\"log_history\": [{\"step\": 1, \"loss\": 2, \"s\": \"\\\"}\"}, {\"step\": 2, \"loss\": "
-      "3}]}",
-      "\x1b[31mstep: 1/9 | lm loss: 1.2E+01 | grad norm: 3\ns:2 trl:4 norm:1\nstep: 1,000 | lm "
-      "loss: nan\n"};
+      "{\"step\": 1, \"t\": {\"loss\": 2.5}, \"l\": [1]}\n{'step': 2, 't': {'loss': NaN}}\n",
+      R"({"log_history": [{"step": 1, "loss": 2, "s": "\"}"}, {"step": 2, "loss": 3}]})",
+      "\x1b[31mstep: 1/9 | loss: 1.2E+01 | grad norm: 3\ns:2 trl:4\nstep: 1,000 | loss: nan\n"};
   const char* const more = std::getenv("GRADWATCH_FUZZ_ROUNDS");
   std::mt19937 random(6);
   const Settings settings;

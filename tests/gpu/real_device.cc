@@ -44,6 +44,7 @@ std::vector<Device> Devices() {
   return {{"cuda:0", [](std::span<const Reading> on_host) {
              std::vector<Reading> readings(on_host.begin(), on_host.end());
              std::vector<std::shared_ptr<void>> memory;
+             memory.reserve(readings.size());
              for (Reading& reading : readings) memory.push_back(Upload(reading.view));
              const auto summaries = cuda::Summarize(0, readings, nullptr);
              REQUIRE_OK(summaries.status());

@@ -12,6 +12,7 @@ std::vector<Device> Devices() {
   std::vector<int64_t> targets = hwy::SupportedAndGeneratedTargets();
   // The library of an older Highway does not list the portable one.
   if (targets.back() != HWY_EMU128) targets.push_back(HWY_EMU128);
+  devices.reserve(targets.size());
   for (const int64_t target : targets) {
     devices.push_back({hwy::TargetName(target), [target](std::span<const Reading> readings) {
                          hwy::SetSupportedTargetsForTest(target);

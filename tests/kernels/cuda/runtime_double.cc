@@ -90,8 +90,8 @@ CallCounts TakeCounts() {
 
 cudaStream_t NewStream() {
   const Lock lock(runtime.mutex);
-  return reinterpret_cast<cudaStream_t>(
-      ++runtime.last_stream);  // NOLINT(performance-no-int-to-ptr)
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  return reinterpret_cast<cudaStream_t>(++runtime.last_stream);
 }
 
 void Enqueue(cudaStream_t stream, std::function<void()> work) {
