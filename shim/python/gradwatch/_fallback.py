@@ -14,6 +14,10 @@ from gradwatch._tensors import stored_values
 Scale = Tensor | float | None
 
 
+def scale_of_each(scales: Scale | list[Scale], count: int) -> list[Scale]:
+    return scales if isinstance(scales, list) else [scales] * count
+
+
 def abstain(ballot: Tensor) -> None:
     """Fills `ballot` for a rank that cannot say anything about its gradients."""
     ballot.zero_()

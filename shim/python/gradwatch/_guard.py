@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from gradwatch import _core, _options
 from gradwatch._result import StepResult
-from gradwatch._tensors import local
+from gradwatch._tensors import local, parameters_of
 from gradwatch._watch import Watch
 
 _CLIP_EPSILON = 1e-6  # clip_grad_norm_'s.
@@ -53,7 +53,7 @@ class Guard:
             raise ValueError("watch must have been given an optimizer, for Guard to step")
         watched = {id(piece.parameter) for piece in session.pieces}
         for optimizer in session.options.optimizers:
-            if not all(id(parameter) in watched for parameter in _parameters(optimizer)):
+            if not all(id(parameter) in watched for parameter in parameters_of(optimizer)):
                 raise ValueError("watch has an optimizer whose parameters are not the model's")
         session.updates.guarded = True
         self._state = torch.zeros(len(_STATE), dtype=torch.float64, device=session.group.device)
@@ -152,17 +152,13 @@ class Guard:
         options.scaler.update()
 
 
-def _parameters(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
 def _is_fused(optimizer: Optimizer) -> bool:
     return getattr(optimizer, "_step_supports_amp_scaling", False)
 
 
 def _multiply_gradients(optimizer: Optimizer, factor: Tensor) -> None:
     groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = collections.defaultdict(list)
-    for parameter in _parameters(optimizer):
+    for parameter in parameters_of(optimizer):
         if parameter.grad is not None:
             gradient = local(parameter.grad)
             values = gradient._values() if gradient.is_sparse else gradient

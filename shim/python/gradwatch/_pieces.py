@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from gradwatch._names import Node, join
+from gradwatch._tensors import parameters_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -189,7 +190,7 @@ def find_pieces(roots: Sequence[Node], optimizers: Sequence[torch.optim.Optimize
     pieces = [piece for root in roots for piece in _pieces_under(root, None, names, seen)]
 
     for number, optimizer in enumerate(optimizers):
-        owned = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        owned = parameters_of(optimizer)
         # One with none of the model's parameters has master copies, which would count twice.
         if any(id(parameter) in seen for parameter in owned):
             for index, parameter in enumerate(owned):

@@ -144,7 +144,7 @@ class Session:
         gradients = [piece.grad() for piece in self.pieces]
         scales = self.updates.gradient_scales(self.pieces)
         if self.collection is None or not self.collection.cast(ballot, gradients, scales, loss):
-            each = scales if isinstance(scales, list) else [scales] * len(gradients)
+            each = _fallback.scale_of_each(scales, len(gradients))
             held = zip(gradients, self.placements, each, strict=True)
             _fallback.cast(ballot, ((g, p.copies, s) for g, p, s in held if g is not None), loss)
 

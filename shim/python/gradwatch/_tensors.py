@@ -75,3 +75,7 @@ def plain(tensor: Tensor, device: int, may_copy: bool) -> tuple[Tensor, int] | N
     if tensor.dim() > _MAX_DIMS:
         tensor = tensor.contiguous()
     return tensor.to(target), unstored
+
+
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]

@@ -5,6 +5,7 @@ import math
 
 import torch
 
+from gradwatch._fallback import scale_of_each
 from gradwatch._session import Session
 from gradwatch._summary import summarize
 
@@ -42,8 +43,7 @@ def gradient_totals(session: Session) -> dict[str, Totals]:
     """By parameter, each element counted once. Collective: all ranks must list the same names."""
     pieces = session.pieces
     gradients = [piece.grad() for piece in pieces]
-    scales = session.updates.gradient_scales(pieces)
-    each = scales if isinstance(scales, list) else [scales] * len(pieces)
+    each = scale_of_each(session.updates.gradient_scales(pieces), len(pieces))
     rows = torch.zeros(len(pieces), 4, dtype=torch.float64, device="cpu")
     for scale in {id(scale): scale for scale in each}.values():
         chosen = [g if own is scale else None for g, own in zip(gradients, each, strict=True)]

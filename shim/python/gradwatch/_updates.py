@@ -10,6 +10,7 @@ from torch.amp.grad_scaler import OptState
 from gradwatch._core import Outcome
 from gradwatch._fallback import Scale
 from gradwatch._pieces import Piece
+from gradwatch._tensors import parameters_of
 
 
 class Updates:
@@ -51,8 +52,7 @@ class Updates:
             id(parameter)
             for optimizer in self.optimizers
             if id(optimizer) in states and states[id(optimizer)]["stage"] is not OptState.READY
-            for group in optimizer.param_groups
-            for parameter in group["params"]
+            for parameter in parameters_of(optimizer)
         }
         if not unscaled:
             return scale

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from gradwatch._core import Kind
-from gradwatch._fallback import Scale
+from gradwatch._fallback import Scale, scale_of_each
 from gradwatch._hooks import Hooks
 from gradwatch._layout import Placement
 from gradwatch._options import Options
 from gradwatch._pieces import Piece
 from gradwatch._reporter import Reporter
-from gradwatch._tensors import local
+from gradwatch._tensors import local, parameters_of
 from gradwatch._updates import Updates
 
 
@@ -81,7 +81,7 @@ class Weights:
         collector, ids = self._reporter.collector, self._grad_ids
         quiet = not self._options.due(Kind.grad, sequence)
         if isinstance(scales, list) or self._quiet:
-            each = scales if isinstance(scales, list) else [scales] * len(ids)
+            each = scale_of_each(scales, len(ids))
             left_out = [
                 i
                 for i, scale in enumerate(each)
@@ -115,7 +115,7 @@ class Weights:
 
     def observe_clipped(self, optimizer: torch.optim.Optimizer) -> None:
         """From the optimizer's pre-hook. A fused optimizer is handed the scale to divide by."""
-        owned = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        owned = {id(parameter) for parameter in parameters_of(optimizer)}
         scale = getattr(optimizer, "grad_scale", None)
         for piece, placement in self._reported:
             if id(piece.parameter) in owned:
