@@ -1,16 +1,24 @@
 find_package(CLI11 CONFIG REQUIRED)
 find_package(nlohmann_json 3.11 CONFIG REQUIRED)
 pkg_check_modules(YAML REQUIRED IMPORTED_TARGET GLOBAL yaml-cpp)
-find_package(SQLite3 3.38 REQUIRED)
+pkg_check_modules(SQLITE REQUIRED IMPORTED_TARGET GLOBAL sqlite3>=3.38)
 pkg_check_modules(PROMETHEUS REQUIRED IMPORTED_TARGET GLOBAL prometheus-cpp-core)
-pkg_check_modules(HTTPLIB REQUIRED IMPORTED_TARGET GLOBAL cpp-httplib)
+find_package(OpenSSL REQUIRED)
+# Debian compiles cpp-httplib into a library; elsewhere it is one header.
+pkg_check_modules(HTTPLIB QUIET IMPORTED_TARGET GLOBAL cpp-httplib)
+if(HTTPLIB_FOUND)
+  set(httplib PkgConfig::HTTPLIB)
+else()
+  find_package(httplib CONFIG REQUIRED)
+  set(httplib httplib::httplib)
+endif()
 
 file(GLOB sources CONFIGURE_DEPENDS *.cc ingest/*.cc merge/*.cc rules/*.cc replay/*.cc store/*.cc serve/*.cc cli/*.cc)
 list(FILTER sources EXCLUDE REGEX "cli/main.cc$")
 add_library(gradwatch_daemon STATIC ${sources})
 target_link_libraries(gradwatch_daemon PUBLIC
-  gradwatch_proto absl::cleanup absl::time PkgConfig::YAML nlohmann_json::nlohmann_json SQLite::SQLite3
-  PkgConfig::PROMETHEUS PkgConfig::HTTPLIB Threads::Threads)
+  gradwatch_proto absl::cleanup absl::synchronization absl::time PkgConfig::YAML nlohmann_json::nlohmann_json PkgConfig::SQLITE
+  PkgConfig::PROMETHEUS ${httplib} OpenSSL::SSL Threads::Threads)
 
 # The page's one template, with its style and script, becomes a string in the binary.
 foreach(part html css js)
@@ -23,4 +31,7 @@ target_include_directories(gradwatch_daemon PRIVATE "${CMAKE_CURRENT_BINARY_DIR}
 
 add_executable(gradwatch cli/main.cc)
 target_link_libraries(gradwatch PRIVATE gradwatch_daemon CLI11::CLI11)
-install(TARGETS gradwatch RUNTIME)
+if(SKBUILD)
+  set(CMAKE_INSTALL_BINDIR "${SKBUILD_SCRIPTS_DIR}")
+endif()
+install(TARGETS gradwatch RUNTIME DESTINATION "${CMAKE_INSTALL_BINDIR}" COMPONENT daemon)

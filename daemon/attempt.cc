@@ -26,6 +26,7 @@ void KeepIfFinite(std::optional<double>& gauge, std::optional<double> value) {
 Attempt::Attempt(AttemptRow row, Store& store, const Settings& settings, Seconds now)
     : row_(std::move(row)),
       store_(store),
+      roster_(row_.world_size),
       merger_(roster_, row_.local_ranks, row_.next_sequence),
       engine_(row_.job, row_.name, row_.node, settings),
       last_heard_(now),
@@ -45,13 +46,10 @@ void Attempt::Restore(Seconds now) {
   }
 
   const uint64_t next = row_.next_sequence;
-  for (const StepRow& row : reader.Steps(row_.id, next - std::min(next, kRelearnSteps), -1)) {
-    std::vector<RankStep> records;
-    if (row.sequence + kRingSteps >= next) records = reader.Records(row_.id, row.sequence, roster_);
-    ClosedStep step = records.empty() ? ClosedStep{row} : MergeRanks(roster_, std::move(records));
-    step.partial = row.partial;
-    engine_.Relearn(step);
-    Show(std::move(step), now);
+  for (uint64_t from = next - std::min(next, kRelearnSteps); from < next;) {
+    const std::vector<StepRow> rows = reader.Steps(row_.id, from, kStepsInAnswer);
+    for (const StepRow& row : rows) Relearn(row, now);
+    from = rows.empty() ? next : rows.back().sequence + 1;
   }
   for (const uint64_t sequence : reader.RecordedSequences(row_.id, next)) {
     for (auto& [rank, record] : reader.Records(row_.id, sequence, roster_)) {
@@ -61,6 +59,17 @@ void Attempt::Restore(Seconds now) {
   if (const absl::Status status = reader.TakeStatus(); !status.ok()) {
     Log(absl::StrCat("the history of ", row_.job, " could not all be read: ", status.message()));
   }
+}
+
+void Attempt::Relearn(const StepRow& row, Seconds now) {
+  std::vector<RankStep> records;
+  if (row.sequence + kRingSteps >= row_.next_sequence) {
+    records = store_.reader().Records(row_.id, row.sequence, roster_);
+  }
+  ClosedStep step = records.empty() ? ClosedStep{row} : MergeRanks(roster_, std::move(records));
+  step.partial = row.partial;
+  engine_.Relearn(step);
+  Show(std::move(step), now);
 }
 
 void Attempt::ResetClocks(Seconds now) {
@@ -118,7 +127,6 @@ void Attempt::Receive(Rank& rank, const Batch& batch, std::vector<StepRecord> st
   if (steps.empty() && !batch.goodbye && batch.dropped <= rank.dropped) return;
   rank.dropped = std::max(rank.dropped, std::min<uint64_t>(batch.dropped, uint64_t{1} << 53));
   changed_ranks_.insert(&rank);
-  row_changed_ = true;
   if (row_.id == 0) store_.Put(row_);
 
   for (size_t i = 0; i < steps.size(); ++i) {
@@ -133,10 +141,12 @@ void Attempt::Receive(Rank& rank, const Batch& batch, std::vector<StepRecord> st
     } else {
       engine_.AmendOrigin(sequence, Origin::Of(steps[i], rank.number, rank.host));
       thinned_to_ = std::min(thinned_to_, sequence);
+      row_changed_ = true;
     }
   }
   if (batch.goodbye && !rank.goodbye) {
     rank.goodbye = batch.goodbye;
+    row_changed_ = true;
     if (row_.last_applied != Applied::kYes && batch.goodbye->last_applied != Applied::kUnknown) {
       row_.last_applied = batch.goodbye->last_applied;
     }
@@ -188,15 +198,17 @@ void Attempt::EndIfAllLeft() {
   engine_.OnEnd(row_.last_applied);
 }
 
-std::vector<Incident> Attempt::Save(Seconds now) {
-  std::vector<Incident> changed;
+std::vector<Attempt::Change> Attempt::Save(Seconds now) {
+  std::vector<Change> changed;
   for (const size_t position : engine_.TakeChanged()) {
-    changed.push_back(incidents()[position]);
+    const Incident& incident = incidents()[position];
+    const bool is_new = !changed_at_.contains(position);
+    changed.push_back({&incident, is_new});
     changed_incidents_.insert(position);
     // Closing is no news that a scrape could miss, unless it marks the end of a wait.
-    const bool halted = changed.back().kind == IncidentKind::kStall;
-    if (changed.back().open || halted || !changed_at_.contains(position))
+    if (incident.open || is_new || incident.kind == IncidentKind::kStall) {
       changed_at_[position] = now;
+    }
   }
   if (row_.id == 0) store_.Put(row_);
   for (const size_t position : changed_incidents_) store_.Put(row_.id, incidents()[position]);

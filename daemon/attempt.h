@@ -81,8 +81,13 @@ class Attempt {
     row_.ended = row_changed_ = true;
   }
 
+  struct Change {
+    const Incident* incident;
+    bool is_new;
+  };
+
   // Writes what has changed, and returns the incidents among it.
-  std::vector<Incident> Save(Seconds now);
+  std::vector<Change> Save(Seconds now);
   void OnCommit(bool stored);
 
   const AttemptRow& row() const { return row_; }
@@ -98,6 +103,7 @@ class Attempt {
 
  private:
   void Restore(Seconds now);
+  void Relearn(const StepRow& row, Seconds now);
   void Show(ClosedStep step, Seconds now);
   void EndIfAllLeft();
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/types.h>
+
 #include <string>
 #include <utility>
 
@@ -10,7 +12,7 @@ namespace gradwatch::daemon {
 // An exclusive lock on a file, which the kernel releases however the process ends.
 class FileLock {
  public:
-  // AlreadyExists if another process holds it.
+  // AlreadyExists if another process holds it, and ResourceExhausted on a full disk.
   static absl::StatusOr<FileLock> Take(const std::string& path);
 
   FileLock(FileLock&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
@@ -23,7 +25,9 @@ class FileLock {
   int fd_;
 };
 
-// Makes a folder and its parents. The folder itself, if new, is private to the user.
-absl::Status MakeFolder(const std::string& path);
+// Makes a folder and its parents. The folder itself, if new, gets `mode`.
+absl::Status MakeFolder(const std::string& path, mode_t mode = 0700);
+
+bool IsDiskFull(int error_number);
 
 }  // namespace gradwatch::daemon

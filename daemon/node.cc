@@ -10,24 +10,28 @@
 namespace gradwatch::daemon {
 
 Node::Node(std::unique_ptr<Store> store, Config config, Listener listener, Seconds now)
-    : store_(std::move(store)), config_(std::move(config)), listener_(std::move(listener)) {
+    : store_(std::move(store)),
+      config_(std::move(config)),
+      listener_(std::move(listener)),
+      last_tick_(now) {
   std::vector<AttemptRow> rows = store_->reader().Attempts();
   store_->reader().TakeStatus().IgnoreError();  // The first commit meets the same damage, and logs.
   const double wall = WallTime();
   std::erase_if(rows, [&](const AttemptRow& row) { return wall - row.updated > kForgetAfter; });
   for (size_t i = rows.size() - std::min(rows.size(), kMaxAttempts); i < rows.size(); ++i) {
-    Job& job = jobs_[rows[i].job];
-    const Settings& settings = config_.For(rows[i].job);
-    job.attempts.push_back(std::make_unique<Attempt>(std::move(rows[i]), *store_, settings, now));
+    if (std::optional<AttemptRow> row = store_->FindAttempt(rows[i].job, rows[i].name)) {
+      jobs_[rows[i].job].attempts.push_back(
+          std::make_unique<Attempt>(*std::move(row), *store_, config_.For(rows[i].job), now));
+    }
   }
 }
 
 void Node::Transact(Attempt& attempt, Seconds now, const std::function<void()>& change) {
   store_->Begin();
   change();
-  const std::vector<Incident> changed = attempt.Save(now);
+  const std::vector<Attempt::Change> changed = attempt.Save(now);
   attempt.OnCommit(store_->Commit());
-  for (const Incident& incident : changed) listener_(incident);
+  for (const auto& [incident, is_new] : changed) listener_(*incident, is_new);
 }
 
 absl::StatusOr<Attempt*> Node::FindOrAdd(const Hello& hello, Seconds now) {
@@ -45,8 +49,7 @@ absl::StatusOr<Attempt*> Node::FindOrAdd(const Hello& hello, Seconds now) {
       if (!sessions_.contains(attempt.get())) idle.push_back(attempt.get());
     }
   }
-  std::optional<AttemptRow> row = store_->reader().FindAttempt(hello.job, hello.attempt);
-  store_->reader().TakeStatus().IgnoreError();
+  std::optional<AttemptRow> row = store_->FindAttempt(hello.job, hello.attempt);
   if (row && row->key_hash != key_hash) return wrong_key;
   if (attempts >= kMaxAttempts) {
     if (idle.empty()) {
@@ -123,13 +126,22 @@ void Node::Close(const Session& session, Seconds now) {
   if (--sessions_[session.attempt] == 0) sessions_.erase(session.attempt);
 }
 
-void Node::CountRefusal() {
+bool Node::AwaitsRanks() const {
   const std::lock_guard lock(mutex_);
-  ++refused_streams_;
+  for (const auto& [name, job] : jobs_) {
+    for (const auto& attempt : job.attempts) {
+      if (attempt->row().ended) continue;
+      for (const auto& [number, rank] : attempt->roster().ranks()) {
+        if (rank.stream == 0 && !rank.goodbye && !rank.Lost(last_tick_)) return true;
+      }
+    }
+  }
+  return false;
 }
 
 void Node::Tick(Seconds now) {
   const std::lock_guard lock(mutex_);
+  last_tick_ = now;
   for (const auto& [name, job] : jobs_) {
     for (const auto& attempt : job.attempts) {
       if (attempt->row().ended) continue;
@@ -179,7 +191,7 @@ void Node::Forget(const std::function<bool(const Attempt&)>& unwanted) {
 
 void Node::Inspect(const std::function<void(const View&)>& inspect) const {
   const std::lock_guard lock(mutex_);
-  inspect({jobs_, *store_, refused_streams_});
+  inspect({jobs_, *store_});
 }
 
 }  // namespace gradwatch::daemon

@@ -13,6 +13,7 @@
 #include "daemon/clock.h"
 #include "daemon/rules/config.h"
 #include "daemon/store/store.h"
+#include "daemon/tally.h"
 
 namespace gradwatch::daemon {
 
@@ -44,11 +45,10 @@ class Node {
   struct View {
     const std::map<std::string, Job>& jobs;
     const Store& store;
-    uint64_t refused_streams;
   };
 
   // Called, under the lock, with each incident that is new or has changed.
-  using Listener = std::function<void(const Incident&)>;
+  using Listener = std::function<void(const Incident&, bool is_new)>;
 
   // Takes up the attempts that were running when the store was last written.
   Node(std::unique_ptr<Store> store, Config config, Listener listener, Seconds now);
@@ -60,7 +60,9 @@ class Node {
                        Seconds now);
 
   void Close(const Session& session, Seconds now);
-  void CountRefusal();
+
+  // Whether a rank's stream has just ended, and it is too early to call the rank lost.
+  bool AwaitsRanks() const;
 
   // Lets time pass: deadlines fall, and idle attempts are forgotten.
   void Tick(Seconds now);
@@ -72,6 +74,8 @@ class Node {
   void Flush(Seconds now);
 
   void Inspect(const std::function<void(const View&)>& inspect) const;
+
+  Tally& tally() const { return tally_; }
 
  private:
   absl::StatusOr<Attempt*> FindOrAdd(const Hello& hello, Seconds now);
@@ -86,7 +90,8 @@ class Node {
   // Streams that a newer one has replaced still point at their attempt.
   std::map<const Attempt*, size_t> sessions_;
   uint64_t streams_ = 0;
-  uint64_t refused_streams_ = 0;
+  Seconds last_tick_;
+  mutable Tally tally_;
 };
 
 }  // namespace gradwatch::daemon

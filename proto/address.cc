@@ -5,7 +5,6 @@
 #include <sys/un.h>
 #include <unistd.h>
 
-#include <cstdlib>
 #include <filesystem>
 
 #include "absl/strings/ascii.h"
@@ -50,11 +49,12 @@ absl::StatusOr<Address> Address::Parse(std::string_view text) {
   return address;
 }
 
-absl::StatusOr<Address> Address::FromEnvironment() {
-  const char* text = std::getenv("GRADWATCH_ADDRESS");
-  if (text == nullptr || *text == '\0') return Address{.path = PrivateFolder() + "/daemon.sock"};
-  absl::StatusOr<Address> address = Parse(text);
-  if (address.ok()) return address;
+absl::StatusOr<Address> Address::OfDaemon(std::optional<std::string_view> text) {
+  const std::string variable = Variable("GRADWATCH_ADDRESS");
+  if (!text && variable.empty()) return Address{.path = PrivateFolder() + "/daemon.sock"};
+  absl::StatusOr<Address> address = Parse(text.value_or(variable));
+  if (address.ok() && !address->is_unix()) address->tls = Variable("GRADWATCH_TLS");
+  if (address.ok() || text) return address;
   return absl::InvalidArgumentError(
       absl::StrCat("GRADWATCH_ADDRESS: ", address.status().message()));
 }

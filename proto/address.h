@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -12,12 +13,13 @@ struct Address {
   std::string path;
   std::string host;
   int port = 0;
+  std::string tls;  // The folder of TlsFiles, for mutual TLS over TCP.
 
   // Takes "unix:PATH" or "HOST:PORT", with brackets around an IPv6 host.
   static absl::StatusOr<Address> Parse(std::string_view text);
 
-  // GRADWATCH_ADDRESS if it is set, else a socket in PrivateFolder().
-  static absl::StatusOr<Address> FromEnvironment();
+  // `text`, else GRADWATCH_ADDRESS, else a socket in PrivateFolder(). TCP takes GRADWATCH_TLS.
+  static absl::StatusOr<Address> OfDaemon(std::optional<std::string_view> text);
 
   bool is_unix() const { return !path.empty(); }
   bool is_loopback() const;
@@ -26,7 +28,7 @@ struct Address {
   // The same in gRPC's syntax, which is a URI.
   std::string Target() const;
 
-  // Fails if the socket lies in PrivateFolder() and another user could have put it there.
+  // Fails if the path lies in PrivateFolder() and another user could have put it there.
   absl::Status CheckPrivate() const;
 };
 

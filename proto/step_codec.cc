@@ -101,10 +101,10 @@ absl::Status DecodeSummaries(const v1::Summaries& in, size_t tensors,
                              std::vector<Observation>& out) {
   if (static_cast<size_t>(in.tensor_size()) > tensors) return Malformed("more rows than tensors");
   if (!ColumnsAgree(in)) return Malformed("its columns differ in length");
-  out.resize(in.tensor_size());
+  out.reserve(in.tensor_size());
   int wide = 0;
   for (int row = 0; row < in.tensor_size(); ++row) {
-    Observation& observation = out[row];
+    Observation& observation = out.emplace_back();
     observation.tensor = in.tensor(row);
     if (observation.tensor >= tensors) return Malformed("a tensor that is not in the table");
     const auto format = static_cast<uint8_t>(in.format()[row]);

@@ -1,5 +1,7 @@
 #include "proto/text.h"
 
+#include <cstdlib>
+
 #include "absl/strings/str_format.h"
 #include "proto/records.h"
 
@@ -48,6 +50,11 @@ std::string Shortened(std::string_view name) {
   if (name.size() <= kMaxNameBytes) return std::string(name);
   const std::string hash = absl::StrFormat("~%016x", StableHash(name));
   return std::string(name.substr(0, kMaxNameBytes - hash.size())) + hash;
+}
+
+std::string Variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? "" : value;
 }
 
 uint64_t StableHash(std::string_view text) {

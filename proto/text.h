@@ -14,6 +14,9 @@ std::string Printable(std::string_view text);
 // different names stay different.
 std::string Shortened(std::string_view name);
 
+// An environment variable, or empty.
+std::string Variable(const char* name);
+
 // A hash that is the same in every process and release (FNV-1a).
 uint64_t StableHash(std::string_view text);
 

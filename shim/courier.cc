@@ -107,9 +107,13 @@ bool Courier::SendNext(std::span<const TensorInfo> table, const Heartbeat& heart
 
 void Courier::Fail(const absl::Status& status) {
   const bool refused = IsRefusal(status);
-  Complain(refused    ? absl::StrCat("refused this rank: ", status.message())
+  // Over its rate limit, the daemon aborts the stream, and takes the same steps later.
+  Complain(refused || absl::IsAborted(status)
+               ? absl::StrCat("refused this rank: ", status.message())
            : greeted_ ? "has gone away"
-                      : "is not running");
+           : address_->is_unix() && absl::IsUnavailable(status)
+               ? "is not running"
+               : absl::StrCat("cannot be reached: ", status.message()));
   if (refused && awaiting_ack_) {
     // Sending them again would only be refused again.
     lost_ += batch_.steps.size();

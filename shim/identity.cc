@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <array>
-#include <cstdlib>
 #include <ctime>
 #include <random>
 
@@ -13,20 +12,13 @@
 #include "proto/text.h"
 
 namespace gradwatch::shim {
-namespace {
-
-std::string Variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value == nullptr ? "" : value;
-}
 
 std::string HostName() {
+  if (std::string host = Variable("GRADWATCH_HOST"); !host.empty()) return Shortened(host);
   std::array<char, 256> name{};
   gethostname(name.data(), name.size() - 1);
   return name.data();
 }
-
-}  // namespace
 
 std::string DefaultJob(const std::string& program) {
   if (std::string job = Variable("GRADWATCH_JOB"); !job.empty()) return job;

@@ -7,6 +7,9 @@
 
 namespace gradwatch::shim {
 
+// GRADWATCH_HOST, else the machine's name.
+std::string HostName();
+
 // GRADWATCH_JOB, else the scheduler's job, else `program`.
 std::string DefaultJob(const std::string& program);
 

@@ -12,6 +12,8 @@
 #include "gradwatch/v1/ingest.grpc.pb.h"
 #include "kernels/status.h"
 #include "proto/codec.h"
+#include "proto/grpc_log.h"
+#include "proto/tls.h"
 
 namespace gradwatch::shim {
 
@@ -31,7 +33,9 @@ absl::StatusOr<std::unique_ptr<Link>> Link::Open(const Address& address) {
   // Checked first, so that a job with no daemon never starts gRPC's threads.
   if (absl::Status status = address.CheckPrivate(); !status.ok()) return status;
   if (address.is_unix() && access(address.path.c_str(), W_OK) != 0) {
-    return absl::UnavailableError(std::generic_category().message(errno));
+    return absl::Status(
+        errno == EACCES ? absl::StatusCode::kUnauthenticated : absl::StatusCode::kUnavailable,
+        std::generic_category().message(errno));
   }
   // Never shut down: that would stop and start those threads at every reconnection.
   static std::once_flag initialised;
@@ -45,9 +49,18 @@ absl::StatusOr<std::unique_ptr<Link>> Link::Open(const Address& address) {
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   if (address.is_unix()) arguments.SetString(GRPC_ARG_DEFAULT_AUTHORITY, "localhost");
 
+  std::shared_ptr<grpc::ChannelCredentials> credentials = grpc::InsecureChannelCredentials();
+  if (!address.tls.empty()) {
+    SilenceGrpc(Silence::kInAJob);
+    // Read for each connection, so that a renewed certificate is taken up.
+    const absl::StatusOr<TlsFiles> files = TlsFiles::Read(address.tls);
+    if (!files.ok()) return files.status();
+    credentials = grpc::SslCredentials({files->authority, files->key, files->certificate});
+  }
+
   auto call = std::make_unique<Call>();
-  call->stub = v1::Ingest::NewStub(
-      grpc::CreateCustomChannel(address.Target(), grpc::InsecureChannelCredentials(), arguments));
+  call->stub =
+      v1::Ingest::NewStub(grpc::CreateCustomChannel(address.Target(), credentials, arguments));
   call->stream = call->stub->AsyncReport(&call->context, &call->queue, call.get());
   call->pending = 1;
   return std::unique_ptr<Link>(new Link(std::move(call)));

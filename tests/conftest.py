@@ -1,4 +1,5 @@
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -10,6 +11,7 @@ pytest.register_assert_rewrite("harness")
 from harness.daemon import Daemon  # noqa: E402
 
 torch.set_num_threads(1)
+os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)  # For helm.
 
 
 @pytest.fixture

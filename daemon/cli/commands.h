@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "daemon/ingest/server.h"
 #include "daemon/replay/columns.h"
 #include "daemon/store/store.h"
 
@@ -14,13 +15,23 @@ namespace gradwatch::daemon {
 
 inline constexpr char kDefaultHttp[] = "127.0.0.1:19470";
 
-// $XDG_STATE_HOME/gradwatch.
-std::string DefaultDataFolder();
-
 // An empty string means the default.
 struct ServeOptions {
   std::string listen;
+  std::string socket_mode;
+  std::string listen_tls;
+  bool listen_insecure = false;
+  uint64_t max_bytes_per_second = kDefaultBytesPerSecond;
+
   std::string http;
+  std::string http_tls;
+  std::string token_file;
+  bool metrics_only = false;
+
+  std::vector<std::string> alertmanagers;
+  std::vector<std::string> webhooks;
+  std::string linger;
+
   std::string data;
   std::string config;
   std::string stall_after;
@@ -30,6 +41,8 @@ struct ServeOptions {
 // Which stored data a command reads.
 struct Selection {
   std::vector<std::string> data;
+  std::vector<std::string> from;
+  std::string token_file;
   std::string job;
   std::string attempt;
 };

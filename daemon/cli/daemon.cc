@@ -1,23 +1,24 @@
 #include "daemon/cli/daemon.h"
 
-#include <cstdlib>
 #include <limits>
 
 #include "absl/strings/str_cat.h"
+#include "daemon/cli/options.h"
+#include "daemon/log.h"
 
 namespace gradwatch::daemon {
+namespace {
 
-std::string DefaultDataFolder() {
-  const char* state = std::getenv("XDG_STATE_HOME");
-  if (state != nullptr && *state != '\0') return absl::StrCat(state, "/gradwatch");
-  const char* home = std::getenv("HOME");
-  return absl::StrCat(home != nullptr ? home : ".", "/.local/state/gradwatch");
+// A person who is tired of waiting. A scheduler and a job's script may each send SIGTERM.
+bool IsImpatient(const std::optional<siginfo_t>& signal) {
+  return signal && (signal->si_signo == SIGINT || signal->si_signo == SIGQUIT);
 }
+
+}  // namespace
 
 absl::StatusOr<std::unique_ptr<Store>> Daemon::OpenStore(const ServeOptions& options,
                                                          Defaults defaults) {
   constexpr int kMaxSiblings = 64;
-  data_folder_ = options.data.empty() ? DefaultDataFolder() : options.data;
   auto store = Store::Open(data_folder_, options.max_store_bytes);
   if (!options.data.empty() || defaults == Defaults::kFixed) return store;
   // The commands read subfolders too, so the data is found all the same.
@@ -27,78 +28,113 @@ absl::StatusOr<std::unique_ptr<Store>> Daemon::OpenStore(const ServeOptions& opt
   return store;
 }
 
-absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const ServeOptions& options,
-                                                      Defaults defaults) {
-  const auto listen =
-      options.listen.empty() ? Address::FromEnvironment() : Address::Parse(options.listen);
-  if (!listen.ok()) return listen.status();
-  auto http = Address::Parse(options.http.empty() ? kDefaultHttp : options.http);
-  if (!http.ok() || http->is_unix()) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("--http takes HOST:PORT, not '", options.http, "'"));
-  }
-
-  absl::StatusOr<Config> config = Config::Load(options.config);
-  if (!config.ok()) return config.status();
-  if (!options.stall_after.empty()) {
-    const std::optional<Seconds> seconds = ParseDuration(options.stall_after);
-    if (!seconds) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("--stall-after takes a time such as 120s, not '", options.stall_after, "'"));
-    }
-    config->SetStallAfter(*seconds);
-  }
-
-  auto daemon = std::make_unique<Daemon>();
-  sigemptyset(&daemon->signals_);
+void Daemon::BlockSignals() {
+  sigemptyset(&signals_);
   for (const int signal : {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGCHLD}) {
     // An ignored SIGHUP (nohup) stays ignored.
     struct sigaction action {};
     sigaction(signal, nullptr, &action);
-    if (signal != SIGHUP || action.sa_handler != SIG_IGN) sigaddset(&daemon->signals_, signal);
+    if (signal != SIGHUP || action.sa_handler != SIG_IGN) sigaddset(&signals_, signal);
   }
-  pthread_sigmask(SIG_BLOCK, &daemon->signals_, &daemon->original_mask_);
+  pthread_sigmask(SIG_BLOCK, &signals_, &original_mask_);
   std::signal(SIGCHLD, SIG_DFL);
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
+}
+
+absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const ServeOptions& options,
+                                                      Defaults defaults) {
+  absl::StatusOr<CheckedOptions> checked = CheckedOptions::From(options);
+  if (!checked.ok()) return checked.status();
+  HttpServer::Options& http = checked->http;
+
+  auto daemon = std::make_unique<Daemon>();
+  daemon->BlockSignals();
+  daemon->data_folder_ = http.data_folder;
+  daemon->linger_ = checked->linger;
 
   auto store = daemon->OpenStore(options, defaults);
   if (!store.ok()) return store.status();
   daemon->node_ = std::make_unique<Node>(
-      *std::move(store), *std::move(config),
-      [&announcer = daemon->announcer_](const Incident& i) { announcer.Note(i, Now()); }, Now());
+      *std::move(store), std::move(checked->config),
+      [&announcer = daemon->announcer_](const Incident& incident, bool is_new) {
+        announcer.Note(incident, is_new, Now());
+      },
+      Now());
 
-  auto ingest = IngestServer::Start(*listen, *daemon->node_);
+  auto notifier = Notifier::Start(options.alertmanagers, options.webhooks, *daemon->node_);
+  if (!notifier.ok()) return notifier.status();
+  daemon->notifier_ = *std::move(notifier);
+
+  auto ingest = IngestServer::Start(checked->ingest, *daemon->node_);
   if (!ingest.ok()) return ingest.status();
   daemon->ingest_ = *std::move(ingest);
 
-  auto server = HttpServer::Start(*http, *daemon->node_, daemon->data_folder_);
+  auto server = HttpServer::Start(http, *daemon->node_);
   if (!server.ok() && options.http.empty() && defaults == Defaults::kYielding) {
-    http->port = 0;
-    server = HttpServer::Start(*http, *daemon->node_, daemon->data_folder_);
+    http.address.port = 0;
+    server = HttpServer::Start(http, *daemon->node_);
   }
   if (!server.ok()) return server.status();
   daemon->http_ = *std::move(server);
+  if (!http.address.is_loopback() && http.token.empty() && !http.metrics_only) {
+    Log("whoever reaches " + daemon->url() +
+        " can read all stored data; see --token-file and --metrics-only");
+  }
   return daemon;
 }
 
-std::optional<siginfo_t> Daemon::Wait() {
+std::optional<siginfo_t> Daemon::AwaitSignal() {
   constexpr timespec kTick = {0, 100'000'000};
   siginfo_t info{};
-  const bool signalled = sigtimedwait(&signals_, &info, &kTick) > 0;
+  return sigtimedwait(&signals_, &info, &kTick) > 0 ? std::optional(info) : std::nullopt;
+}
+
+std::optional<siginfo_t> Daemon::Wait() {
+  const std::optional<siginfo_t> signal = AwaitSignal();
   constexpr Seconds kLongestTick = 1.5;
   if (Now() - last_tick_ > kLongestTick) node_->ResetClocks(Now());
   last_tick_ = Now();
   node_->Tick(last_tick_);
-  announcer_.PrintDue(terminal_, Now());
-  return signalled ? std::optional(info) : std::nullopt;
+  ingest_->Tick(last_tick_);
+  notifier_->Tick(last_tick_);
+  Announce(Now());
+  return signal;
+}
+
+void Daemon::Announce(Seconds now) {
+  for (const auto& [sequence, incident] : announcer_.TakeDue(now)) {
+    notifier_->Announce(incident);
+    terminal_.PrintIncident(incident);
+  }
 }
 
 void Daemon::StopIngest(Job job) {
+  // A daemon is often stopped together with its job, or just after it, and must still say so.
+  constexpr Seconds kTogether = 1;
+  const Seconds start = Now();
+  const auto awaits = [&](Seconds waited) {
+    return (node_->tally().streams > 0 && waited < kTogether) ||
+           (node_->AwaitsRanks() && waited < kTogether + Rank::kLostAfterClose + 0.5);
+  };
+  while (job == Job::kMayGoOn && awaits(Now() - start) && !IsImpatient(Wait())) {
+  }
   ingest_.reset();
   node_->Flush(Now());
   if (job == Job::kOver) node_->Tick(Now() + 2 * Rank::kLostAfterClose);
-  announcer_.PrintDue(terminal_, std::numeric_limits<Seconds>::infinity());
+  Announce(std::numeric_limits<Seconds>::infinity());
+}
+
+void Daemon::Linger() {
+  constexpr Seconds kForPushes = 5;
+  const Seconds start = Now();
+  notifier_->Finish(start);
+  const auto awaits = [&](Seconds waited) {
+    return (!notifier_->idle() && waited < std::max(kForPushes, linger_)) ||
+           (http_->last_scrape() < start && waited < linger_);
+  };
+  while (awaits(Now() - start) && !IsImpatient(AwaitSignal())) {
+  }
 }
 
 }  // namespace gradwatch::daemon

@@ -6,9 +6,11 @@
 
 #include "daemon/cli/announcer.h"
 #include "daemon/cli/commands.h"
+#include "daemon/cli/terminal.h"
 #include "daemon/ingest/server.h"
 #include "daemon/node.h"
 #include "daemon/serve/http.h"
+#include "daemon/serve/notifier.h"
 
 namespace gradwatch::daemon {
 
@@ -26,27 +28,36 @@ class Daemon {
   // Waits a fraction of a second for SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2 or SIGCHLD.
   std::optional<siginfo_t> Wait();
 
-  // Ends the streams, closes the steps that were waiting, and prints what is still due. If the job
-  // is over, a rank with no goodbye is lost; otherwise it may report to the next daemon.
+  // Ends the streams, closes the steps that were waiting, and tells of what is still due. If the
+  // job is over, a rank with no goodbye is lost; otherwise it may report to the next daemon.
   enum class Job { kOver, kMayGoOn };
   void StopIngest(Job job);
 
+  // After StopIngest: gives pushes a few seconds, and Prometheus --linger for one more scrape.
+  // SIGINT cuts it short.
+  void Linger();
+
   const Node& node() const { return *node_; }
   const Address& ingest_address() const { return ingest_->address(); }
-  const Address& http_address() const { return http_->address(); }
+  const std::string& url() const { return http_->url(); }
   const std::string& data_folder() const { return data_folder_; }
   const sigset_t& original_signal_mask() const { return original_mask_; }
 
  private:
+  void BlockSignals();
+  std::optional<siginfo_t> AwaitSignal();
   absl::StatusOr<std::unique_ptr<Store>> OpenStore(const ServeOptions& options, Defaults defaults);
+  void Announce(Seconds now);
 
   sigset_t signals_{};
   sigset_t original_mask_{};
   std::string data_folder_;
+  Seconds linger_ = 0;
   Seconds last_tick_ = Now();
   Terminal terminal_{stderr};
   Announcer announcer_;
   std::unique_ptr<Node> node_;
+  std::unique_ptr<Notifier> notifier_;
   std::unique_ptr<IngestServer> ingest_;
   std::unique_ptr<HttpServer> http_;
 };

@@ -18,8 +18,7 @@ enum ValueField { kTag = 1, kSimpleValue = 2 };
 
 std::string Bytes(const Message& message) {
   std::string bytes;
-  message.SerializeToString(&bytes);
-  return bytes;
+  return message.SerializeToString(&bytes) ? bytes : "";
 }
 
 uint32_t MaskedCrc32c(std::string_view bytes) {

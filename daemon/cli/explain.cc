@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <set>
 
 #include "absl/strings/str_cat.h"
@@ -20,7 +21,11 @@ absl::StatusOr<Found> ById(const Selected& selected, const std::string& id) {
   for (History* history : selected.attempts) {
     for (const Incident& incident : history->Incidents()) {
       ids.insert(incident.id);
-      if (incident.id.starts_with(id)) matches.push_back({history, incident});
+      const auto named = [&](const std::string& known) { return known.starts_with(id); };
+      if (named(incident.id) ||
+          std::any_of(incident.other_ids.begin(), incident.other_ids.end(), named)) {
+        matches.push_back({history, incident});
+      }
     }
   }
   if (matches.empty()) return absl::NotFoundError(NoSuch("incident", id, {ids.begin(), ids.end()}));

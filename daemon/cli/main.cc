@@ -76,29 +76,62 @@ void AddReplayOptions(CLI::App& command, ReplayOptions& options) {
   }
 }
 
-void AddServeOptions(CLI::App& command, ServeOptions& options) {
-  command.add_option("--listen", options.listen, "Where ranks connect: unix:PATH or HOST:PORT")
-      ->type_name("ADDRESS");
-  command
-      .add_option("--http", options.http, std::string("Where to serve HTTP [") + kDefaultHttp + "]")
-      ->type_name("HOST:PORT");
-  command.add_option("--data", options.data, "The data folder [$XDG_STATE_HOME/gradwatch]")
-      ->type_name("DIR");
-  AddConfig(command, options.config);
-  command
-      .add_option("--stall-after", options.stall_after,
-                  "Warn after this long with no progress [120s]")
-      ->type_name("TIME");
-  command.add_option("--max-size", options.max_store_bytes, "The cap on the stored data [2GiB]")
+void AddSize(CLI::App& command, const char* flag, uint64_t& bytes, const char* help) {
+  command.add_option(flag, bytes, help)
       ->transform(CLI::AsSizeValue(false).description(""))
       ->check(CLI::Range(uint64_t{1} << 20, uint64_t{1} << 50).description(""))
       ->type_name("SIZE");
+}
+
+CLI::Option* AddUrls(CLI::App& command, const char* flag, std::vector<std::string>& urls,
+                     const char* help) {
+  return command.add_option(flag, urls, help)->allow_extra_args(false)->type_name("URL");
+}
+
+void AddServeOptions(CLI::App& command, ServeOptions& options) {
+  const auto add = [&](const char* flag, const char* type, std::string& value,
+                       const std::string& help) {
+    return command.add_option(flag, value, help)->type_name(type);
+  };
+  add("--data", "DIR", options.data, "The data folder [$XDG_STATE_HOME/gradwatch]");
+  AddSize(command, "--max-size", options.max_store_bytes, "The cap on the stored data [2GiB]");
+  AddConfig(command, options.config);
+  add("--stall-after", "TIME", options.stall_after, "Warn after this long with no progress [120s]");
+
+  command.option_defaults()->group("Ranks");
+  add("--listen", "ADDRESS", options.listen, "Where ranks connect: unix:PATH or HOST:PORT");
+  add("--socket-mode", "MODE", options.socket_mode, "660 or 666 lets other users connect [600]");
+  CLI::Option* tls = add("--listen-tls", "DIR", options.listen_tls,
+                         "Mutual TLS, with tls.crt, tls.key and ca.crt in this folder");
+  command.add_flag("--listen-insecure", options.listen_insecure, "Allow any host, without TLS")
+      ->excludes(tls);
+  AddSize(command, "--max-rate", options.max_bytes_per_second,
+          "What one job may send in a second [64MiB]");
+
+  command.option_defaults()->group("HTTP");
+  add("--http", "HOST:PORT", options.http,
+      std::string("Where to serve HTTP [") + kDefaultHttp + "]");
+  add("--http-tls", "DIR", options.http_tls, "HTTPS, with tls.crt and tls.key in this folder");
+  add("--token-file", "FILE", options.token_file, "Ask clients for the token in this file");
+  command.add_flag("--metrics-only", options.metrics_only, "Serve neither the page nor --from");
+
+  command.option_defaults()->group("Alerts");
+  AddUrls(command, "--alertmanager", options.alertmanagers, "Push alerts here; repeat it for each")
+      ->envname("GRADWATCH_ALERTMANAGER");
+  AddUrls(command, "--webhook", options.webhooks, "Post each incident here, as JSON; repeatable")
+      ->envname("GRADWATCH_WEBHOOK");
+  add("--linger", "TIME", options.linger, "At the end, wait this long for one more scrape");
 }
 
 void AddSelection(CLI::App& command, Selection& selection) {
   command.add_option("--data", selection.data, "A data folder; repeat it to merge nodes")
       ->allow_extra_args(false)
       ->type_name("DIR");
+  CLI::Option* from =
+      AddUrls(command, "--from", selection.from, "A running daemon; repeat it to merge nodes");
+  command.add_option("--token-file", selection.token_file, "The token that those daemons ask for")
+      ->needs(from)
+      ->type_name("FILE");
   command.add_option("--job", selection.job, "Only this job")->type_name("NAME");
   command.add_option("--attempt", selection.attempt, "Only this attempt")->type_name("NAME");
 }
@@ -141,8 +174,10 @@ int Main(int argc, char** argv) {
   ExportOptions export_options;
   AddExportOptions(exporter, export_options);
 
-  CLI::App& explain = AddCommand(app, "explain", "Tell the story of one incident.",
-                                 "  gradwatch explain\n  gradwatch explain k3f9");
+  CLI::App& explain =
+      AddCommand(app, "explain", "Tell the story of one incident.",
+                 "  gradwatch explain\n  gradwatch explain k3f9\n"
+                 "  gradwatch explain --from http://node-0:19470 --from http://node-1:19470");
   AddSelection(explain, selection);
   std::string id;
   explain.add_option("id", id, "The incident's id, or its start [the latest attempt's worst]")

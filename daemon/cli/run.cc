@@ -96,8 +96,7 @@ absl::StatusOr<int> Run(ServeOptions options, const std::vector<std::string>& co
   const auto started = Daemon::Start(options, Daemon::Defaults::kYielding);
   if (!started.ok()) return started.status();
   Daemon& daemon = **started;
-  Log(absl::StrCat("page and /metrics at http://", daemon.http_address().ToString(), "/; data in ",
-                   daemon.data_folder()));
+  Log(absl::StrCat("page and /metrics at ", daemon.url(), "/; data in ", daemon.data_folder()));
 
   pid_t child = 0;
   if (const int error = Spawn(command, daemon, child); error != 0) {
@@ -107,6 +106,7 @@ absl::StatusOr<int> Run(ServeOptions options, const std::vector<std::string>& co
   const int status = Supervise(child, daemon);
   daemon.StopIngest(Daemon::Job::kOver);
   PrintVerdicts(daemon.node(), since);
+  daemon.Linger();
   return status;
 }
 

@@ -3,13 +3,42 @@
 #include <set>
 #include <utility>
 
+#include "absl/strings/str_cat.h"
+#include "daemon/cli/options.h"
 #include "daemon/rules/wording.h"
+#include "daemon/serve/store_api.h"
+#include "kernels/status.h"
 
 namespace gradwatch::daemon {
+namespace {
+
+absl::StatusOr<std::unique_ptr<Archive>> OpenAll(const Selection& selection) {
+  std::vector<std::string> folders = selection.data;
+  if (folders.empty() && selection.from.empty()) {
+    const absl::StatusOr<std::string> folder = DefaultDataFolder();
+    if (!folder.ok()) return folder.status();
+    folders = {*folder};
+  }
+  const absl::StatusOr<std::string> token = ReadToken(selection.token_file);
+  if (!token.ok()) return token.status();
+  auto archive = Archive::Open(folders);
+  if (!archive.ok()) return archive;
+  for (const std::string& url : selection.from) {
+    auto daemon = HttpClient::For(url, *token);
+    if (!daemon.ok()) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("--from ", url, ": ", daemon.status().message()));
+    }
+    const std::string name = (*daemon)->name();
+    GW_RETURN_IF_ERROR((*archive)->Add(name, SourceOf(*std::move(daemon))));
+  }
+  return archive;
+}
+
+}  // namespace
 
 absl::StatusOr<Selected> Select(const Selection& selection) {
-  auto archive =
-      Archive::Open(selection.data.empty() ? std::vector{DefaultDataFolder()} : selection.data);
+  auto archive = OpenAll(selection);
   if (!archive.ok()) return archive.status();
   Selected selected{.archive = *std::move(archive)};
   std::set<std::string_view> jobs;

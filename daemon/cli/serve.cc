@@ -1,3 +1,5 @@
+#include <sys/resource.h>
+
 #include "absl/strings/str_cat.h"
 #include "daemon/cli/commands.h"
 #include "daemon/cli/daemon.h"
@@ -6,17 +8,23 @@
 namespace gradwatch::daemon {
 
 absl::Status Serve(const ServeOptions& options) {
+  // The usual 1,024 files are fewer than the streams that it takes.
+  if (rlimit files{}; getrlimit(RLIMIT_NOFILE, &files) == 0) {
+    files.rlim_cur = files.rlim_max;
+    setrlimit(RLIMIT_NOFILE, &files);
+  }
   const auto started = Daemon::Start(options, Daemon::Defaults::kFixed);
   if (!started.ok()) return started.status();
   Daemon& daemon = **started;
-  Log(absl::StrCat("ranks connect to ", daemon.ingest_address().ToString(), "; metrics at http://",
-                   daemon.http_address().ToString(), "/metrics; data in ", daemon.data_folder()));
+  Log(absl::StrCat("ranks connect to ", daemon.ingest_address().ToString(), "; metrics at ",
+                   daemon.url(), "/metrics; data in ", daemon.data_folder()));
   for (;;) {
     const std::optional<siginfo_t> signal = daemon.Wait();
     const int number = signal ? signal->si_signo : 0;
     if (number == SIGINT || number == SIGTERM || number == SIGHUP || number == SIGQUIT) break;
   }
   daemon.StopIngest(Daemon::Job::kMayGoOn);
+  daemon.Linger();
   return absl::OkStatus();
 }
 

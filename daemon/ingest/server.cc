@@ -1,75 +1,33 @@
 #include "daemon/ingest/server.h"
 
-#include <grpc/support/log.h>
 #include <grpcpp/resource_quota.h>
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 #include <sys/stat.h>
 
-#include <atomic>
 #include <filesystem>
 #include <optional>
 
 #include "absl/strings/str_cat.h"
+#include "absl/synchronization/mutex.h"
 #include "daemon/file_lock.h"
-#include "daemon/ingest/stream.h"
-#include "daemon/log.h"
-#include "gradwatch/v1/ingest.grpc.pb.h"
+#include "daemon/ingest/service.h"
 #include "kernels/status.h"
-
-#if GRPC_CPP_VERSION_MAJOR == 1 && GRPC_CPP_VERSION_MINOR >= 65
-#include "absl/log/globals.h"
-#endif
+#include "proto/grpc_log.h"
+#include "proto/tls.h"
 
 namespace gradwatch::daemon {
 namespace {
 
-class Service final : public v1::Ingest::Service {
- public:
-  explicit Service(Node& node) : node_(node) {}
-
-  grpc::Status Report(grpc::ServerContext* /*context*/,
-                      grpc::ServerReaderWriter<v1::Ack, v1::Batch>* wire) override {
-    IngestStream stream(node_);
-    for (v1::Batch message; wire->Read(&message);) {
-      if (const absl::Status status = stream.Receive(message, Now()); !status.ok()) {
-        return Refuse(status);
-      }
-      if (!wire->Write({})) break;
-    }
-    return grpc::Status::OK;
-  }
-
- private:
-  grpc::Status Refuse(const absl::Status& status) {
-    node_.CountRefusal();
-    // A line a second at most, so that a broken client cannot fill the log.
-    const auto second = static_cast<int64_t>(Now());
-    if (last_logged_.exchange(second) != second) {
-      Log(absl::StrCat("refused a stream: ", status.message()));
-    }
-    return {static_cast<grpc::StatusCode>(status.code()), std::string(status.message())};
-  }
-
-  Node& node_;
-  std::atomic<int64_t> last_logged_ = -1;
-};
-
-// gRPC would report a busy port in a page of its own internals.
-void SilenceGrpc() {
-  if (std::getenv("GRPC_VERBOSITY") != nullptr) return;
-#if GRPC_CPP_VERSION_MAJOR == 1 && GRPC_CPP_VERSION_MINOR >= 65
-  absl::SetMinLogLevel(absl::LogSeverityAtLeast::kFatal);
-#else
-  gpr_set_log_function([](gpr_log_func_args*) {});
-#endif
-}
-
 // gRPC would take over the socket of a running daemon without a word, hence the lock.
-absl::StatusOr<FileLock> ClaimSocket(const Address& address) {
+absl::StatusOr<FileLock> ClaimSocket(const Address& address, mode_t mode) {
   const std::filesystem::path path = address.path;
-  GW_RETURN_IF_ERROR(MakeFolder(path.parent_path()));
+  const bool shared = (mode & 077) != 0;
+  if (shared && address.path.starts_with(PrivateFolder() + "/")) {
+    return absl::InvalidArgumentError("its folder is private; a shared socket needs --listen");
+  }
+  GW_RETURN_IF_ERROR(MakeFolder(path.parent_path(), shared ? 0755 : 0700));
   GW_RETURN_IF_ERROR(address.CheckPrivate());
   std::error_code error;
   if (exists(path, error) && !is_socket(path, error)) {
@@ -78,49 +36,98 @@ absl::StatusOr<FileLock> ClaimSocket(const Address& address) {
   return FileLock::Take(address.path + ".lock");
 }
 
+absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> CredentialsFor(
+    const IngestServer::Options& options) {
+  const Address& address = options.address;
+  if (address.tls.empty()) {
+    if (address.is_unix() || address.is_loopback() || options.insecure) {
+      return grpc::InsecureServerCredentials();
+    }
+    return absl::PermissionDeniedError(
+        "it is not a loopback address, and anyone who reaches it could report; add --listen-tls, "
+        "or --listen-insecure");
+  }
+  if (address.is_unix()) return absl::InvalidArgumentError("--listen-tls is for HOST:PORT");
+  const absl::StatusOr<TlsFiles> files = TlsFiles::Read(address.tls);
+  if (!files.ok()) return files.status();
+  grpc::SslServerCredentialsOptions tls(GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
+  tls.pem_root_certs = files->authority;
+  tls.pem_key_cert_pairs.push_back({files->key, files->certificate});
+  return grpc::SslServerCredentials(tls);
+}
+
+void SetLimits(grpc::ServerBuilder& builder) {
+  constexpr int kIdleMilliseconds = 10'000;  // For a connection with no stream.
+  constexpr int kStreamsOnConnection = 8;    // A shim has one.
+  grpc::ResourceQuota quota;
+  // Streams that have been ended to make room take a moment to go.
+  quota.SetMaxThreads(2 * OpenStreams::kMaxStreams);
+  builder.SetResourceQuota(quota);
+  builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
+  builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, kStreamsOnConnection);
+  builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, kIdleMilliseconds);
+  builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, kIdleMilliseconds);
+}
+
+// Most of gRPC's cost is in waking threads, so a batch should arrive in few reads.
+void Tune(grpc::ServerBuilder& builder) {
+  constexpr int kBatchBytes = 1 << 20;
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, kBatchBytes);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_FRAME_SIZE, kBatchBytes);
+  // Debian's Abseil has this debugging aid on.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+}
+
 }  // namespace
 
 struct IngestServer::State {
   Address address;
   std::optional<FileLock> lock;
-  Service service;
+  IngestService service;
   std::unique_ptr<grpc::Server> server;
 };
 
-absl::StatusOr<std::unique_ptr<IngestServer>> IngestServer::Start(Address address, Node& node) {
-  const auto refuse = [name = address.ToString()](absl::string_view why) {
-    return absl::UnavailableError(absl::StrCat("cannot listen on ", name, ": ", why));
+absl::StatusOr<std::unique_ptr<IngestServer>> IngestServer::Start(const Options& options,
+                                                                  Node& node) {
+  const Address& address = options.address;
+  const auto refuse = [&](absl::string_view why) {
+    return absl::UnavailableError(absl::StrCat("cannot listen on ", address.ToString(), ": ", why));
   };
-  std::unique_ptr<State> state(new State{std::move(address), std::nullopt, Service(node), nullptr});
-  if (state->address.is_unix()) {
-    absl::StatusOr<FileLock> lock = ClaimSocket(state->address);
+  SilenceGrpc(Silence::kAll);
+  const auto credentials = CredentialsFor(options);
+  if (!credentials.ok()) return refuse(credentials.status().message());
+  std::unique_ptr<State> state(
+      new State{address, std::nullopt, IngestService(node, options.max_bytes_per_second), nullptr});
+  if (address.is_unix()) {
+    absl::StatusOr<FileLock> lock = ClaimSocket(address, options.socket_mode);
     if (!lock.ok()) return refuse(lock.status().message());
     state->lock.emplace(*std::move(lock));
-  } else if (!state->address.is_loopback()) {
-    return refuse("it is not a loopback address, and anyone who reaches it could report");
   }
 
-  SilenceGrpc();
-  grpc::ResourceQuota quota;
-  quota.SetMaxThreads(kMaxStreams);
   grpc::ServerBuilder builder;
-  builder.SetResourceQuota(quota);
-  builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
+  SetLimits(builder);
+  Tune(builder);
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   int port = 0;
-  builder.AddListeningPort(state->address.Target(), grpc::InsecureServerCredentials(), &port);
+  builder.AddListeningPort(address.Target(), *credentials, &port);
   builder.RegisterService(&state->service);
-  const mode_t mask = umask(0177);  // The socket is the owner's alone from its first moment.
+  const mode_t mask = umask(0777 & ~options.socket_mode);  // So it has it from its first moment.
   state->server = builder.BuildAndStart();
   umask(mask);
-  if (!state->server) return refuse("the address is in use, or not allowed");
-  if (!state->address.is_unix()) state->address.port = port;
+  if (!state->server) {
+    return refuse(absl::StrCat("the address is in use, or not allowed",
+                               address.tls.empty() ? "" : ", or the key is not the certificate's"));
+  }
+  if (!address.is_unix()) state->address.port = port;
   return std::unique_ptr<IngestServer>(new IngestServer(std::move(state)));
 }
 
 IngestServer::IngestServer(std::unique_ptr<State> state) : state_(std::move(state)) {}
 
 IngestServer::~IngestServer() { state_->server->Shutdown(std::chrono::system_clock::now()); }
+
+void IngestServer::Tick(Seconds now) { state_->service.Tick(now); }
 
 const Address& IngestServer::address() const { return state_->address; }
 

@@ -32,9 +32,11 @@ absl::Status IngestStream::Receive(v1::Batch& message, Seconds now) {
   }
   const size_t tensors = (session_ ? session_->tensors : 0) + batch->tensors.size();
   std::vector<StepRecord> steps;
+  size_t summaries = 0;
   for (const std::string& bytes : batch->steps) {
     absl::StatusOr<StepRecord> step = DecodeStep(bytes, tensors);
     if (!step.ok()) return step.status();
+    summaries += step->observations.size();
     steps.push_back(*std::move(step));
   }
   if (!session_) {
@@ -42,6 +44,7 @@ absl::Status IngestStream::Receive(v1::Batch& message, Seconds now) {
     if (!session.ok()) return session.status();
     session_ = *session;
   }
+  node_.tally().summaries += summaries;
   return node_.Deliver(*session_, *batch, std::move(steps), now);
 }
 

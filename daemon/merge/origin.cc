@@ -7,13 +7,10 @@
 namespace gradwatch::daemon {
 namespace {
 
-// Lower is better. Ranks run the same code, so within the passes their orders compare; a weight or
-// a reduced gradient has no place in time.
+// Lower is better.
 auto Standing(const Origin& origin) {
-  const bool timed =
-      origin.evidence != Evidence::kParameter && origin.evidence != Evidence::kReduced;
   return std::tuple(origin.evidence == Evidence::kUnknown, origin.evidence,
-                    timed ? origin.order : 0);
+                    origin.timed() ? origin.order : 0);
 }
 
 }  // namespace

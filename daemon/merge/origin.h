@@ -29,6 +29,10 @@ struct Origin {
 
   static Origin Of(const StepRecord& record, uint32_t rank, const std::string& host);
 
+  // Whether `order` counts. Ranks run the same code, so within the passes their orders compare; a
+  // weight or a reduced gradient has no place in time.
+  bool timed() const { return evidence != Evidence::kParameter && evidence != Evidence::kReduced; }
+
   // Whether these ranks only received the values from ranks that have not been heard.
   bool elsewhere() const;
 

@@ -25,6 +25,7 @@ struct Rank {
   std::string device;
   std::vector<TensorInfo> table;
   std::vector<Place> places;
+  bool has_own_gradients = false;
 
   uint64_t next_sequence = 0;  // Steps before this are duplicates.
   uint64_t dropped = 0;
@@ -49,6 +50,8 @@ struct Rank {
 // is given by its kind and name. Ranks keep their address for as long as the Roster lives.
 class Roster {
  public:
+  explicit Roster(uint32_t world_size = 0) : world_size_(world_size) {}
+
   Rank& Join(uint32_t number) {
     Rank& rank = ranks_[number];
     rank.number = number;
@@ -60,6 +63,7 @@ class Roster {
     if (is_new) tensors_.push_back(tensor);
     const auto piece = pieces_.try_emplace({id->second, tensor.owner}, pieces_.size()).first;
     rank.places.push_back({id->second, piece->second});
+    rank.has_own_gradients |= tensor.kind == Kind::kLocalGrad;
     rank.table.push_back(std::move(tensor));
   }
 
@@ -72,8 +76,11 @@ class Roster {
   const std::map<uint32_t, Rank>& ranks() const { return ranks_; }
   const std::vector<TensorInfo>& tensors() const { return tensors_; }
   size_t pieces() const { return pieces_.size(); }
+  // Whether the job has ranks that report to other daemons.
+  bool is_part() const { return ranks_.size() < world_size_; }
 
  private:
+  uint32_t world_size_;
   std::map<uint32_t, Rank> ranks_;
   std::vector<TensorInfo> tensors_;
   std::map<std::pair<Kind, std::string>, uint32_t> ids_;

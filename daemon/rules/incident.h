@@ -5,6 +5,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "daemon/merge/origin.h"
 
@@ -37,6 +38,10 @@ inline constexpr std::string_view kIncidentKindNames[] = {
 
 inline bool IsInstability(IncidentKind kind) {
   return kind >= IncidentKind::kGradSpike && kind <= IncidentKind::kDivergence;
+}
+
+inline bool IsHalt(IncidentKind kind) {
+  return kind == IncidentKind::kStall || kind == IncidentKind::kRankLost;
 }
 
 // Where several apply, the later one stands.
@@ -98,10 +103,15 @@ struct Incident : Finding {
   Point last;
   bool open = true;
   bool relative = false;
-  double time = 0;  // When it was first raised, in seconds since 1970.
+  double time = 0;                     // When it was first raised, in seconds since 1970.
+  std::vector<std::string> other_ids;  // Other nodes' ids for it, once their stores are merged.
 
   bool operator==(const Incident&) const = default;
 };
+
+// Of the incidents that a job's nodes raise for one episode, the one with the lowest has the best
+// claim to the origin.
+double Precedence(const Incident& incident);
 
 // An attempt's state in a word. `next_sequence` is that of the step after its last.
 Verdict Judge(std::span<const Incident> incidents, uint64_t next_sequence, bool ended);

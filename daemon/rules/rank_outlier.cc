@@ -82,6 +82,7 @@ class RankOutlierRule final : public Rule {
 
   template <class Visit>
   static void ForEachOwn(const RankStep& step, Visit visit) {
+    if (!step.rank->has_own_gradients) return;
     for (const Observation& seen : step.record.observations) {
       if (step.rank->table[seen.tensor].kind == Kind::kLocalGrad) {
         visit(step.rank->places[seen.tensor].tensor, seen.summary);

@@ -15,10 +15,18 @@ constexpr double kCriticalAfter = 4;
 // Three heartbeats.
 constexpr Seconds kSilent = 1.5;
 
+// How far the culprits have come, for Origin::order. Of a job's nodes, the lowest holds it up.
+constexpr uint32_t kOrderSilent = 0;
+constexpr uint32_t kOrderSkipped = 1;
+constexpr uint32_t kOrderBetweenSteps = 2;  // Plus the observations made in the step.
+constexpr uint32_t kOrderInVote = UINT32_MAX;
+
 struct Culprits {
   std::vector<const Rank*> ranks;
   Phase phase = Phase::kUnknown;
   const char* doing = "";
+  uint32_t order = 0;
+  bool may_wait = false;  // They are where a rank waits for its peers.
 };
 
 template <class Test>
@@ -28,18 +36,20 @@ std::vector<const Rank*> Those(const std::vector<const Rank*>& ranks, Test test)
   return those;
 }
 
-Culprits WhoIsWaitedFor(const std::vector<const Rank*>& ranks, Seconds now) {
+Culprits WhoIsWaitedFor(const std::vector<const Rank*>& ranks, bool is_part, Seconds now) {
   const auto silent = Those(ranks, [&](const Rank* r) { return now - r->last_heard > kSilent; });
-  if (!silent.empty()) return {silent, Phase::kUnknown, "has stopped answering"};
+  if (!silent.empty()) return {silent, Phase::kUnknown, "has stopped answering", kOrderSilent};
 
   const auto in_backward =
       Those(ranks, [](const Rank* r) { return r->heartbeat.stage == Stage::kBackward; });
   const auto skipped = Those(ranks, [](const Rank* r) {
     return r->heartbeat.stage == Stage::kVote && !r->heartbeat.saw_backward;
   });
-  if (!skipped.empty() && !in_backward.empty()) {
+  if (!skipped.empty() && (!in_backward.empty() || (is_part && skipped == ranks))) {
     return {skipped, Phase::kBackward,
-            "ended the step without a backward pass, which the others are in"};
+            in_backward.empty() ? "ended the step without a backward pass"
+                                : "ended the step without a backward pass, which the others are in",
+            kOrderSkipped};
   }
 
   const auto position = [](const Rank* r) {
@@ -48,17 +58,19 @@ Culprits WhoIsWaitedFor(const std::vector<const Rank*>& ranks, Seconds now) {
   };
   const Rank* const last = *std::min_element(
       ranks.begin(), ranks.end(), [&](auto* a, auto* b) { return position(a) < position(b); });
-  Culprits culprits{Those(ranks, [&](const Rank* r) { return position(r) == position(last); })};
+  const auto behind = Those(ranks, [&](const Rank* r) { return position(r) == position(last); });
+  const uint32_t order =
+      kOrderBetweenSteps + std::min<uint32_t>(last->heartbeat.observations, kMaxTensors);
   switch (last->heartbeat.stage) {
     case Stage::kBetweenSteps:
-      return {culprits.ranks, Phase::kForward,
-              "has not begun forward: data, a checkpoint or the optimizer"};
+      return {behind, Phase::kForward, "has not begun forward: data, a checkpoint or the optimizer",
+              order};
     case Stage::kForward:
-      return {culprits.ranks, Phase::kForward, "is in forward, or has not begun backward"};
+      return {behind, Phase::kForward, "is in forward, or has not begun backward", order, true};
     case Stage::kBackward:
-      return {culprits.ranks, Phase::kBackward, "is in backward, or has not ended the step"};
+      return {behind, Phase::kBackward, "is in backward, or has not ended the step", order, true};
     default:
-      return {culprits.ranks, Phase::kUnknown, "is in the vote"};
+      return {behind, Phase::kUnknown, "is in the vote", kOrderInVote, true};
   }
 }
 
@@ -80,21 +92,23 @@ class StallRule final : public Rule {
     }
     if (!latest || ranks.empty() || idle < settings_.stall_after) return std::nullopt;
 
-    const Culprits culprits = WhoIsWaitedFor(ranks, now);
+    const Culprits culprits = WhoIsWaitedFor(ranks, roster.is_part(), now);
     Finding finding{
         .kind = IncidentKind::kStall,
         .severity = idle >= kCriticalAfter * settings_.stall_after ? Severity::kCritical
                                                                    : Severity::kWarning,
         .first = {latest->sequence + 1, latest->step + 1},
         .last_clean_step = latest->step,
-        .origin = {.phase = culprits.phase},
-        .began = absl::StrCat("every rank here ", culprits.doing),
+        .origin = {.phase = culprits.phase, .order = culprits.order},
+        .began = absl::StrCat("every rank on ", ranks.front()->host, " ", culprits.doing),
         // In whole multiples, or the incident would change, and be stored again, at every tick.
         .evidence = absl::StrCat(
             "no progress for more than ",
             Number(std::floor(idle / settings_.stall_after) * settings_.stall_after), " s"),
         .next = "if it is not writing a checkpoint, take a stack trace there: py-spy dump"};
-    if (culprits.ranks.size() < ranks.size() || ranks.size() == 1) {
+    // A whole node may hold up the others.
+    if (culprits.ranks.size() < ranks.size() ||
+        (roster.is_part() ? !culprits.may_wait : ranks.size() == 1)) {
       for (const Rank* rank : culprits.ranks) finding.origin.ranks.push_back(rank->number);
       finding.origin.host = culprits.ranks.front()->host;
       finding.began = absl::StrCat(RankList(finding.origin.ranks), " on ", finding.origin.host, " ",

@@ -198,10 +198,8 @@ RankValues ValuesOf(const RankStep& step) {
 
 std::vector<Table> EvidenceFor(History& history, const Incident& incident) {
   const Origin origin = incident.origin.Named();
-  const bool halted =
-      incident.kind == IncidentKind::kStall || incident.kind == IncidentKind::kRankLost;
   const std::optional<ClosedStep> step =
-      history.Recorded(incident.first.sequence - (halted ? 1 : 0));
+      history.Recorded(incident.first.sequence - (IsHalt(incident.kind) ? 1 : 0));
   std::vector<Table> tables;
   if (step &&
       (incident.kind == IncidentKind::kOverflow || incident.kind == IncidentKind::kHeadroom)) {

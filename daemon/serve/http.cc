@@ -2,45 +2,57 @@
 
 #include <fcntl.h>
 #include <httplib.h>
+#include <netinet/tcp.h>
+#include <openssl/crypto.h>
 
 #include <atomic>
 #include <cerrno>
 #include <system_error>
 #include <thread>
 
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "daemon/serve/metrics.h"
 #include "daemon/serve/page.h"
+#include "daemon/serve/store_api.h"
+#include "kernels/status.h"
+#include "proto/tls.h"
 
 namespace gradwatch::daemon {
 namespace {
 
-constexpr size_t kThreads = 16;
+using httplib::Request;
+using httplib::Response;
 
-void Configure(httplib::Server& server) {
-  // The default adds SO_REUSEPORT, with which a second daemon would share the port unnoticed.
-  server.set_socket_options([](socket_t socket) {
-    const int yes = 1;
-    setsockopt(socket, SOL_SOCKET, SO_REUSEADDR, &yes, sizeof(yes));
-    fcntl(socket, F_SETFD, FD_CLOEXEC);
-  });
-  server.new_task_queue = [] { return new httplib::ThreadPool(kThreads); };
-  // A connection holds a thread, so an idle one must not be kept for long.
-  server.set_keep_alive_max_count(1);
-  server.set_keep_alive_timeout(1);
-  server.set_read_timeout(2);
-  server.set_payload_max_length(0);
+constexpr size_t kThreads = 64;
+// Reading the store is slow, and must leave threads, memory and time for scrapes.
+constexpr int kMaxStoreReaders = 8;
+
+void Reply(Response& response, int status, const std::string& text) {
+  response.status = status;
+  response.set_content(text + "\n", "text/plain; charset=utf-8");
+}
+
+// As a bearer token or, for a browser, as the password of any user.
+bool HasToken(const Request& request, const std::string& token) {
+  const std::string header = request.get_header_value("Authorization");
+  std::string given;
+  if (header.starts_with("Bearer ")) {
+    given = header.substr(header.find(' ') + 1);
+  } else if (header.starts_with("Basic ") &&
+             absl::Base64Unescape(header.substr(header.find(' ') + 1), &given)) {
+    given.erase(0, given.find(':') + 1);
+  }
+  return given.size() == token.size() &&
+         CRYPTO_memcmp(given.data(), token.data(), token.size()) == 0;
 }
 
 // From the store, through a connection of its own, so that drawing a page never holds up ingest.
-void ServePage(const std::string& data_folder, const httplib::Request& request,
-               httplib::Response& response) {
+void ServePage(const std::string& data_folder, const Request& request, Response& response) {
   const auto archive = Archive::Open({data_folder});
-  if (!archive.ok()) {
-    response.status = 503;
-    response.set_content(std::string(archive.status().message()) + "\n", "text/plain");
-    return;
-  }
+  if (!archive.ok()) return Reply(response, 503, std::string(archive.status().message()));
   History* shown = nullptr;
   for (const auto& history : (*archive)->attempts()) {
     const auto wanted = [&](const char* key, const std::string& value) {
@@ -52,67 +64,157 @@ void ServePage(const std::string& data_folder, const httplib::Request& request,
   response.set_content(RenderPage(shown, archive->get()), "text/html; charset=utf-8");
 }
 
-void Route(httplib::Server& server, const Node& node, const std::string& data_folder) {
-  server.Get("/", [data_folder](const httplib::Request& request, httplib::Response& response) {
-    ServePage(data_folder, request, response);
-  });
-  server.Get("/metrics", [&node](const httplib::Request&, httplib::Response& response) {
-    response.set_content(RenderMetrics(node, Now()), "text/plain; version=0.0.4; charset=utf-8");
-  });
-  server.Get("/-/healthy", [](const httplib::Request&, httplib::Response& response) {
-    response.set_content("healthy\n", "text/plain");
-  });
-  // This server starts last, so whenever it answers, ranks can connect.
-  server.Get("/-/ready", [](const httplib::Request&, httplib::Response& response) {
-    response.set_content("ready\n", "text/plain");
-  });
+void ServeQuestion(const std::string& store_path, const Question& question, const Request& request,
+                   Response& response) {
+  StoreSource::Arguments arguments;
+  if (!absl::SimpleAtoi(request.get_param_value("attempt"), &arguments.attempt) ||
+      !absl::SimpleAtoi(request.get_param_value("sequence"), &arguments.sequence) ||
+      !absl::SimpleAtoi(request.get_param_value("limit"), &arguments.limit)) {
+    return Reply(response, 400, "attempt, sequence and limit must be whole numbers");
+  }
+  const absl::StatusOr<std::string> answer = AnswerFrom(store_path, question, arguments);
+  if (!answer.ok()) return Reply(response, 503, std::string(answer.status().message()));
+  response.set_content(*answer, "application/cbor");
 }
 
 }  // namespace
 
 struct HttpServer::State {
-  Address address;
-  httplib::Server server;
+  Options options;
+  std::unique_ptr<httplib::Server> server;
+  int socket = -1;
+  std::string url;
   std::thread thread;
   std::atomic<bool> ended = false;
+  std::atomic<int> store_readers = 0;
+  std::atomic<Seconds> last_scrape = 0;
+
+  absl::Status Create();
+  void Route(const Node& node);
+  void RouteToStore(const std::string& path, httplib::Server::Handler handler);
+  absl::Status Bind();
 };
 
-absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(Address address, const Node& node,
-                                                              const std::string& data_folder) {
-  auto state = std::make_unique<State>();
-  Configure(state->server);
-  Route(state->server, node, data_folder);
-  errno = 0;
-  int port = address.port;
-  if (port == 0) {
-    port = state->server.bind_to_any_port(address.host);
-  } else if (!state->server.bind_to_port(address.host, port)) {
-    port = -1;
+absl::Status HttpServer::State::Create() {
+  if (const std::string& tls = options.address.tls; tls.empty()) {
+    server = std::make_unique<httplib::Server>();
+  } else {
+    const std::string certificate = tls + TlsFiles::kCertificate;
+    const std::string key = tls + TlsFiles::kKey;
+    server = std::make_unique<httplib::SSLServer>(certificate.c_str(), key.c_str());
+    if (!server->is_valid()) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("--http-tls: ", certificate, " and ", key,
+                       " are not a readable certificate and its key"));
+    }
   }
-  if (port < 0) {
+  // The default adds SO_REUSEPORT, with which a second daemon would share the port unnoticed.
+  server->set_socket_options([this](int listener) {
+    const int yes = 1;
+    setsockopt(listener, SOL_SOCKET, SO_REUSEADDR, &yes, sizeof(yes));
+    // A connection that sends nothing then waits in the kernel, and not in a thread.
+    const int seconds = 30;
+    setsockopt(listener, IPPROTO_TCP, TCP_DEFER_ACCEPT, &seconds, sizeof(seconds));
+    fcntl(listener, F_SETFD, FD_CLOEXEC);
+    socket = listener;
+  });
+  server->new_task_queue = [] { return new httplib::ThreadPool(kThreads); };
+  // A connection holds a thread, so an idle one must not be kept for long.
+  server->set_keep_alive_max_count(1);
+  server->set_keep_alive_timeout(1);
+  server->set_read_timeout(2);
+  server->set_payload_max_length(0);
+  server->set_tcp_nodelay(true);
+  return absl::OkStatus();
+}
+
+void HttpServer::State::Route(const Node& node) {
+  server->set_pre_routing_handler([this](const Request& request, Response& response) {
+    if (request.method != "GET" && request.method != "HEAD") {
+      Reply(response, 405, "this server only reads");
+    } else if (!options.token.empty() && !request.path.starts_with("/-/") &&
+               !HasToken(request, options.token)) {
+      response.set_header("WWW-Authenticate", "Basic realm=\"gradwatch\"");
+      Reply(response, 401, "this daemon needs its token");
+    } else {
+      return httplib::Server::HandlerResponse::Unhandled;
+    }
+    return httplib::Server::HandlerResponse::Handled;
+  });
+  server->Get("/metrics", [this, &node](const Request&, Response& response) {
+    const Seconds now = Now();
+    response.set_content(RenderMetrics(node, now), "text/plain; version=0.0.4; charset=utf-8");
+    last_scrape = now;
+  });
+  server->Get("/-/healthy", [](const Request&, Response& r) { Reply(r, 200, "healthy"); });
+  // This server starts last, so whenever it answers, ranks can connect.
+  server->Get("/-/ready", [](const Request&, Response& r) { Reply(r, 200, "ready"); });
+
+  RouteToStore("/", [this](const Request& request, Response& response) {
+    ServePage(options.data_folder, request, response);
+  });
+  std::string path;
+  node.Inspect([&](const Node::View& view) { path = view.store.path(); });
+  for (const Question* question : kQuestions) {
+    RouteToStore(kStoreRoute + std::string(question->name),
+                 [path, question](const Request& request, Response& response) {
+                   ServeQuestion(path, *question, request, response);
+                 });
+  }
+}
+
+void HttpServer::State::RouteToStore(const std::string& path, httplib::Server::Handler handler) {
+  server->Get(path, [this, serve = std::move(handler)](const Request& request, Response& response) {
+    if (options.metrics_only) return Reply(response, 404, "this daemon has --metrics-only");
+    const absl::Cleanup leave = [&] { --store_readers; };
+    if (++store_readers > kMaxStoreReaders) return Reply(response, 503, "too many readers");
+    serve(request, response);
+  });
+}
+
+absl::Status HttpServer::State::Bind() {
+  Address address = options.address;
+  errno = 0;
+  if (address.port == 0) {
+    address.port = server->bind_to_any_port(address.host);
+  } else if (!server->bind_to_port(address.host, address.port)) {
+    address.port = -1;
+  }
+  if (address.port < 0) {
     const int error = errno;
     return absl::UnavailableError(absl::StrCat(
-        "cannot serve HTTP on ", address.ToString(), ": ",
+        "cannot serve HTTP on ", options.address.ToString(), ": ",
         error == 0 ? "no such host" : std::generic_category().message(error), "; change --http"));
   }
-  state->address = std::move(address);
-  state->address.port = port;
+  listen(socket, SOMAXCONN);  // The library's backlog is 5.
+  url = absl::StrCat(address.tls.empty() ? "http://" : "https://", address.ToString());
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(const Options& options,
+                                                              const Node& node) {
+  std::unique_ptr<State> state(new State{options});
+  GW_RETURN_IF_ERROR(state->Create());
+  state->Route(node);
+  GW_RETURN_IF_ERROR(state->Bind());
   state->thread = std::thread([state = state.get()] {
-    state->server.listen_after_bind();
+    state->server->listen_after_bind();
     state->ended = true;
   });
   // Until then, stop() would do nothing.
-  while (!state->server.is_running() && !state->ended) std::this_thread::yield();
+  while (!state->server->is_running() && !state->ended) std::this_thread::yield();
   return std::unique_ptr<HttpServer>(new HttpServer(std::move(state)));
 }
 
 HttpServer::HttpServer(std::unique_ptr<State> state) : state_(std::move(state)) {}
 
 HttpServer::~HttpServer() {
-  state_->server.stop();
+  state_->server->stop();
   state_->thread.join();
 }
 
-const Address& HttpServer::address() const { return state_->address; }
+const std::string& HttpServer::url() const { return state_->url; }
+
+Seconds HttpServer::last_scrape() const { return state_->last_scrape; }
 
 }  // namespace gradwatch::daemon

@@ -11,12 +11,22 @@ namespace gradwatch::daemon {
 // The daemon's HTTP side, which only reads. It serves on its own threads until it is destroyed.
 class HttpServer {
  public:
-  static absl::StatusOr<std::unique_ptr<HttpServer>> Start(Address address, const Node& node,
-                                                           const std::string& data_folder);
+  struct Options {
+    Address address;    // With its `tls`, HTTPS.
+    std::string token;  // Unless it is empty, all but the probes need it.
+    bool metrics_only = false;
+    std::string data_folder;
+  };
+
+  static absl::StatusOr<std::unique_ptr<HttpServer>> Start(const Options& options,
+                                                           const Node& node);
   ~HttpServer();
 
   // With the port that was chosen, if the one asked for was 0.
-  const Address& address() const;
+  const std::string& url() const;
+
+  // When the latest scrape that has been answered began.
+  Seconds last_scrape() const;
 
  private:
   struct State;

@@ -2,6 +2,9 @@
 
 #include <nlohmann/json.hpp>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
 #include "daemon/rules/wording.h"
 
 namespace gradwatch::daemon {
@@ -19,26 +22,41 @@ Json ToJson(const Origin& origin) {
           {"tensor", TextOrNull(origin.tensor)}};
 }
 
+Json ToJson(const Incident& incident) {
+  return {{"id", incident.id},
+          {"job", incident.job},
+          {"attempt", incident.attempt},
+          {"kind", NameOf(incident.kind)},
+          {"severity", NameOf(incident.severity)},
+          {"first_step", incident.first.step},
+          {"raised_step", incident.raised.step},
+          {"last_step", incident.last.step},
+          {"open", incident.open},
+          {"last_clean_step", incident.last_clean_step ? Json(*incident.last_clean_step) : Json()},
+          {"message", Message(incident)},
+          {"origin", ToJson(incident.origin.Named())}};
+}
+
+std::string Text(const Json& json) {
+  return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
+}
+
 }  // namespace
 
 std::string IncidentsAsJson(std::span<const Incident> incidents) {
   Json array = Json::array();
-  for (const Incident& incident : incidents) {
-    array.push_back(
-        {{"id", incident.id},
-         {"job", incident.job},
-         {"attempt", incident.attempt},
-         {"kind", NameOf(incident.kind)},
-         {"severity", NameOf(incident.severity)},
-         {"first_step", incident.first.step},
-         {"raised_step", incident.raised.step},
-         {"last_step", incident.last.step},
-         {"open", incident.open},
-         {"last_clean_step", incident.last_clean_step ? Json(*incident.last_clean_step) : Json()},
-         {"message", Message(incident)},
-         {"origin", ToJson(incident.origin.Named())}});
-  }
-  return array.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
+  for (const Incident& incident : incidents) array.push_back(ToJson(incident));
+  return Text(array);
+}
+
+std::string WebhookJson(const Incident& incident) {
+  Json json = ToJson(incident);
+  // Chat services read <!channel> and <url|label> in it as markup.
+  json["text"] = absl::StrReplaceAll(
+      absl::StrCat(absl::AsciiStrToUpper(std::string(NameOf(incident.severity))), " ",
+                   Message(incident)),
+      {{"&", "&amp;"}, {"<", "&lt;"}, {">", "&gt;"}});
+  return Text(json);
 }
 
 }  // namespace gradwatch::daemon

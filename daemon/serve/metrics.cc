@@ -2,15 +2,21 @@
 
 #include <prometheus/metric_family.h>
 #include <prometheus/text_serializer.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cfloat>
+#include <cmath>
+#include <ctime>
+#include <fstream>
 #include <map>
 #include <set>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "daemon/merge/layers.h"
+#include "daemon/serve/alerts.h"
+#include "daemon/serve/evidence.h"
 
 namespace gradwatch::daemon {
 namespace {
@@ -18,7 +24,6 @@ namespace {
 using Labels = std::vector<prometheus::ClientMetric::Label>;
 
 constexpr size_t kMaxLayers = 256;  // The rest are added up as "other".
-constexpr size_t kMaxDescribedIncidents = 20;
 
 // Gathers one scrape's samples into families.
 class Scrape {
@@ -26,14 +31,14 @@ class Scrape {
   // The samples that follow are this job's.
   void SetJob(const std::string& job) { labels_ = {{"training_job", job}}; }
 
-  void Counter(const char* name, const char* help, uint64_t value, const Labels& labels = {}) {
-    Add(name, help, prometheus::MetricType::Counter, labels).counter.value =
-        static_cast<double>(value);
+  void Counter(const char* name, const char* help, double value) {
+    Add(name, help, prometheus::MetricType::Counter, {}).counter.value = value;
   }
 
   void Gauge(const char* name, const char* help, std::optional<double> value,
              const Labels& labels = {}) {
-    if (value) Add(name, help, prometheus::MetricType::Gauge, labels).gauge.value = *value;
+    if (!value || !std::isfinite(*value)) return;
+    Add(name, help, prometheus::MetricType::Gauge, labels).gauge.value = *value;
   }
 
   std::string Text() && {
@@ -142,28 +147,25 @@ void AddSilence(Scrape& scrape, const ClosedStep& step) {
   scrape.Gauge("observations_lost", "Observations beyond the limit in the last step.", lost);
 }
 
-void DescribeIncident(Scrape& scrape, const Incident& incident) {
-  const Origin origin = incident.origin.Named();
-  scrape.Gauge("incident_first_step", "Where an active incident began; the labels give its origin.",
-               incident.first.step,
-               {{"id", incident.id},
-                {"kind", std::string(NameOf(incident.kind))},
-                {"severity", std::string(NameOf(incident.severity))},
-                {"rank", origin.ranks.empty() ? "" : absl::StrCat(origin.ranks.front())},
-                {"host", origin.host},
-                {"phase", origin.phase == Phase::kUnknown ? "" : std::string(NameOf(origin.phase))},
-                {"tensor", origin.tensor}});
+void AddRanks(Scrape& scrape, const Attempt& attempt) {
+  const auto labels = [](const Rank& rank) {
+    return Labels{{"rank", absl::StrCat(rank.number)}, {"host", rank.host}};
+  };
+  for (const auto& [number, rank] : attempt.roster().ranks()) {
+    scrape.Gauge("rank_connected", "1 while the rank has a stream to this daemon.",
+                 rank.stream != 0 ? 1 : 0, labels(rank));
+  }
+  if (!attempt.last_finite_step()) return;
+  for (const RankStep& step : attempt.last_finite_step()->ranks) {
+    const RankValues values = ValuesOf(step);
+    scrape.Gauge("rank_loss", "The rank's own loss.", values.loss, labels(*step.rank));
+    scrape.Gauge("rank_grad_norm", "The norm of the rank's own gradient, before the reduction.",
+                 values.own_norm, labels(*step.rank));
+  }
 }
 
 void AddIncidents(Scrape& scrape, const Job& job, Seconds now) {
-  std::vector<const Incident*> active;
-  for (const auto& attempt : job.attempts) {
-    for (size_t i = 0; i < attempt->incidents().size(); ++i) {
-      const Incident& incident = attempt->incidents()[i];
-      const std::optional<Seconds> changed = attempt->changed_at(i);
-      if (incident.open || (changed && now - *changed < kIncidentHold)) active.push_back(&incident);
-    }
-  }
+  const std::vector<const Incident*> active = ActiveIncidents(job, now);
   for (const std::string_view kind : kIncidentKindNames) {
     for (const std::string_view severity : kSeverityNames) {
       const bool any = std::any_of(active.begin(), active.end(), [&](const Incident* incident) {
@@ -173,27 +175,57 @@ void AddIncidents(Scrape& scrape, const Job& job, Seconds now) {
                    any ? 1 : 0, {{"kind", std::string(kind)}, {"severity", std::string(severity)}});
     }
   }
-  std::stable_sort(active.begin(), active.end(),
-                   [](const Incident* a, const Incident* b) { return a->severity > b->severity; });
-  active.resize(std::min(active.size(), kMaxDescribedIncidents));
-  for (const Incident* incident : active) DescribeIncident(scrape, *incident);
+  for (const Incident* incident : active) {
+    Labels labels = {{"id", incident->id}};
+    for (const auto& [name, value] : LabelsOf(*incident)) labels.push_back({name, value});
+    scrape.Gauge("incident_first_step",
+                 "Where an active incident began; the labels give its origin.",
+                 incident->first.step, labels);
+    scrape.Gauge("incident_precedence", "Of a job's nodes, the one with the lowest has the origin.",
+                 Precedence(*incident), labels);
+  }
+}
+
+void AddTally(Scrape& scrape, const Tally& tally) {
+  scrape.Gauge("streams", "Open streams.", tally.streams);
+  scrape.Counter("streams_refused_total", "Streams ended for malformed input, silence or a limit.",
+                 tally.streams_refused);
+  scrape.Counter("batches_slowed_total", "Batches that waited for their job's rate limit.",
+                 tally.batches_slowed);
+  scrape.Counter("summaries_total", "Tensor summaries received.", tally.summaries);
+  scrape.Counter("pushes_total", "Posts that an Alertmanager or a webhook took.", tally.pushes);
+  scrape.Counter("push_failures_total", "Tries at a post that failed.", tally.push_failures);
+  scrape.Counter("pushes_dropped_total", "Posts that were rejected, or had no room to wait.",
+                 tally.pushes_dropped);
+}
+
+void AddProcess(Scrape& scrape) {
+  scrape.Gauge("build_info", "The daemon's version.", 1, {{"version", GRADWATCH_VERSION}});
+  scrape.Counter("process_cpu_seconds_total", "The daemon's CPU time.",
+                 static_cast<double>(std::clock()) / CLOCKS_PER_SEC);
+  double size = 0;
+  double resident = 0;
+  if (std::ifstream("/proc/self/statm") >> size >> resident) {
+    scrape.Gauge("process_resident_memory_bytes", "The daemon's memory.", resident * getpagesize());
+  }
 }
 
 }  // namespace
 
 std::string RenderMetrics(const Node& node, Seconds now) {
   Scrape scrape;
+  AddProcess(scrape);
+  AddTally(scrape, node.tally());
   node.Inspect([&](const Node::View& view) {
-    scrape.Gauge("build_info", "The daemon's version.", 1, {{"version", GRADWATCH_VERSION}});
     scrape.Gauge("store_healthy", "1 while steps are being saved.", view.store.healthy() ? 1 : 0);
     scrape.Gauge("store_bytes", "The size of the stored data.", view.store.bytes());
-    scrape.Counter("streams_refused_total", "Streams ended for malformed input or a limit.",
-                   view.refused_streams);
+    scrape.Gauge("store_max_bytes", "The cap on that.", view.store.max_bytes());
     for (const auto& [name, job] : view.jobs) {
       scrape.SetJob(name);
       const Attempt& latest = *job.attempts.back();
       AddCounters(scrape, job);
       AddGauges(scrape, latest);
+      AddRanks(scrape, latest);
       if (const std::optional<ClosedStep>& step = latest.last_finite_step()) {
         AddLayers(scrape, *step);
         AddSilence(scrape, *step);

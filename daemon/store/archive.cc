@@ -1,6 +1,7 @@
 #include "daemon/store/archive.h"
 
 #include <algorithm>
+#include <cmath>
 #include <filesystem>
 #include <map>
 #include <set>
@@ -21,8 +22,11 @@ absl::Status About(const std::string& path, const absl::Status& status) {
 }
 
 bool SameEpisode(const Incident& a, const Incident& b) {
-  return a.rule == b.rule && a.first.sequence <= b.last.sequence &&
-         b.first.sequence <= a.last.sequence;
+  // Ranks that die together may have delivered different steps last.
+  constexpr double kLostTogether = 120;
+  if (a.rule != b.rule) return false;
+  return (a.first.sequence <= b.last.sequence && b.first.sequence <= a.last.sequence) ||
+         (a.kind == IncidentKind::kRankLost && std::fabs(a.time - b.time) < kLostTogether);
 }
 
 // The node that knows most speaks for both.
@@ -30,10 +34,8 @@ void Absorb(Incident& into, Incident other) {
   const bool same_overflow = into.kind == IncidentKind::kOverflow && into.first == other.first;
   const Origin origin = Combine(into.origin, other.origin);
   const auto standing = [&](const Incident& incident) {
-    const bool names = same_overflow ? incident.origin.evidence == origin.evidence &&
-                                           incident.origin.tensor == origin.tensor
-                                     : !incident.origin.ranks.empty();
-    return std::tuple(incident.severity, ~incident.first.sequence, names);
+    const uint64_t onset = IsHalt(incident.kind) ? 0 : incident.first.sequence;
+    return std::tuple(incident.severity, ~onset, -Precedence(incident));
   };
   if (standing(other) > standing(into)) std::swap(into, other);
   if (same_overflow) into.origin = origin;
@@ -41,6 +43,8 @@ void Absorb(Incident& into, Incident other) {
     into.last = other.last;
     into.open = other.open;
   }
+  into.other_ids.push_back(other.id);
+  into.other_ids.insert(into.other_ids.end(), other.other_ids.begin(), other.other_ids.end());
 }
 
 }  // namespace
@@ -86,13 +90,12 @@ std::vector<Incident> History::Incidents() {
 
 void History::ForEachStep(const std::function<void(const StepRow&, Applied)>& visit, uint64_t first,
                           uint64_t last) {
-  const size_t page_size = std::min<uint64_t>(16384, last - first + 2);
+  const size_t page_size = std::min<uint64_t>(kStepsInAnswer, last - first + 2);
   std::optional<StepRow> held;
   for (uint64_t from = first;;) {
     std::vector<StepRow> page;
     for (const Part& part : parts_) {
-      const std::vector<StepRow> rows =
-          part.reader->Steps(part.id, from, static_cast<int64_t>(page_size));
+      const std::vector<StepRow> rows = part.reader->Steps(part.id, from, page_size);
       std::vector<StepRow> both;
       std::set_union(page.begin(), page.end(), rows.begin(), rows.end(), std::back_inserter(both),
                      [](const StepRow& a, const StepRow& b) { return a.sequence < b.sequence; });
@@ -159,34 +162,30 @@ absl::StatusOr<std::unique_ptr<Archive>> Archive::Open(const std::vector<std::st
     const size_t before = archive->readers_.size();
     for (const fs::path& candidate : candidates) {
       const fs::path path = fs::absolute(candidate / kStoreFile);
-      if (fs::exists(path, error)) GW_RETURN_IF_ERROR(About(path, archive->Add(path)));
+      if (fs::exists(path, error)) GW_RETURN_IF_ERROR(archive->Add(path, OpenFileSource(path)));
     }
     if (archive->readers_.size() == before) {
       return absl::NotFoundError(absl::StrCat("there is no gradwatch data in ", folder,
                                               "; give --data the folder that the daemon used"));
     }
   }
-  std::stable_sort(
-      archive->attempts_.begin(), archive->attempts_.end(),
-      [](const auto& a, const auto& b) { return a->row().started < b->row().started; });
-  GW_RETURN_IF_ERROR(archive->TakeStatus());
   return archive;
 }
 
-absl::Status Archive::Add(const std::string& path) {
-  absl::StatusOr<Reader> opened = Reader::Open(path);
-  if (!opened.ok()) return opened.status();
+absl::Status Archive::Add(const std::string& name,
+                          absl::StatusOr<std::unique_ptr<StoreSource>> source) {
+  if (!source.ok()) return About(name, source.status());
   Reader& reader =
-      *readers_.emplace_back(path, std::make_unique<Reader>(*std::move(opened))).second;
-  std::map<std::pair<std::string, std::string>, History*> known;
-  for (const auto& history : attempts_)
-    known[{history->row().job, history->row().name}] = history.get();
+      *readers_.emplace_back(name, std::make_unique<Reader>(*std::move(source))).second;
   for (const AttemptRow& row : reader.Attempts()) {
-    History*& history = known[{row.job, row.name}];
+    History*& history = by_name_[{row.job, row.name}];
     if (history == nullptr) history = attempts_.emplace_back(std::make_unique<History>()).get();
     history->AddPart(reader, row);
   }
-  return absl::OkStatus();
+  std::stable_sort(attempts_.begin(), attempts_.end(), [](const auto& a, const auto& b) {
+    return a->row().started < b->row().started;
+  });
+  return About(name, reader.TakeStatus());
 }
 
 absl::Status Archive::TakeStatus() {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -54,6 +55,9 @@ class Archive {
   // Reads the store in each folder, and those in its subfolders.
   static absl::StatusOr<std::unique_ptr<Archive>> Open(const std::vector<std::string>& folders);
 
+  // Merges in one more store. `name` is for errors.
+  absl::Status Add(const std::string& name, absl::StatusOr<std::unique_ptr<StoreSource>> source);
+
   // Oldest first.
   const std::vector<std::unique_ptr<History>>& attempts() const { return attempts_; }
 
@@ -61,10 +65,9 @@ class Archive {
   absl::Status TakeStatus();
 
  private:
-  absl::Status Add(const std::string& path);
-
   std::vector<std::pair<std::string, std::unique_ptr<Reader>>> readers_;
   std::vector<std::unique_ptr<History>> attempts_;
+  std::map<std::pair<std::string, std::string>, History*> by_name_;
 };
 
 }  // namespace gradwatch::daemon

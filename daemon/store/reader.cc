@@ -5,7 +5,6 @@
 
 #include "daemon/store/incident_codec.h"
 #include "daemon/store/schema.h"
-#include "kernels/status.h"
 #include "proto/codec.h"
 #include "proto/enums.h"
 
@@ -14,7 +13,9 @@ namespace {
 
 Applied AppliedFrom(int64_t value) { return KnownOrFirst(static_cast<int>(value), Applied::kNo); }
 
-AttemptRow AttemptFrom(const Query& row) {
+}  // namespace
+
+AttemptRow AttemptRow::From(const Row& row) {
   return {.id = row.Integer(0),
           .job = row.Text(1),
           .name = row.Text(2),
@@ -32,71 +33,49 @@ AttemptRow AttemptFrom(const Query& row) {
           .stride = static_cast<uint64_t>(std::max<int64_t>(row.Integer(14), 1))};
 }
 
-}  // namespace
-
-absl::StatusOr<Reader> Reader::Open(const std::string& path) {
-  auto database = Database::Open(path, Database::Access::kRead);
-  if (!database.ok()) return database.status();
-  (*database)->Script("BEGIN");
-  GW_RETURN_IF_ERROR(CheckSchema(**database));
-  return Reader(*std::move(database));
+void Reader::Ask(const Question& question, const StoreSource::Arguments& arguments,
+                 const StoreSource::Visit& visit) {
+  // A daemon that has stopped answering would cost a timeout for each further question.
+  if (!absl::IsUnavailable(status_)) status_.Update(source_->Ask(question, arguments, visit));
 }
 
 std::vector<AttemptRow> Reader::Attempts() {
   std::vector<AttemptRow> attempts;
-  for (Query row = database_->Select("SELECT * FROM attempts ORDER BY id"); row.Next();) {
-    attempts.push_back(AttemptFrom(row));
-  }
+  Ask(kAskAttempts, {}, [&](const Row& row) { attempts.push_back(AttemptRow::From(row)); });
   return attempts;
 }
 
-std::optional<AttemptRow> Reader::FindAttempt(const std::string& job, const std::string& name) {
-  Query row = database_->Select("SELECT * FROM attempts WHERE job = ? AND name = ?", job, name);
-  return row.Next() ? std::optional(AttemptFrom(row)) : std::nullopt;
-}
-
 void Reader::LoadRanks(int64_t attempt, Roster& roster) {
-  Query row = database_->Select(
-      "SELECT rank, host, device, next_sequence, dropped, said_goodbye, data FROM ranks "
-      "LEFT JOIN tensor_tables USING (attempt, rank) WHERE attempt = ? ORDER BY rank",
-      attempt);
-  while (row.Next()) {
+  Ask(kAskRanks, {attempt}, [&](const Row& row) {
     Rank& rank = roster.Join(row.Integer(0));
     rank.host = row.Text(1);
     rank.device = row.Text(2);
-    rank.next_sequence = row.Integer(3);
+    rank.next_sequence = std::max<uint64_t>(rank.next_sequence, row.Integer(3));
     rank.dropped = row.Integer(4);
     if (row.Integer(5) != 0) rank.goodbye.emplace();
     absl::StatusOr<std::vector<TensorInfo>> table = DecodeTable(row.Bytes(6));
     status_.Update(table.status());
-    if (!table.ok()) continue;
-    for (size_t i = rank.table.size(); i < table->size(); ++i) {
+    for (size_t i = rank.table.size(); table.ok() && i < table->size(); ++i) {
       roster.AddTensor(rank, std::move((*table)[i]));
     }
-  }
+  });
 }
 
 std::vector<Incident> Reader::Incidents(int64_t attempt) {
   std::vector<Incident> incidents;
-  Query row =
-      database_->Select("SELECT data FROM incidents WHERE attempt = ? ORDER BY rowid", attempt);
-  while (row.Next()) {
+  Ask(kAskIncidents, {attempt}, [&](const Row& row) {
     if (std::optional<Incident> incident = DecodeIncident(row.Bytes(0))) {
       incidents.push_back(*std::move(incident));
     } else {
       status_.Update(absl::DataLossError("a stored incident is damaged"));
     }
-  }
+  });
   return incidents;
 }
 
-std::vector<StepRow> Reader::Steps(int64_t attempt, uint64_t sequence, int64_t limit) {
+std::vector<StepRow> Reader::Steps(int64_t attempt, uint64_t sequence, uint64_t limit) {
   std::vector<StepRow> steps;
-  Query row = database_->Select(
-      "SELECT sequence, step, time, loss, grad_norm, loss_scale, learning_rate, flags, "
-      "previous_applied FROM steps WHERE attempt = ? AND sequence >= ? ORDER BY sequence LIMIT ?",
-      attempt, sequence, limit);
-  while (row.Next()) {
+  Ask(kAskSteps, {attempt, sequence, limit}, [&](const Row& row) {
     StepRow& step = steps.emplace_back(StepRow{.sequence = static_cast<uint64_t>(row.Integer(0)),
                                                .step = row.Integer(1),
                                                .time = row.Real(2).value_or(0),
@@ -111,39 +90,26 @@ std::vector<StepRow> Reader::Steps(int64_t attempt, uint64_t sequence, int64_t l
       flags >>= 1;
     }
     if (step.bad_loss && !step.loss) step.loss = std::numeric_limits<double>::quiet_NaN();
-  }
+  });
   return steps;
 }
 
 std::vector<uint64_t> Reader::RecordedSequences(int64_t attempt, uint64_t from) {
   std::vector<uint64_t> sequences;
-  Query row = database_->Select(
-      "SELECT DISTINCT sequence FROM records WHERE attempt = ? AND sequence >= ? ORDER BY sequence",
-      attempt, from);
-  while (row.Next()) sequences.push_back(row.Integer(0));
+  Ask(kAskSequences, {attempt, from}, [&](const Row& row) { sequences.push_back(row.Integer(0)); });
   return sequences;
 }
 
 std::vector<RankStep> Reader::Records(int64_t attempt, uint64_t sequence, const Roster& roster) {
   std::vector<RankStep> records;
-  Query row = database_->Select("SELECT rank, data FROM records WHERE attempt = ? AND sequence = ?",
-                                attempt, sequence);
-  while (row.Next()) {
+  Ask(kAskRecords, {attempt, sequence}, [&](const Row& row) {
     const auto rank = roster.ranks().find(row.Integer(0));
-    if (rank == roster.ranks().end()) {
-      status_.Update(absl::DataLossError("a stored record has no rank"));
-      continue;
-    }
+    if (rank == roster.ranks().end() || sequence >= rank->second.next_sequence) return;
     absl::StatusOr<StepRecord> record = DecodeStep(row.Bytes(1), rank->second.table.size());
     status_.Update(record.status());
     if (record.ok()) records.push_back({&rank->second, *std::move(record)});
-  }
+  });
   return records;
-}
-
-absl::Status Reader::TakeStatus() {
-  status_.Update(database_->TakeStatus());
-  return std::exchange(status_, absl::OkStatus());
 }
 
 }  // namespace gradwatch::daemon

@@ -9,7 +9,7 @@
 #include "daemon/merge/roster.h"
 #include "daemon/merge/step.h"
 #include "daemon/rules/incident.h"
-#include "daemon/store/sqlite.h"
+#include "daemon/store/source.h"
 
 namespace gradwatch::daemon {
 
@@ -30,38 +30,39 @@ struct AttemptRow {
   bool ended = false;
   Applied last_applied = Applied::kUnknown;
   uint64_t stride = 1;
+
+  static AttemptRow From(const Row& row);
 };
 
 // Reads a store. After an error it returns what it has, and TakeStatus says so.
 class Reader {
  public:
-  // Sees the store as it is now, however long the reading takes and whatever a daemon writes.
-  static absl::StatusOr<Reader> Open(const std::string& path);
+  explicit Reader(std::unique_ptr<StoreSource> source) : source_(std::move(source)) {}
 
-  explicit Reader(std::shared_ptr<Database> database) : database_(std::move(database)) {}
-
-  // Oldest first.
+  // Oldest first, and without their key_hash.
   std::vector<AttemptRow> Attempts();
-  std::optional<AttemptRow> FindAttempt(const std::string& job, const std::string& name);
 
   // Adds the attempt's ranks and their tables to `roster`.
   void LoadRanks(int64_t attempt, Roster& roster);
 
   std::vector<Incident> Incidents(int64_t attempt);
 
-  // Up to `limit` steps, from `sequence` on.
-  std::vector<StepRow> Steps(int64_t attempt, uint64_t sequence, int64_t limit);
+  // Up to `limit` steps from `sequence` on, and kStepsInAnswer at most.
+  std::vector<StepRow> Steps(int64_t attempt, uint64_t sequence, uint64_t limit);
 
   // The sequences that still have records, rising.
   std::vector<uint64_t> RecordedSequences(int64_t attempt, uint64_t from = 0);
 
-  // `roster` has been through LoadRanks.
+  // `roster` has been through LoadRanks. Records that have arrived since then are left out.
   std::vector<RankStep> Records(int64_t attempt, uint64_t sequence, const Roster& roster);
 
-  absl::Status TakeStatus();
+  absl::Status TakeStatus() { return std::exchange(status_, absl::OkStatus()); }
 
  private:
-  std::shared_ptr<Database> database_;
+  void Ask(const Question& question, const StoreSource::Arguments& arguments,
+           const StoreSource::Visit& visit);
+
+  std::unique_ptr<StoreSource> source_;
   absl::Status status_;
 };
 

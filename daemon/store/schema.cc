@@ -82,7 +82,7 @@ CREATE INDEX incidents_by_attempt ON incidents (attempt);
 
 bool IsBlank(Database& database) {
   Query tables = database.Select("SELECT count(*) FROM sqlite_master");
-  return tables.Next() && tables.Integer(0) == 0;
+  return tables.Next() && tables.row().Integer(0) == 0;
 }
 
 void CreateSchema(Database& database) {
@@ -102,12 +102,24 @@ absl::Status CheckSchema(Database& database) {
   if (application != kApplicationId) {
     return absl::FailedPreconditionError("it is not a gradwatch store");
   }
-  if (version > kStoreVersion) {
-    return absl::FailedPreconditionError(
-        absl::StrCat("it has store format ", version,
-                     ", from a newer gradwatch; this one reads up to ", kStoreVersion));
+  return CheckStoreVersion(version);
+}
+
+absl::Status CheckStoreVersion(int64_t version) {
+  if (version <= kStoreVersion) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      absl::StrCat("it has store format ", version,
+                   ", from a newer gradwatch; this one reads up to ", kStoreVersion));
+}
+
+absl::Status CheckPages(Database& database) {
+  Query check = database.Select("PRAGMA quick_check(1)");
+  // Only its findings on pages count: SQLite 3.40 also reports nulls in `flights` that are not
+  // there.
+  if (check.Next() && check.row().Bytes(0).starts_with("*** in database")) {
+    return absl::DataLossError("its pages do not fit together");
   }
-  return absl::OkStatus();
+  return database.TakeStatus();
 }
 
 }  // namespace gradwatch::daemon

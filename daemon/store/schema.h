@@ -25,5 +25,9 @@ void CreateSchema(Database& database);
 
 // FailedPrecondition for another program's database, or a newer release's.
 absl::Status CheckSchema(Database& database);
+absl::Status CheckStoreVersion(int64_t version);
+
+// Reads the whole file. DataLoss if it is damaged.
+absl::Status CheckPages(Database& database);
 
 }  // namespace gradwatch::daemon

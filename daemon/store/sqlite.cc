@@ -2,7 +2,26 @@
 
 #include <sqlite3.h>
 
+#include "daemon/file_lock.h"
+
 namespace gradwatch::daemon {
+namespace {
+
+Row::Value ValueAt(sqlite3_stmt* statement, int column) {
+  switch (sqlite3_column_type(statement, column)) {
+    case SQLITE_NULL:
+      return {};
+    case SQLITE_INTEGER:
+      return int64_t{sqlite3_column_int64(statement, column)};
+    case SQLITE_FLOAT:
+      return sqlite3_column_double(statement, column);
+    default:
+      const auto* bytes = static_cast<const char*>(sqlite3_column_blob(statement, column));
+      return std::string_view(bytes, sqlite3_column_bytes(statement, column));
+  }
+}
+
+}  // namespace
 
 Query::~Query() {
   if (statement_ != nullptr) sqlite3_reset(statement_);
@@ -12,19 +31,14 @@ bool Query::Next() {
   if (statement_ == nullptr || !database_.status_.ok()) return false;
   const int code = sqlite3_step(statement_);
   if (code != SQLITE_ROW && code != SQLITE_DONE) database_.Check(code);
-  return code == SQLITE_ROW;
+  if (code != SQLITE_ROW) return false;
+  row_.values.resize(sqlite3_column_count(statement_));
+  for (size_t i = 0; i < row_.values.size(); ++i) row_.values[i] = ValueAt(statement_, i);
+  return true;
 }
 
-int64_t Query::Integer(int column) const { return sqlite3_column_int64(statement_, column); }
-
-std::optional<double> Query::Real(int column) const {
-  if (sqlite3_column_type(statement_, column) == SQLITE_NULL) return std::nullopt;
-  return sqlite3_column_double(statement_, column);
-}
-
-std::string_view Query::Bytes(int column) const {
-  const auto* bytes = static_cast<const char*>(sqlite3_column_blob(statement_, column));
-  return {bytes, static_cast<size_t>(sqlite3_column_bytes(statement_, column))};
+int Query::Parameters() const {
+  return statement_ == nullptr ? 0 : sqlite3_bind_parameter_count(statement_);
 }
 
 void Query::BindInteger(int index, int64_t value) {
@@ -56,6 +70,8 @@ absl::StatusOr<std::unique_ptr<Database>> Database::Open(const std::string& path
   database->Check(code);
   if (code != SQLITE_OK) return database->TakeStatus();
   sqlite3_busy_timeout(handle, 2000);
+  // Or merely closing a store that was refused would write its log into it.
+  sqlite3_db_config(handle, SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1, nullptr);
   return database;
 }
 
@@ -79,6 +95,11 @@ sqlite3_stmt* Database::Prepare(const char* sql) {
   if (!status_.ok()) return nullptr;
   sqlite3_stmt*& statement = statements_[sql];
   if (statement == nullptr) Check(sqlite3_prepare_v2(handle_, sql, -1, &statement, nullptr));
+  // Writing to a damaged file could destroy what can still be recovered from it.
+  if (damaged_ && statement != nullptr && sqlite3_stmt_readonly(statement) == 0) {
+    status_ = absl::DataLossError("it is damaged");
+    return nullptr;
+  }
   return statement;
 }
 
@@ -87,7 +108,12 @@ int64_t Database::Changes() const { return status_.ok() ? sqlite3_changes(handle
 void Database::Check(int code) {
   if (code == SQLITE_OK || !status_.ok()) return;
   const bool damaged = code == SQLITE_CORRUPT || code == SQLITE_NOTADB;
-  status_ = {damaged ? absl::StatusCode::kDataLoss : absl::StatusCode::kUnavailable,
+  const bool full = code == SQLITE_FULL || code == SQLITE_IOERR ||
+                    (code == SQLITE_CANTOPEN && IsDiskFull(sqlite3_system_errno(handle_)));
+  damaged_ |= damaged;
+  status_ = {damaged ? absl::StatusCode::kDataLoss
+             : full  ? absl::StatusCode::kResourceExhausted
+                     : absl::StatusCode::kUnavailable,
              sqlite3_errmsg(handle_)};
 }
 

@@ -11,6 +11,7 @@
 #include <type_traits>
 
 #include "absl/status/statusor.h"
+#include "daemon/store/row.h"
 
 struct sqlite3;
 struct sqlite3_stmt;
@@ -32,10 +33,7 @@ class Query {
   // Moves to the next row. False at the end, and after any error of the Database.
   bool Next();
 
-  int64_t Integer(int column) const;
-  std::optional<double> Real(int column) const;
-  std::string_view Bytes(int column) const;  // Until the next row.
-  std::string Text(int column) const { return std::string(Bytes(column)); }
+  const Row& row() const { return row_; }
 
  private:
   friend class Database;
@@ -44,12 +42,14 @@ class Query {
   Query(Database& database, sqlite3_stmt* statement, const Values&... values)
       : database_(database), statement_(statement) {
     [[maybe_unused]] int index = 0;
-    if (statement_ != nullptr) (Bind(++index, values), ...);
+    [[maybe_unused]] const int parameters = Parameters();
+    ((++index <= parameters ? Bind(index, values) : void()), ...);
   }
 
   template <class T>
   requires std::is_integral_v<T> || std::is_enum_v<T>
   void Bind(int index, T value) { BindInteger(index, static_cast<int64_t>(value)); }
+  int Parameters() const;
   void BindInteger(int index, int64_t value);
   void Bind(int index, std::optional<double> value);
   void Bind(int index, const std::string& text);
@@ -57,6 +57,7 @@ class Query {
 
   Database& database_;
   sqlite3_stmt* const statement_;
+  Row row_;
 };
 
 // One connection, for one thread at a time. The first error sticks, and later statements do nothing
@@ -72,6 +73,7 @@ class Database {
   void Script(const char* sql);
 
   // `sql` is a literal: its statement is cached by address. A Blob must outlive the Query.
+  // Values beyond its last parameter are ignored.
   template <class... Values>
   Query Select(const char* sql, const Values&... values) {
     return Query(*this, Prepare(sql), values...);
@@ -88,12 +90,16 @@ class Database {
   template <class... Values>
   int64_t Scalar(const char* sql, const Values&... values) {
     Query query = Select(sql, values...);
-    return query.Next() ? query.Integer(0) : 0;
+    return query.Next() ? query.row().Integer(0) : 0;
   }
 
   // Commits if no error has occurred, and rolls back otherwise.
   void EndTransaction();
 
+  // Whether any statement has met damage. From then on nothing is written.
+  bool damaged() const { return damaged_; }
+
+  // DataLoss for damage, and ResourceExhausted for a disk that is full or failing.
   absl::Status TakeStatus() { return std::exchange(status_, absl::OkStatus()); }
 
  private:
@@ -107,6 +113,7 @@ class Database {
   sqlite3* const handle_;
   std::map<const char*, sqlite3_stmt*> statements_;
   absl::Status status_;
+  bool damaged_ = false;
 };
 
 }  // namespace gradwatch::daemon

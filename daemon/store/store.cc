@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "daemon/log.h"
 #include "daemon/store/incident_codec.h"
+#include "daemon/store/mounts.h"
 #include "daemon/store/schema.h"
 #include "kernels/status.h"
 #include "proto/codec.h"
@@ -15,12 +16,17 @@ namespace gradwatch::daemon {
 namespace {
 
 constexpr uint64_t kInMemoryBytes = uint64_t{32} << 20;
+// On a disk that is nearly full, some commits fit and others do not. That is one failure.
+constexpr Seconds kRecoveryTime = 2;
+// Beside a record: its step, its index entries, and perhaps an incident.
+constexpr uint64_t kBytesForRows = 1024;
 
 absl::StatusOr<std::unique_ptr<Database>> OpenForWriting(const std::string& path) {
   auto database = Database::Open(path, Database::Access::kWrite);
   if (!database.ok()) return database;
   if (IsBlank(**database)) CreateSchema(**database);
   GW_RETURN_IF_ERROR(CheckSchema(**database));
+  GW_RETURN_IF_ERROR(CheckPages(**database));
   // With a write-ahead log, readers never hold up the daemon. Without a sync at each commit, power
   // loss can cost the last commits, though never the file.
   (*database)->Script(
@@ -38,44 +44,59 @@ absl::Status About(const std::string& what, const absl::Status& status) {
 
 absl::StatusOr<std::unique_ptr<Store>> Store::Open(const std::string& folder, uint64_t max_bytes) {
   const std::string what = "the data folder " + folder;
-  if (const absl::Status status = MakeFolder(folder); !status.ok()) return About(what, status);
-  absl::StatusOr<FileLock> lock = FileLock::Take(std::filesystem::path(folder) / "lock");
-  if (!lock.ok()) return About(what, lock.status());
-
+  if (const std::optional<std::string> type = NetworkFileSystemOf(folder)) {
+    return About(what, absl::FailedPreconditionError(absl::StrCat(
+                           "it is on a network file system (", *type,
+                           "); give --data a local disk, and copy it when the daemon has ended")));
+  }
   const std::string path = std::filesystem::absolute(folder) / kStoreFile;
-  auto database = OpenForWriting(path);
+  std::optional<FileLock> lock;
+  auto database = [&]() -> absl::StatusOr<std::unique_ptr<Database>> {
+    GW_RETURN_IF_ERROR(MakeFolder(folder));
+    absl::StatusOr<FileLock> taken = FileLock::Take(std::filesystem::path(folder) / "lock");
+    if (!taken.ok()) return taken.status();
+    lock.emplace(*std::move(taken));
+    return OpenForWriting(path);
+  }();
   const bool damaged = absl::IsDataLoss(database.status());
-  if (damaged) {
-    Log(absl::StrCat(path, " is damaged (", database.status().message(),
-                     "). It is left as it is; alerts go on, but nothing is saved until it is moved "
-                     "away and the daemon restarted."));
+  const bool in_memory = damaged || absl::IsResourceExhausted(database.status());
+  if (in_memory) {
+    Log(absl::StrCat(path, damaged ? " is damaged (" : " cannot be written (",
+                     database.status().message(),
+                     "). It is left as it is; alerts go on, but nothing is saved until ",
+                     damaged ? "it is moved away" : "there is room", " and the daemon restarted."));
     database = OpenForWriting(":memory:");
     max_bytes = std::min(max_bytes, kInMemoryBytes);
   }
-  if (!database.ok()) return About(path, database.status());
+  if (!database.ok()) return About(lock ? path : what, database.status());
   return std::unique_ptr<Store>(
-      new Store(*std::move(lock), path, *std::move(database), max_bytes, damaged));
+      new Store(std::move(lock), path, *std::move(database), max_bytes, in_memory));
 }
 
-Store::Store(FileLock lock, std::string path, std::shared_ptr<Database> database,
+Store::Store(std::optional<FileLock> lock, std::string path, std::shared_ptr<Database> database,
              uint64_t max_bytes, bool in_memory)
     : lock_(std::move(lock)),
       path_(std::move(path)),
       database_(std::move(database)),
-      reader_(database_),
+      reader_(SourceOf(database_)),
       max_bytes_(max_bytes),
       in_memory_(in_memory) {}
 
 Store::~Store() {
   // A single file can be copied, and read from a folder that cannot be written.
-  if (!damaged_) database_->Script("PRAGMA busy_timeout = 0; PRAGMA journal_mode = DELETE");
+  if (database_->damaged()) return;
+  database_->Script(
+      "PRAGMA busy_timeout = 0; PRAGMA wal_checkpoint(TRUNCATE); PRAGMA journal_mode = DELETE");
 }
 
-void Store::Begin() {
-  // Writing to a damaged file could destroy what can still be recovered from it.
-  if (damaged_) database_->Script("PRAGMA query_only = ON");
-  database_->Run("BEGIN");
+std::optional<AttemptRow> Store::FindAttempt(const std::string& job, const std::string& name) {
+  Query query = database_->Select("SELECT * FROM attempts WHERE job = ? AND name = ?", job, name);
+  const bool found = query.Next();
+  database_->TakeStatus().IgnoreError();  // The next commit meets the same fault, and logs it.
+  return found ? std::optional(AttemptRow::From(query.row())) : std::nullopt;
 }
+
+void Store::Begin() { database_->Run("BEGIN"); }
 
 void Store::Put(AttemptRow& a) {
   if (a.id == 0) {
@@ -98,6 +119,7 @@ void Store::Put(int64_t attempt, const Rank& rank) {
 
 void Store::PutTable(int64_t attempt, const Rank& rank) {
   const std::string table = EncodeTable(rank.table);
+  unmeasured_bytes_ += table.size();
   database_->Run("INSERT OR REPLACE INTO tensor_tables VALUES (?, ?, ?)", attempt, rank.number,
                  Blob{table});
 }
@@ -120,6 +142,8 @@ void Store::Put(int64_t attempt, const Incident& incident) {
 }
 
 void Store::PutRecord(int64_t attempt, uint64_t sequence, uint32_t rank, std::string_view record) {
+  has_records_ = true;
+  unmeasured_bytes_ += record.size() + kBytesForRows;
   database_->Run("INSERT OR IGNORE INTO records VALUES (?, ?, ?, ?)", attempt, sequence, rank,
                  Blob{record});
 }
@@ -129,15 +153,23 @@ uint64_t Store::Thin(AttemptRow& attempt, uint64_t from, uint64_t bytes_per_step
 }
 
 bool Store::Commit() {
-  const uint64_t bytes = EvictDownTo(*database_, max_bytes_);
+  // Measuring the store costs as much as a small commit, so it waits for some growth or some time.
+  const bool measures = unmeasured_bytes_ > max_bytes_ / 256 || Now() - measured_at_ > 1;
+  const uint64_t bytes = measures ? EvictDownTo(*database_, max_bytes_) : bytes_;
+  if (measures) {
+    unmeasured_bytes_ = 0;
+    measured_at_ = Now();
+  }
   database_->EndTransaction();
   const absl::Status status = database_->TakeStatus();
   if (status.ok()) bytes_ = bytes;
-  damaged_ |= absl::IsDataLoss(status);
-  if (std::exchange(failing_, !status.ok()) != failing_) {
-    Log(failing_ ? absl::StrCat("cannot write ", path_, ": ", status.message(),
-                                ". Alerts go on, but steps are not being saved.")
-                 : absl::StrCat("writing ", path_, " again"));
+  const bool saved_records = std::exchange(has_records_, false) && status.ok();
+  if (!status.ok() && !std::exchange(failed_at_, Now())) {
+    Log(absl::StrCat("cannot write ", path_, ": ", status.message(),
+                     ". Alerts go on, but steps are not being saved."));
+  } else if (saved_records && failed_at_ && Now() - *failed_at_ > kRecoveryTime) {
+    failed_at_.reset();
+    Log(absl::StrCat("writing ", path_, " again"));
   }
   return status.ok();
 }

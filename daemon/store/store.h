@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -18,12 +19,14 @@ inline constexpr uint64_t kDefaultStoreBytes = uint64_t{2} << 30;
 // Commit, and a commit survives the death of the process. One thread at a time uses it.
 class Store {
  public:
-  // Fails if the folder cannot be written, is in use, or holds a store that is not this release's
-  // to write. A damaged store is left alone, and a small one in memory takes its place.
+  // Fails if the folder is not ours to write, is in use, is on a network file system, or holds a
+  // store that is not this release's. A store that is damaged, or on a full disk, is left alone,
+  // and a small one in memory takes its place.
   static absl::StatusOr<std::unique_ptr<Store>> Open(const std::string& folder, uint64_t max_bytes);
   ~Store();
 
   Reader& reader() { return reader_; }
+  std::optional<AttemptRow> FindAttempt(const std::string& job, const std::string& name);
 
   void Begin();
 
@@ -43,22 +46,26 @@ class Store {
   bool Commit();
 
   // Whether commits reach the disk.
-  bool healthy() const { return !failing_ && !in_memory_; }
+  bool healthy() const { return !failed_at_ && !in_memory_; }
   uint64_t bytes() const { return bytes_; }
+  uint64_t max_bytes() const { return max_bytes_; }
+  const std::string& path() const { return path_; }
 
  private:
-  Store(FileLock lock, std::string path, std::shared_ptr<Database> database, uint64_t max_bytes,
-        bool in_memory);
+  Store(std::optional<FileLock> lock, std::string path, std::shared_ptr<Database> database,
+        uint64_t max_bytes, bool in_memory);
 
-  FileLock lock_;
+  const std::optional<FileLock> lock_;
   const std::string path_;
   const std::shared_ptr<Database> database_;
   Reader reader_;
   const uint64_t max_bytes_;
   const bool in_memory_;
-  bool failing_ = false;
-  bool damaged_ = false;
+  std::optional<Seconds> failed_at_;  // Empty once records are being saved again.
+  bool has_records_ = false;          // In this transaction.
   uint64_t bytes_ = 0;
+  uint64_t unmeasured_bytes_ = 0;
+  Seconds measured_at_ = 0;
 };
 
 }  // namespace gradwatch::daemon

@@ -117,7 +117,7 @@ class Watch::Impl {
   absl::Status Open(const WatchOptions& options) {
     GW_RETURN_IF_ERROR(CheckOptions(options));
     const auto address =
-        options.address.empty() ? Address::FromEnvironment() : Address::Parse(options.address);
+        Address::OfDaemon(options.address.empty() ? std::nullopt : std::optional(options.address));
     if (!address.ok()) return address.status();
     stream_ = options.stream;
     if (options.nccl_comm == nullptr) {

@@ -6,6 +6,13 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS module.cc tensor_reader.cc)
 target_link_libraries(_core PRIVATE gradwatch_collector gradwatch_cuda)
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
-# Beside the Python sources, which a checkout imports in place.
-set_target_properties(_core PROPERTIES
-  LIBRARY_OUTPUT_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}/gradwatch")
+if(SKBUILD)
+  install(TARGETS _core LIBRARY DESTINATION gradwatch COMPONENT python)
+elseif(GRADWATCH_SANITIZE)
+  set_target_properties(_core PROPERTIES
+    LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/python/gradwatch")
+else()
+  # Beside the Python sources, which a checkout imports in place.
+  set_target_properties(_core PROPERTIES
+    LIBRARY_OUTPUT_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}/gradwatch")
+endif()

@@ -52,7 +52,7 @@ std::string Bytes(const nb::str& text) {
 }
 
 Address ParseAddress(const std::optional<std::string>& text) {
-  const absl::StatusOr<Address> address = text ? Address::Parse(*text) : Address::FromEnvironment();
+  const absl::StatusOr<Address> address = Address::OfDaemon(text);
   if (!address.ok()) throw std::invalid_argument(std::string(address.status().message()));
   return *address;
 }
@@ -278,6 +278,7 @@ NB_MODULE(_core, module) {
     return ProblemIn(shim::Link::Ping(ParseAddress(address)));
   });
   module.def("disabled", &shim::Disabled);
+  module.def("host_name", [] { return Printable(shim::HostName()); });
   module.def(
       "new_attempt",
       [](const std::optional<nb::str>& job, const nb::str& program) {

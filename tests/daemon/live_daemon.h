@@ -13,23 +13,24 @@ namespace gradwatch::testing {
 
 class TemporaryFolder {
  public:
-  TemporaryFolder() {
+  explicit TemporaryFolder(const std::string& parent) : path_(parent + "/gw-XXXXXX") {
     if (mkdtemp(path_.data()) == nullptr) std::abort();
   }
+  TemporaryFolder() : TemporaryFolder("/tmp") {}
   TemporaryFolder(const TemporaryFolder&) = delete;
   ~TemporaryFolder() { std::filesystem::remove_all(path_); }
 
   const std::string& path() const { return path_; }
 
  private:
-  std::string path_ = "/tmp/gw-XXXXXX";
+  std::string path_;
 };
 
 inline std::unique_ptr<daemon::Node> OpenNode(const std::string& folder,
                                               uint64_t max_bytes = daemon::kDefaultStoreBytes) {
   return std::make_unique<daemon::Node>(
       daemon::Store::Open(folder, max_bytes).value(), daemon::Config(),
-      [](const daemon::Incident&) {}, 0);
+      [](const daemon::Incident&, bool) {}, 0);
 }
 
 // What a store has of its last attempt.
@@ -53,7 +54,7 @@ struct LiveDaemon {
   Address address{.path = folder.path() + "/socket"};
   std::unique_ptr<daemon::Node> node = OpenNode(folder.path());
   std::unique_ptr<daemon::IngestServer> server =
-      daemon::IngestServer::Start(address, *node).value();
+      daemon::IngestServer::Start({.address = address}, *node).value();
 };
 
 }  // namespace gradwatch::testing

@@ -1,4 +1,8 @@
+#include <fstream>
+
+#include "daemon/serve/alerts.h"
 #include "daemon/serve/metrics.h"
+#include "daemon/store/mounts.h"
 #include "shim/link.h"
 #include "tests/daemon/fake_rank.h"
 #include "tests/daemon/live_daemon.h"
@@ -111,6 +115,44 @@ TEST_CASE("the store keeps to its cap, and keeps an incident and its flight reco
   REQUIRE(stored.incidents.at(0).first.step == 500);
   REQUIRE(stored.steps.back().step == 29'999);
   for (uint64_t step = 400; step <= 500; ++step) REQUIRE(stored.history.Recorded(step).has_value());
+}
+
+TEST_CASE("jobs share a daemon, and one that has finished leaves the metrics but not the store") {
+  const TemporaryFolder folder;
+  const auto node = OpenNode(folder.path());
+  const daemon::Seconds start = daemon::Now();
+  Hello other = HelloOf(0, 2, 1);
+  other.job = "other";
+  FakeRank running(*node, other);
+  running.Send(CleanStep(0, 5), start);
+  REQUIRE_OK(FakeRank(*node, HelloOf(0, 2, 1))
+                 .Try({.steps = {EncodeStep(CleanStep(0, 3))}, .goodbye = Goodbye{}}, start));
+  node->Tick(start + daemon::Node::kForgetAfter - 1);
+  REQUIRE(Shows(*node, R"(grad_norm{training_job="job"} 3)"));
+  node->Tick(start + daemon::Node::kForgetAfter + 1);
+  REQUIRE(daemon::RenderMetrics(*node, 0).find(R"("job")") == std::string::npos);
+  REQUIRE(Shows(*node, R"(grad_norm{training_job="other"} 5)"));
+  REQUIRE(Stored(folder.path()).steps.size() == 1);
+}
+
+TEST_CASE("a folder's file system is that of the innermost and latest mount") {
+  const TemporaryFolder folder;
+  const std::string table = folder.path() + "/mounts";
+  std::ofstream(table) << "root / fuse.fuse-overlayfs rw 0 0\n"
+                          "server:/ /gw-home nfs4 rw 0 0\n"
+                          "disk /gw-home/local ext4 rw 0 0\n"
+                          "disk /gw\\040scratch xfs rw 0 0\n"
+                          "mds:/ /gw\\040scratch lustre rw 0 0\n";
+  std::filesystem::create_directory_symlink("/", folder.path() + "/link");
+  const auto type = [&](const std::string& path) {
+    return daemon::NetworkFileSystemOf(path, table.c_str()).value_or("local");
+  };
+  REQUIRE(type("/gw-home/me/new") == "nfs4");
+  REQUIRE(type(folder.path() + "/link/gw-home") == "nfs4");
+  REQUIRE(type("/gw scratch/") == "lustre");
+  for (const char* path : {"/gw-home/local/me", "/gw-homework", "/gw-home/../var"}) {
+    REQUIRE(type(path) == "local");
+  }
 }
 
 TEST_CASE("quick restarts record an attempt's lost ranks once, and close them") {

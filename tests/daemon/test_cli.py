@@ -15,17 +15,10 @@ import torch
 
 import gradwatch as library
 from harness import ROOT, eventually
-from harness.daemon import BINARY, Daemon, gradwatch
+from harness.daemon import BINARY, Daemon, gradwatch, refusal
 from harness.models import Model, at, break_backward, train
 
 ANY_PORT = ("--http", "127.0.0.1:0")
-
-
-def failure(*arguments, **options):
-    done = gradwatch(*arguments, check=False, **options)
-    assert done.returncode != 0
-    (line,) = done.stderr.splitlines()
-    return line
 
 
 def faulty_job(**options):
@@ -43,7 +36,7 @@ def test_health_routes_answer_and_the_socket_is_private(daemon):
 
 def test_a_second_daemon_is_refused_and_the_first_goes_on(daemon, folder):
     def second(listen=f"unix:{folder}/other", http="127.0.0.1:0", data=folder / "other-data"):
-        return failure("serve", "--listen", listen, "--http", http, "--data", data)
+        return refusal("serve", "--listen", listen, "--http", http, "--data", data)
 
     assert "socket: another gradwatch daemon" in second(listen=daemon.address)
     assert "data: another gradwatch daemon" in second(data=daemon.data)
@@ -57,15 +50,15 @@ def test_a_second_daemon_is_refused_and_the_first_goes_on(daemon, folder):
 def test_bad_flags_name_their_cause(folder):
     (folder / "file").write_text("precious")
     serve = ("serve", *ANY_PORT)
-    assert "Not a directory" in failure(*serve, "--data", folder / "file" / "data")
-    assert "not a socket" in failure(*serve, "--listen", f"unix:{folder}/file")
+    assert "Not a directory" in refusal(*serve, "--data", folder / "file" / "data")
+    assert "not a socket" in refusal(*serve, "--listen", f"unix:{folder}/file")
     assert (folder / "file").read_text() == "precious"
-    assert "limit is 107" in failure(*serve, "--listen", f"unix:{folder}/{'x' * 120}")
-    assert "neither unix:PATH nor HOST:PORT" in failure(*serve, "--listen", "nonsense")
-    assert "--http" in failure("serve", "--http", "9")
-    assert "--format" in failure("export", "--format", "xml")
-    assert "a command after --" in failure("run")
-    assert "no gradwatch data" in failure("incidents", "--data", folder)
+    assert "limit is 107" in refusal(*serve, "--listen", f"unix:{folder}/{'x' * 120}")
+    assert "neither unix:PATH nor HOST:PORT" in refusal(*serve, "--listen", "nonsense")
+    assert "--http" in refusal("serve", "--http", "9")
+    assert "--format" in refusal("export", "--format", "xml")
+    assert "a command after --" in refusal("run")
+    assert "no gradwatch data" in refusal("incidents", "--data", folder)
 
 
 def test_an_unwritable_folder_is_refused(folder):
@@ -84,7 +77,7 @@ def test_a_newer_store_is_refused_by_name(daemon):
     with sqlite3.connect(daemon.data / "gradwatch.db") as database:
         database.execute("PRAGMA user_version = 99")
     for command in (["incidents"], ["serve", *ANY_PORT]):
-        assert "format 99, from a newer gradwatch" in failure(*command, "--data", daemon.data)
+        assert "format 99, from a newer gradwatch" in refusal(*command, "--data", daemon.data)
 
 
 def test_a_damaged_store_is_left_alone_and_alerts_go_on(stopped_daemon):
@@ -125,12 +118,12 @@ def test_exports_agree_and_names_stay_text(daemon, folder):
         for field in ("step", "loss", "grad_norm"):
             assert str(float(row[field])) == str(float(other[field]))
     assert "\x1b" not in daemon.run("incidents")
-    assert "No space left" in failure("export", "--data", daemon.data, "-o", "/dev/full")
+    assert "No space left" in refusal("export", "--data", daemon.data, "-o", "/dev/full")
 
 
 def test_a_mistyped_job_gets_near_names(daemon):
     faulty_job(job="llama-7b")
-    assert "near names: llama-7b" in failure("export", "--data", daemon.data, "--job", "lama-7b")
+    assert "near names: llama-7b" in refusal("export", "--data", daemon.data, "--job", "lama-7b")
 
 
 def test_run_passes_on_output_and_status():

@@ -1,14 +1,12 @@
 """The C++ examples, built outside the tree against the installed package."""
 
-import os
 import shutil
-import subprocess
 
 import pytest
 import torch
 
 from gradwatch import _core
-from harness import ROOT
+from harness import ROOT, run
 from harness.models import place
 
 pytestmark = pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")
@@ -18,12 +16,6 @@ MPIRUN = [
     *("mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"),
     *("--mca", "btl", "self,vader", "--mca", "pml", "ob1", "--mca", "oob_tcp_if_include", "lo"),
 ]
-
-
-def run(*command):
-    done = subprocess.run(command, capture_output=True, text=True, timeout=250, env=os.environ)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
 
 
 def build(example, folder):

@@ -6,18 +6,31 @@ import re
 import signal
 import subprocess
 import urllib.request
+from urllib.request import HTTPDefaultErrorHandler, HTTPErrorProcessor, HTTPHandler, HTTPSHandler
 
 from harness import ROOT, eventually
 
 BINARY = os.environ.get("GRADWATCH_BINARY", str(ROOT / "build/bin/gradwatch"))
 
 
-def gradwatch(*arguments, check=True, **options):
+def gradwatch(*arguments, check=True, prefix=(), **options):
     done = subprocess.run(
-        [BINARY, *map(str, arguments)], capture_output=True, text=True, timeout=200, **options
+        [*prefix, BINARY, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        timeout=200,
+        **options,
     )
     assert not check or done.returncode == 0, done.stderr
     return done
+
+
+def refusal(*arguments, **options):
+    """The one line with which the command fails."""
+    done = gradwatch(*arguments, check=False, **options)
+    assert done.returncode > 0
+    (line,) = done.stderr.splitlines()
+    return line
 
 
 def strict_json(text):
@@ -27,10 +40,13 @@ def strict_json(text):
     return json.loads(text, parse_constant=refuse)
 
 
-def get(url):
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with opener.open(url, timeout=10) as response:
-        return response.read().decode()
+def get(url, context=None, text=True, **request):
+    opener = urllib.request.OpenerDirector()  # With no proxy.
+    opener.add_handler(HTTPSHandler(context=context) if context else HTTPHandler())
+    opener.add_handler(HTTPDefaultErrorHandler())
+    opener.add_handler(HTTPErrorProcessor())
+    with opener.open(urllib.request.Request(url, **request), timeout=10) as response:
+        return response.read().decode() if text else response.read()
 
 
 class Daemon:
@@ -43,17 +59,28 @@ class Daemon:
         self.flags = flags
         self.process = None
 
-    def start(self, **options):
+    def launch(self, prefix=(), **options):
         flags = ["--listen", self.address, "--http", self.http, "--data", self.data, *self.flags]
         with self.log.open("w") as log:
-            self.process = subprocess.Popen([BINARY, "serve", *flags], stderr=log, **options)
+            self.process = subprocess.Popen(
+                [*prefix, BINARY, "serve", *flags], stderr=log, **options
+            )
+
+    def start(self, **options):
+        self.launch(**options)
 
         def announced():
             assert self.process.poll() is None, self.log.read_text()
-            return re.search(r"connect to (.+); metrics at http://(\S+)/", self.log.read_text())
+            return re.search(r"connect to (.+); metrics at https?://(\S+)/", self.log.read_text())
 
         self.address, self.http = eventually(announced).groups()
         return self
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *exception):
+        self.stop()
 
     def stop(self, how=signal.SIGTERM):
         process, self.process = self.process, None
@@ -63,8 +90,8 @@ class Daemon:
             status = process.wait(30)
             assert status == 0 or how == signal.SIGKILL, self.log.read_text()
 
-    def get(self, path):
-        return get(f"http://{self.http}{path}")
+    def get(self, path, **options):
+        return get(f"http://{self.http}{path}", **options)
 
     def metric(self, name, **labels):
         """The value of the one series that has these labels, or None."""

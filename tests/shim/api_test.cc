@@ -1,5 +1,9 @@
+#include <array>
+#include <atomic>
+#include <barrier>
 #include <cmath>
 #include <stdexcept>
+#include <thread>
 
 #include "gradwatch/watch.h"
 #include "kernels/ballot.h"
@@ -60,6 +64,60 @@ TEST_CASE("a rank with wrong input still votes, and no exception gets out") {
   REQUIRE(watch->EndStep({}).message() == "all_reduce threw: no network");
   watch->Close();
   REQUIRE(Stored(daemon.folder.path()).steps.size() == 5);
+}
+
+TEST_CASE("ranks that observe from several threads deliver every step across a daemon's restart") {
+  constexpr int kRanks = 2;
+  constexpr int kSteps = 60;
+  LiveDaemon daemon;
+  std::barrier meeting(kRanks);
+  std::array<std::vector<double>, kRanks> offers;
+  std::atomic<int> failures = 0;
+  const auto check = [&](const Status& status) { failures += status.ok() ? 0 : 1; };
+
+  const auto train = [&](int rank, const std::string& address) {
+    const auto all_reduce = [&](double* values, size_t count, void*) {
+      offers[rank].assign(values, values + count);
+      meeting.arrive_and_wait();
+      for (size_t i = 0; i < count; ++i) values[i] = offers[0][i] + offers[1][i];
+      meeting.arrive_and_wait();
+      return true;
+    };
+    std::unique_ptr<Watch> watch;
+    check(Watch::Create(
+        {.address = address, .rank = rank, .world_size = kRanks, .all_reduce = all_reduce},
+        &watch));
+    std::array<TensorId, 3> ids{};
+    check(watch->Register("a", TensorKind::kActivation, &ids[0]));
+    check(watch->Register("b", TensorKind::kActivation, &ids[1]));
+    check(watch->Register("w", TensorKind::kGradient, &ids[2]));
+    const std::vector<float> values(1000, 0.5F);
+    const Tensor tensor{.data = values.data(), .sizes = {1000}};
+    for (int step = 0; step < kSteps; ++step) {
+      std::thread hook([&] { check(watch->Observe(ids[0], tensor)); });
+      check(watch->Observe(ids[1], tensor));
+      hook.join();
+      check(watch->EndStep({.tensors = {{ids[2], tensor}}}));
+      std::this_thread::sleep_for(std::chrono::milliseconds(5));
+      if (rank == 0 && step == kSteps / 2) {
+        daemon.server.reset();
+        daemon.server = daemon::IngestServer::Start({daemon.address}, *daemon.node).value();
+      }
+    }
+    watch->Close();
+  };
+  std::thread second(train, 1, daemon.address.ToString());
+  train(0, daemon.address.ToString());
+  second.join();
+
+  REQUIRE(failures == 0);
+  const Stored stored(daemon.folder.path());
+  REQUIRE(stored.steps.size() == kSteps);
+  for (int step = 0; step < kSteps; ++step) {
+    const daemon::ClosedStep recorded = stored.history.Recorded(step).value();
+    REQUIRE(recorded.ranks.size() == kRanks);
+    REQUIRE(recorded.tensors.size() == 3);
+  }
 }
 
 }  // namespace

@@ -10,7 +10,6 @@ import datetime
 import hashlib
 import json
 import os
-import socket
 import time
 import weakref
 from typing import Any
@@ -19,6 +18,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from gradwatch import _core
 from gradwatch._identity import Identity
 from gradwatch._log import warn
 
@@ -96,7 +96,7 @@ class VoteGroup:
         self.rank = dist.get_rank() if distributed() else 0
         self.world_size = dist.get_world_size() if distributed() else 1
         self.ranks = [self.rank]
-        self.host = socket.gethostname()
+        self.host = _core.host_name()
         self.identity = Identity.new(job)
         self.local_ranks = 1
         # Where ballots live. Other kinds of device may lack float64, and gloo cannot reach them.

@@ -1,0 +1,70 @@
+// All reading of a store is a few fixed questions, so it works alike on a file and over HTTP.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "daemon/store/sqlite.h"
+
+namespace gradwatch::daemon {
+
+// Daemons serve these to commands of any release, so columns are only ever added at the end.
+struct Question {
+  std::string_view name;
+  const char* sql;  // ?1 to ?3 are StoreSource::Arguments.
+};
+
+inline constexpr size_t kStepsInAnswer = 16384;
+
+// Without the hash of the key, which would let a reader write.
+inline constexpr Question kAskAttempts = {
+    "attempts",
+    "SELECT id, job, name, 0, node, world_size, local_ranks, started, updated, next_sequence, "
+    "steps, overflow_steps, ended, last_applied, stride FROM attempts ORDER BY id"};
+inline constexpr Question kAskRanks = {
+    "ranks",
+    "SELECT rank, host, device, next_sequence, dropped, said_goodbye, data FROM ranks "
+    "LEFT JOIN tensor_tables USING (attempt, rank) WHERE attempt = ?1 ORDER BY rank"};
+inline constexpr Question kAskIncidents = {
+    "incidents", "SELECT data FROM incidents WHERE attempt = ?1 ORDER BY rowid"};
+inline constexpr Question kAskSteps = {
+    "steps",
+    "SELECT sequence, step, time, loss, grad_norm, loss_scale, learning_rate, flags, "
+    "previous_applied FROM steps WHERE attempt = ?1 AND sequence >= ?2 ORDER BY sequence "
+    "LIMIT min(max(?3, 0), 16384)"};
+inline constexpr Question kAskSequences = {
+    "sequences",
+    "SELECT DISTINCT sequence FROM records WHERE attempt = ?1 AND sequence >= ?2 "
+    "ORDER BY sequence"};
+inline constexpr Question kAskRecords = {
+    "records", "SELECT rank, data FROM records WHERE attempt = ?1 AND sequence = ?2"};
+
+inline constexpr const Question* kQuestions[] = {&kAskAttempts, &kAskRanks,     &kAskIncidents,
+                                                 &kAskSteps,    &kAskSequences, &kAskRecords};
+
+// Each answer is of one moment. No transaction stays open between two, since that would keep the
+// daemon's write-ahead log growing for as long as a reader is stuck.
+class StoreSource {
+ public:
+  struct Arguments {
+    int64_t attempt = 0;
+    uint64_t sequence = 0;
+    uint64_t limit = 0;
+  };
+  using Visit = std::function<void(const Row&)>;
+
+  virtual ~StoreSource() = default;
+  virtual absl::Status Ask(const Question& question, const Arguments& arguments,
+                           const Visit& visit) = 0;
+};
+
+std::unique_ptr<StoreSource> SourceOf(std::shared_ptr<Database> database);
+
+// Opens a store's file for reading only.
+absl::StatusOr<std::unique_ptr<StoreSource>> OpenFileSource(const std::string& path);
+
+}  // namespace gradwatch::daemon

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+namespace gradwatch::daemon {
+
+// The daemon's counts of its own work, which any thread may add to. metrics.cc describes each.
+struct Tally {
+  using Count = std::atomic<uint64_t>;
+
+  Count streams = 0;
+  Count streams_refused = 0;
+  Count batches_slowed = 0;
+  Count summaries = 0;
+  Count pushes = 0;
+  Count push_failures = 0;
+  Count pushes_dropped = 0;
+};
+
+}  // namespace gradwatch::daemon

@@ -1,0 +1,61 @@
+"""What earlier releases sent and stored reads as it did then. Keys and metrics may be added."""
+
+import contextlib
+import json
+import shutil
+import struct
+
+import pytest
+
+from harness import ROOT, wire
+from harness.compatibility import readings
+from harness.models import place
+
+RELEASES = sorted((ROOT / "tests/fixtures").glob("v*"))
+each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+
+
+def assert_has(found, expected):
+    if isinstance(expected, dict):
+        for key, value in expected.items():
+            assert_has(found[key], value)
+    elif isinstance(expected, list):
+        for pair in zip(found, expected, strict=True):
+            assert_has(*pair)
+    else:
+        assert found == (pytest.approx(expected, 1e-12) if type(expected) is float else expected)
+
+
+def assert_reads_as_then(daemon, release):
+    assert_has(readings(daemon), json.loads((release / "expected.json").read_text()))
+    assert place(daemon.incidents()[0]) == (4, 1, "backward", "blocks.0")
+
+
+def replay(daemon, release, steps=True):
+    frames = (release / "streams/two-ranks").read_bytes()
+    with contextlib.ExitStack() as stack:
+        streams = [stack.enter_context(wire.Stream(daemon.address)) for _ in range(2)]
+        while frames:
+            number, length = struct.unpack_from("<BI", frames)
+            batch, frames = frames[5 : 5 + length], frames[5 + length :]
+            if steps or not wire.Batch.FromString(batch).steps:
+                streams[number].send(batch)
+
+
+@each_release
+def test_a_recorded_stream_gives_the_same_results(daemon, release):
+    replay(daemon, release)
+    assert_reads_as_then(daemon, release)
+
+
+@each_release
+def test_a_stored_folder_opens_whole_and_a_daemon_carries_on_in_it(stopped_daemon, release):
+    daemon = stopped_daemon
+    shutil.copytree(release / "data", daemon.data)
+    assert_has(daemon.steps(), json.loads((release / "expected.json").read_text())["steps"])
+    daemon.start()
+    # Its ranks come back without their steps, so that all results are still the stored ones.
+    replay(daemon, release, steps=False)
+    assert_reads_as_then(daemon, release)
+    wire.report(daemon.address, [wire.step(0)], job=b"later")
+    assert [row["job"] for row in daemon.steps()] == ["job"] * 6 + ["later"]

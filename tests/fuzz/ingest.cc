@@ -1,0 +1,80 @@
+// The fuzz target of ingest. Its input is a recording, as in tests/fixtures: frames of one byte, a
+// length in four (little-endian), and a Batch. The byte's low two bits pick a stream, the next ends
+// that stream afterwards, and the rest are seconds that pass first.
+#include "tests/fuzz/ingest.h"
+
+#include <array>
+#include <cstring>
+#include <optional>
+
+#include "absl/strings/str_split.h"
+#include "daemon/ingest/stream.h"
+#include "daemon/serve/alerts.h"
+#include "daemon/serve/metrics.h"
+#include "daemon/serve/page.h"
+#include "gradwatch/v1/ingest.pb.h"
+#include "kernels/status.h"
+#include "tests/daemon/live_daemon.h"
+
+namespace gradwatch::testing {
+namespace {
+
+void Feed(daemon::Node& node, std::string_view frames) {
+  std::array<std::optional<daemon::IngestStream>, 4> streams;
+  daemon::Seconds now = daemon::Now();
+  for (uint32_t length = 0; frames.size() > sizeof(length);) {
+    const auto control = static_cast<uint8_t>(frames[0]);
+    std::memcpy(&length, &frames[1], sizeof(length));
+    const std::string_view bytes = frames.substr(1 + sizeof(length), length);
+    frames.remove_prefix(1 + sizeof(length) + bytes.size());
+
+    node.Tick(now += control >> 3);
+    std::optional<daemon::IngestStream>& stream = streams[control & 3];
+    if (!stream) stream.emplace(node);
+    v1::Batch message;
+    if (!message.ParseFromArray(bytes.data(), static_cast<int>(bytes.size())) ||
+        !stream->Receive(message, now).ok() || (control & 4) != 0) {
+      stream.reset();
+    }
+  }
+  node.Flush(now);
+}
+
+}  // namespace
+
+absl::StatusOr<uint64_t> FuzzIngest(std::string_view frames) {
+  const TemporaryFolder folder("/dev/shm");
+  // The second daemon starts from what the first has stored.
+  for (const std::string_view input : {frames, std::string_view()}) {
+    const auto node = OpenNode(folder.path());
+    Feed(*node, input);
+    daemon::AlertsOf(*node, daemon::Now());
+    const std::string scrape = daemon::RenderMetrics(*node, daemon::Now());
+    if (scrape.find("\ngradwatch_store_healthy 1\n") == std::string::npos) {
+      return absl::InternalError("the store has failed");
+    }
+    const std::vector<std::string> lines = absl::StrSplit(scrape, '\n');
+    for (const std::string& line : lines) {
+      if (line != Printable(line) || line.ends_with(" Nan") || line.ends_with("Inf")) {
+        return absl::InternalError("a bad line in the scrape: " + line);
+      }
+    }
+  }
+  const auto archive = daemon::Archive::Open({folder.path()});
+  GW_RETURN_IF_ERROR(archive.status());
+  uint64_t steps = 0;
+  for (const auto& history : (*archive)->attempts()) {
+    daemon::RenderPage(history.get(), archive->get());
+    steps += history->row().steps;
+  }
+  GW_RETURN_IF_ERROR((*archive)->TakeStatus());
+  return steps;
+}
+
+}  // namespace gradwatch::testing
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  // On an error, value() ends the process with its message.
+  (void)gradwatch::testing::FuzzIngest({reinterpret_cast<const char*>(data), size}).value();
+  return 0;
+}

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+
+namespace gradwatch::testing {
+
+// Whatever a daemon accepts, it must be able to store, show, restart from and read back. Returns
+// how many steps that was.
+absl::StatusOr<uint64_t> FuzzIngest(std::string_view frames);
+
+}  // namespace gradwatch::testing

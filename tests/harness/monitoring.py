@@ -1,0 +1,100 @@
+"""Prometheus and Alertmanager with the shipped configuration, and a webhook, all on loopback."""
+
+import contextlib
+import http.server
+import json
+import re
+import shutil
+import subprocess
+import threading
+import urllib.parse
+
+from harness import ROOT, eventually, needs
+from harness.daemon import get
+
+SHIPPED = ROOT / "deploy/prometheus"
+ALERTMANAGER = shutil.which("prometheus-alertmanager") or "alertmanager"
+needs_monitoring = needs("prometheus", "promtool", ALERTMANAGER)
+
+
+class Receiver(http.server.ThreadingHTTPServer):
+    """Keeps the JSON that it accepts. It first answers with each of `statuses`."""
+
+    def __init__(self, statuses=()):
+        self.statuses, self.posts, self.requests = list(statuses), [], []
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
+
+    def __exit__(self, *exception):
+        self.shutdown()
+        self.server_close()
+
+
+class _Handler(http.server.BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        status = self.server.statuses.pop(0) if self.server.statuses else 200
+        self.server.requests.append((self.path, self.headers["Authorization"]))
+        if status == 200:
+            self.server.posts.append(body)
+        self.send_response(status)
+        self.end_headers()
+
+    def log_message(self, *arguments):
+        pass
+
+
+@contextlib.contextmanager
+def _server(program, name, folder, changes, *flags):
+    config = (SHIPPED / f"{name}.yml").read_text()
+    for old, new in changes.items():
+        assert old in config
+        config = config.replace(old, new)
+    (folder / f"{name}.yml").write_text(config)
+    log = folder / f"{name}.log"
+    command = [program, f"--config.file={folder}/{name}.yml", "--web.listen-address=127.0.0.1:0"]
+    with log.open("w") as file, subprocess.Popen([*command, *flags], stderr=file) as process:
+        try:
+            listening = r'"Listening on" .*address=(\S+)'
+            address = eventually(lambda: re.search(listening, log.read_text()), 60)[1]
+            eventually(lambda: name != "prometheus" or "ready to receive" in log.read_text(), 60)
+            yield address
+        finally:
+            process.kill()
+
+
+def alertmanager(folder, receiver):
+    """Yields its address. It waits eight scrapes for a job's nodes, where it ships with three."""
+    changes = {"http://127.0.0.1:5001": receiver.url, "wait: 40s": "wait: 8s", "val: 5m": "val: 1s"}
+    flags = [f"--storage.path={folder}/alertmanager", "--cluster.listen-address="]
+    return _server(ALERTMANAGER, "alertmanager", folder, changes, *flags)
+
+
+class Prometheus:
+    def __init__(self, address):
+        self.address = address
+
+    def ask(self, path, **query):
+        url = f"http://{self.address}/api/v1/{path}?{urllib.parse.urlencode(query)}"
+        return json.loads(get(url))["data"]
+
+    def values(self, query):
+        return [float(each["value"][1]) for each in self.ask("query", query=query)["result"]]
+
+
+@contextlib.contextmanager
+def prometheus(folder, daemons, alertmanager=None):
+    """It scrapes the daemons every second, and has done so once."""
+    changes = {
+        '["127.0.0.1:19470"]': json.dumps([daemon.http for daemon in daemons]),
+        '["127.0.0.1:9093"]': json.dumps([alertmanager] if alertmanager else []),
+        "15s": "1s",
+    }
+    for rules in ("alerts.yml", "recording.yml"):
+        shutil.copy(SHIPPED / rules, folder)
+    storage = f"--storage.tsdb.path={folder}/tsdb"
+    with _server("prometheus", "prometheus", folder, changes, storage) as address:
+        server = Prometheus(address)
+        eventually(lambda: server.values("up") == [1] * len(daemons), 60)
+        yield server
