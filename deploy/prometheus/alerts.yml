@@ -1,23 +1,159 @@
 # The daemon decides what is an incident, and holds each one in /metrics for five minutes at least.
-# These rules only pass that on, once for each job however many nodes it has. keep_firing_for keeps
-# an alert up when the daemon ends with its job.
+# These rules only pass that on. keep_firing_for, which needs Prometheus 2.42, keeps an alert up when
+# the daemon ends with its job. Put the address of your copy of the docs before each runbook_url.
 groups:
   - name: gradwatch-incidents
     rules:
+      # Every node of a job raises the incident. This keeps the one with the best claim to its origin.
+      - record: origin:gradwatch_incident_first_step:max
+        expr: >-
+          max by (training_job, kind, severity, rank, host, phase, tensor) (
+            gradwatch_incident_first_step
+            and bottomk by (training_job, kind, severity) (1, gradwatch_incident_precedence))
+
       - alert: GradwatchOverflow
-        expr: max by (training_job, kind, severity) (gradwatch_incident_active{kind="overflow", severity!="info"}) > 0
+        expr: origin:gradwatch_incident_first_step:max{kind="overflow", severity!="info"}
         keep_firing_for: 5m
         annotations:
-          summary: "{{ $labels.training_job }} has a non-finite loss, gradient or parameter"
+          summary: &summary >-
+            {{ $labels.kind }} in {{ $labels.training_job }} at step {{ printf "%.0f" $value }}
+            {{- with $labels.rank }}, rank {{ . }}{{ end }}
+            {{- with $labels.host }} on {{ . }}{{ end }}
+            {{- with $labels.phase }}, {{ . }}{{ end }}
+            {{- with $labels.tensor }}, {{ . }}{{ end }}
+          description: A loss, gradient or parameter is not finite.
+          runbook_url: docs/runbook.md#overflow
+
+      - alert: GradwatchLossScaleCollapse
+        expr: origin:gradwatch_incident_first_step:max{kind="loss_scale_collapse", severity!="info"}
+        keep_firing_for: 5m
+        annotations:
+          summary: *summary
+          description: The loss scaler cannot find a scale that works.
+          runbook_url: docs/runbook.md#loss_scale_collapse
+
+      - alert: GradwatchGradSpike
+        expr: origin:gradwatch_incident_first_step:max{kind="grad_spike", severity!="info"}
+        keep_firing_for: 5m
+        annotations:
+          summary: *summary
+          description: The gradient jumped.
+          runbook_url: docs/runbook.md#grad_spike
 
       - alert: GradwatchGradExplosion
-        expr: max by (training_job, kind, severity) (gradwatch_incident_active{kind="grad_explosion", severity!="info"}) > 0
+        expr: origin:gradwatch_incident_first_step:max{kind="grad_explosion", severity!="info"}
         keep_firing_for: 5m
         annotations:
-          summary: "The gradient norm of {{ $labels.training_job }} has exploded"
+          summary: *summary
+          description: The gradient norm keeps growing, or stays over its limit.
+          runbook_url: docs/runbook.md#grad_explosion
 
-      - alert: GradwatchIncident
-        expr: max by (training_job, kind, severity) (gradwatch_incident_active{kind!~"overflow|grad_explosion", severity!="info"}) > 0
+      - alert: GradwatchLossSpike
+        expr: origin:gradwatch_incident_first_step:max{kind="loss_spike", severity!="info"}
         keep_firing_for: 5m
         annotations:
-          summary: "{{ $labels.training_job }} has a {{ $labels.kind }} incident"
+          summary: *summary
+          description: The loss jumped.
+          runbook_url: docs/runbook.md#loss_spike
+
+      - alert: GradwatchDivergence
+        expr: origin:gradwatch_incident_first_step:max{kind="divergence", severity!="info"}
+        keep_firing_for: 5m
+        annotations:
+          summary: *summary
+          description: The loss has left its best level and stays away.
+          runbook_url: docs/runbook.md#divergence
+
+      - alert: GradwatchNotLearning
+        expr: origin:gradwatch_incident_first_step:max{kind="not_learning", severity!="info"}
+        keep_firing_for: 5m
+        annotations:
+          summary: *summary
+          description: All gradients are zero, or no update is applied.
+          runbook_url: docs/runbook.md#not_learning
+
+      - alert: GradwatchDeadGradient
+        expr: origin:gradwatch_incident_first_step:max{kind="dead_gradient", severity!="info"}
+        keep_firing_for: 5m
+        annotations:
+          summary: *summary
+          description: A trainable tensor gets no gradient.
+          runbook_url: docs/runbook.md#dead_gradient
+
+      - alert: GradwatchHeadroom
+        expr: origin:gradwatch_incident_first_step:max{kind="headroom", severity!="info"}
+        keep_firing_for: 5m
+        annotations:
+          summary: *summary
+          description: Values are near the limits of their format.
+          runbook_url: docs/runbook.md#headroom
+
+      - alert: GradwatchRankOutlier
+        expr: origin:gradwatch_incident_first_step:max{kind="rank_outlier", severity!="info"}
+        keep_firing_for: 5m
+        annotations:
+          summary: *summary
+          description: One rank's gradients keep differing from its peers'.
+          runbook_url: docs/runbook.md#rank_outlier
+
+      - alert: GradwatchReplicaMismatch
+        expr: origin:gradwatch_incident_first_step:max{kind="replica_mismatch", severity!="info"}
+        keep_firing_for: 5m
+        annotations:
+          summary: *summary
+          description: Copies that must be equal are not.
+          runbook_url: docs/runbook.md#replica_mismatch
+
+      - alert: GradwatchStall
+        expr: origin:gradwatch_incident_first_step:max{kind="stall", severity!="info"}
+        keep_firing_for: 5m
+        annotations:
+          summary: *summary
+          description: The job makes no progress.
+          runbook_url: docs/runbook.md#stall
+
+      - alert: GradwatchRankLost
+        expr: origin:gradwatch_incident_first_step:max{kind="rank_lost", severity!="info"}
+        keep_firing_for: 5m
+        annotations:
+          summary: *summary
+          description: Ranks ended without a goodbye.
+          runbook_url: docs/runbook.md#rank_lost
+
+  - name: gradwatch-health
+    rules:
+      - alert: GradwatchDaemonDown
+        expr: up{job="gradwatch"} == 0
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: The daemon at {{ $labels.instance }} does not answer, so its ranks are not watched
+          runbook_url: docs/runbook.md#a-daemon-is-down
+
+      # The second part is for a job that had dropped records before its first scrape.
+      - alert: GradwatchRecordsDropped
+        expr: >-
+          sum by (training_job) (
+            increase(gradwatch_records_dropped_total[10m]) > 0
+            or (gradwatch_records_dropped_total unless gradwatch_records_dropped_total offset 10m)
+          ) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: Some steps of {{ $labels.training_job }} never reached a daemon
+          runbook_url: docs/runbook.md#records-are-dropped
+
+      - alert: GradwatchStoreFailing
+        expr: gradwatch_store_healthy == 0
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: The daemon at {{ $labels.instance }} still alerts, but saves nothing
+          runbook_url: docs/runbook.md#the-store-is-failing
+
+      - alert: GradwatchClientsLimited
+        expr: rate(gradwatch_streams_refused_total[5m]) + rate(gradwatch_batches_slowed_total[5m]) > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: The daemon at {{ $labels.instance }} keeps refusing or slowing a client
+          runbook_url: docs/runbook.md#clients-are-limited

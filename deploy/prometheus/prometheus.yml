@@ -5,8 +5,14 @@ global:
 
 rule_files:
   - alerts.yml
+  - recording.yml
+
+alerting:
+  alertmanagers:
+    - static_configs:
+        - targets: ["127.0.0.1:9093"]
 
 scrape_configs:
-  - job_name: gradwatch
+  - job_name: gradwatch # The rules and the dashboards know the daemons by this name.
     static_configs:
       - targets: ["127.0.0.1:19470"]

@@ -1,61 +1,26 @@
 """The shipped configuration and rules, in a real Prometheus."""
 
-import json
 import re
-import shutil
-import subprocess
-import urllib.parse
+import socket
 
 import pytest
 import torch
+import yaml
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import gradwatch
-from harness import ROOT, eventually
-from harness.daemon import get
+from harness import ROOT, eventually, monitoring, run, wire
 from harness.models import Model, at, break_backward, train
+from harness.monitoring import SHIPPED
 from harness.ranks import run_ranks
 
-SHIPPED = ROOT / "deploy/prometheus"
-
-pytestmark = pytest.mark.skipif(
-    not (shutil.which("prometheus") and shutil.which("promtool")),
-    reason="needs prometheus and promtool; `make test` installs them",
-)
-
-
-def promtool(*arguments, **options):
-    done = subprocess.run(["promtool", *arguments], capture_output=True, cwd=SHIPPED, **options)
-    assert done.returncode == 0, (done.stdout + done.stderr).decode()
+pytestmark = monitoring.needs_monitoring
 
 
 @pytest.fixture
 def prometheus(daemon, folder):
-    """A function that asks the API of a Prometheus that scrapes `daemon` every second."""
-    config = (SHIPPED / "prometheus.yml").read_text()
-    assert "127.0.0.1:19470" in config
-    (folder / "prometheus.yml").write_text(
-        config.replace("127.0.0.1:19470", daemon.http).replace("15s", "1s")
-    )
-    shutil.copy(SHIPPED / "alerts.yml", folder)
-    log = folder / "prometheus.log"
-    flags = [
-        f"--config.file={folder}/prometheus.yml",
-        f"--storage.tsdb.path={folder}/tsdb",
-        "--web.listen-address=127.0.0.1:0",
-    ]
-    with log.open("w") as file, subprocess.Popen(["prometheus", *flags], stderr=file) as process:
-        try:
-            eventually(lambda: "ready to receive" in log.read_text())
-            address = re.search(r'"Listening on" .*address=(\S+)', log.read_text())[1]
-
-            def ask(path, **query):
-                url = f"http://{address}/api/v1/{path}?{urllib.parse.urlencode(query)}"
-                return json.loads(get(url))["data"]
-
-            yield ask
-        finally:
-            process.kill()
+    with monitoring.prometheus(folder, [daemon]) as server:
+        yield server
 
 
 def one_bad_step(rank):
@@ -68,21 +33,22 @@ def one_bad_step(rank):
 
 
 def test_one_bad_step_between_two_scrapes_is_counted_and_fires_the_alert(daemon, prometheus):
-    def value(query):
-        return [float(each["value"][1]) for each in prometheus("query", query=query)["result"]]
-
-    eventually(lambda: value("up") == [1], 60)
-    assert prometheus("alerts")["alerts"] == []
+    value = prometheus.values
+    assert prometheus.ask("alerts")["alerts"] == []
     results, _ = run_ranks(one_bad_step, 2)
     assert [each["open"] for each in daemon.incidents()] == [False]
 
-    (alert,) = eventually(lambda: prometheus("alerts")["alerts"], 60)
+    (alert,) = eventually(lambda: prometheus.ask("alerts")["alerts"], 60)
     assert alert["state"] == "firing"
     assert alert["labels"] == {
         "alertname": "GradwatchOverflow",
         "training_job": "job",
         "kind": "overflow",
         "severity": "critical",
+        "rank": "1",
+        "host": socket.gethostname(),
+        "phase": "backward",
+        "tensor": "blocks.2",
     }
     eventually(lambda: value("gradwatch_steps_total") == [40])
     assert value("gradwatch_overflow_steps_total") == [1]
@@ -99,11 +65,29 @@ def test_the_scrape_passes_promtool_whatever_the_names(daemon):
     with gradwatch.Watch(model, optimizer, job='x"} 1\n# \x1b[2J\udc80é') as watch:
         train(inner, optimizer, watch, 3, fault=at(2, break_backward, inner.head))
     scrape = daemon.get("/metrics")
-    promtool("check", "metrics", input=scrape.encode())
+    run("promtool", "check", "metrics", input=scrape)
     assert "gradwatch_incident_first_step{" in scrape
     assert "\x1b" not in scrape and "nan" not in scrape.lower().split()
 
 
 def test_the_shipped_files_pass_their_checks():
-    promtool("check", "config", "prometheus.yml")
-    promtool("test", "rules", "alerts_test.yml")
+    run("promtool", "check", "config", "prometheus.yml", cwd=SHIPPED)
+    run("promtool", "test", "rules", "alerts_test.yml", "recording_test.yml", cwd=SHIPPED)
+
+
+def test_every_kind_has_an_alert_and_every_alert_a_test_and_a_runbook_section(daemon):
+    groups = yaml.safe_load((SHIPPED / "alerts.yml").read_text())["groups"]
+    alerts = {rule["alert"]: rule for group in groups for rule in group["rules"] if "alert" in rule}
+    wire.report(daemon.address, [wire.step(0)])
+    kinds = set(re.findall(r'incident_active\{.*kind="(\w+)"', daemon.get("/metrics")))
+    assert len(kinds) == 13
+    for kind in kinds:
+        assert f'kind="{kind}"' in alerts["Gradwatch" + kind.title().replace("_", "")]["expr"]
+
+    tests = yaml.safe_load((SHIPPED / "alerts_test.yml").read_text())["tests"]
+    checks = [check for test in tests for check in test["alert_rule_test"]]
+    assert {check["alertname"] for check in checks if check["exp_alerts"]} == set(alerts)
+    for rule in alerts.values():
+        page, section = rule["annotations"]["runbook_url"].split("#")
+        headings = re.findall(r"^#+ (.+)", (ROOT / page).read_text(), re.MULTILINE)
+        assert section in [heading.lower().replace(" ", "-") for heading in headings]
