@@ -10,8 +10,10 @@ namespace gradwatch::testing {
 std::vector<Device> Devices() {
   std::vector<Device> devices;
   std::vector<int64_t> targets = hwy::SupportedAndGeneratedTargets();
-  // The library of an older Highway does not list the portable one.
-  if (targets.back() != HWY_EMU128) targets.push_back(HWY_EMU128);
+  // An older Highway does not list the portable one. A newer has SSE2 in its place on x86.
+  if (HWY_STATIC_TARGET == HWY_EMU128 && targets.back() != HWY_EMU128) {
+    targets.push_back(HWY_EMU128);
+  }
   devices.reserve(targets.size());
   for (const int64_t target : targets) {
     devices.push_back({hwy::TargetName(target), [target](std::span<const Reading> readings) {
