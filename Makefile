@@ -1,10 +1,9 @@
 # Each target installs and builds whatever it lacks, and redoes nothing.
 PYTHON ?= python3
+FUZZ_SECONDS ?= 300
 BIN := $(CURDIR)/.venv/bin
-# ccache then serves every checkout.
-export CCACHE_BASEDIR := $(CURDIR)
 
-.PHONY: setup demo test-setup test test-gpu benchmark lint format clean configure
+.PHONY: setup demo test-setup test test-gpu sanitize fuzz benchmark packages dashboards lint format clean configure
 
 setup: configure
 	@cmake --build build --target gradwatch _core
@@ -20,6 +19,7 @@ demo: setup
 test-setup: setup .venv/.frameworks
 	@scripts/install-system-packages test
 	@if grep -qx ID=debian /etc/os-release; then scripts/install-system-packages browser; fi
+	@scripts/install-helm
 	@cmake --build build
 
 test: test-setup
@@ -31,6 +31,24 @@ test-gpu: test-setup
 	ctest --preset default --tests-regex '^(gpu_kernels|cuda)$$' --verbose
 	"$(BIN)/python" -m pytest --numprocesses=0 tests/gpu tests/e2e/test_cpp_examples.py -k gpu
 	"$(BIN)/python" benchmarks/gpu.py
+
+sanitize: test-setup
+	scripts/sanitize address,undefined
+	scripts/sanitize thread
+
+fuzz: configure
+	@scripts/install-system-packages fuzz
+	cmake --preset fuzz --log-level=WARNING
+	cmake --build build-fuzz --target ingest_fuzzer
+	mkdir -p build-fuzz/corpus
+	build-fuzz/bin/ingest_fuzzer -max_total_time=$(FUZZ_SECONDS) -max_len=32768 -close_fd_mask=2 \
+	  -artifact_prefix=build-fuzz/ build-fuzz/corpus tests/fixtures/v1/streams
+
+packages: configure
+	scripts/build-packages dist
+
+dashboards: configure
+	"$(BIN)/python" deploy/grafana/generate.py deploy/grafana/dashboards
 
 benchmark: test-setup
 	"$(BIN)/python" benchmarks/run_all.py
