@@ -17,7 +17,7 @@ target_link_libraries(kernel_table PUBLIC gradwatch_kernels test_main)
 gradwatch_test(cpu_kernels SOURCES kernels/cpu_devices.cc kernels/summary_test.cc LINK kernel_table)
 
 file(GLOB unit_tests CONFIGURE_DEPENDS daemon/*_test.cc proto/*_test.cc)
-gradwatch_test(shim_and_daemon SOURCES ${unit_tests} fuzz/ingest.cc
+gradwatch_test(shim_and_daemon SOURCES ${unit_tests} fuzz/ingest.cc fuzz/mutate.cc
   shim/api_test.cc shim/outbox_test.cc
   LINK gradwatch_api gradwatch_cuda gradwatch_daemon)
 target_compile_options(shim_and_daemon PRIVATE -O0)
@@ -25,7 +25,7 @@ set_source_files_properties(daemon/ingest_test.cc PROPERTIES
   COMPILE_DEFINITIONS GRADWATCH_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
 
 if(GRADWATCH_SANITIZE MATCHES fuzzer-no-link)
-  add_executable(ingest_fuzzer fuzz/ingest.cc)
+  add_executable(ingest_fuzzer fuzz/ingest.cc fuzz/libfuzzer.cc fuzz/mutate.cc)
   target_link_libraries(ingest_fuzzer PRIVATE gradwatch_daemon)
   target_link_options(ingest_fuzzer PRIVATE -fsanitize=fuzzer)
 endif()

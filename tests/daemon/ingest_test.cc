@@ -9,6 +9,7 @@
 #include "daemon/ingest/open_streams.h"
 #include "daemon/ingest/scheduler.h"
 #include "tests/catch.h"
+#include "tests/fuzz/mutate.h"
 
 namespace gradwatch::testing {
 namespace {
@@ -25,8 +26,13 @@ TEST_CASE("a recorded stream, changed at random, never breaks the daemon") {
   int whole = 0;
   for (int round = 0; round < 300; ++round) {
     std::string frames = recording.str();
-    for (int i = 0; i <= round % 8; ++i)
-      frames[random() % frames.size()] = static_cast<char>(random());
+    for (int i = 0; i <= round % 8; ++i) {
+      if (round % 3 == 0) {
+        frames[random() % frames.size()] = static_cast<char>(random());
+      } else {
+        frames = MutateField(frames, random);
+      }
+    }
     const absl::StatusOr<uint64_t> steps = FuzzIngest(frames);
     CAPTURE(round);
     REQUIRE_OK(steps.status());

@@ -1,10 +1,6 @@
-// The fuzz target of ingest. Its input is a recording, as in tests/fixtures: frames of one byte, a
-// length in four (little-endian), and a Batch. The byte's low two bits pick a stream, the next ends
-// that stream afterwards, and the rest are seconds that pass first.
 #include "tests/fuzz/ingest.h"
 
 #include <array>
-#include <cstring>
 #include <optional>
 
 #include "absl/strings/str_split.h"
@@ -15,6 +11,7 @@
 #include "gradwatch/v1/ingest.pb.h"
 #include "kernels/status.h"
 #include "tests/daemon/live_daemon.h"
+#include "tests/fuzz/frames.h"
 
 namespace gradwatch::testing {
 namespace {
@@ -22,18 +19,13 @@ namespace {
 void Feed(daemon::Node& node, std::string_view frames) {
   std::array<std::optional<daemon::IngestStream>, 4> streams;
   daemon::Seconds now = daemon::Now();
-  for (uint32_t length = 0; frames.size() > sizeof(length);) {
-    const auto control = static_cast<uint8_t>(frames[0]);
-    std::memcpy(&length, &frames[1], sizeof(length));
-    const std::string_view bytes = frames.substr(1 + sizeof(length), length);
-    frames.remove_prefix(1 + sizeof(length) + bytes.size());
-
+  for (const auto& [control, bytes] : SplitFrames(frames)) {
     node.Tick(now += control >> 3);
     std::optional<daemon::IngestStream>& stream = streams[control & 3];
     if (!stream) stream.emplace(node);
     v1::Batch message;
-    if (!message.ParseFromArray(bytes.data(), static_cast<int>(bytes.size())) ||
-        !stream->Receive(message, now).ok() || (control & 4) != 0) {
+    if (!message.ParseFromString(bytes) || !stream->Receive(message, now).ok() ||
+        (control & 4) != 0) {
       stream.reset();
     }
   }
@@ -72,9 +64,3 @@ absl::StatusOr<uint64_t> FuzzIngest(std::string_view frames) {
 }
 
 }  // namespace gradwatch::testing
-
-extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
-  // On an error, value() ends the process with its message.
-  (void)gradwatch::testing::FuzzIngest({reinterpret_cast<const char*>(data), size}).value();
-  return 0;
-}
