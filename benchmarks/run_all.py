@@ -13,6 +13,7 @@ BENCHMARKS = [
     "training.py",
     "replay.py",
     "page.py",
+    "load.py",
 ]
 
 if __name__ == "__main__":
