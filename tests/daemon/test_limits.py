@@ -60,15 +60,24 @@ def test_the_257th_is_refused_and_the_others_go_on(daemon, who, cause):
 
 
 def test_a_job_has_at_most_2000_series_however_many_layers_and_ranks(daemon):
-    for rank in range(256):
-        tensors = wire.table(3000 if rank == 0 else 1, rank, per_layer=1)
-        tensors += [{"name": b"loss", "kind": kind} for kind in ("KIND_LOSS", "KIND_LOCAL_GRAD")]
-        with wire.Stream(daemon.address) as stream:
+    own = [{"name": b"loss", "kind": kind} for kind in ("KIND_LOSS", "KIND_LOCAL_GRAD")]
+    with contextlib.ExitStack() as stack:
+        ranks = []
+        for rank in range(256):
+            tensors = wire.table(3000 if rank == 0 else 1, rank, per_layer=1) + own
+            stream = stack.enter_context(wire.Stream(daemon.address))
             stream.send(hello=wire.hello(rank, 256), tensors=tensors)
-            # The first step may close at its deadline, on a slow machine.
-            stream.send(steps=[wire.step(0, 256, wire.summaries(len(tensors)))])
-    eventually(lambda: daemon.metric("steps_total") == 1)
-    scrape = daemon.get("/metrics")
+            ranks.append((stream, wire.summaries(len(tensors))))
+        numbers = itertools.count()
+
+        def has_a_whole_step():  # On a slow machine, one may close at its deadline.
+            number = next(numbers)
+            for stream, rows in ranks:
+                stream.send(steps=[wire.step(number, 256, rows)])
+            return daemon.metric("steps_total") > daemon.metric("partial_steps_total")
+
+        eventually(has_a_whole_step)
+        scrape = daemon.get("/metrics")
     assert scrape.count("gradwatch_layer_grad_norm_squared{") == 257
     assert scrape.count("gradwatch_rank_loss{") == scrape.count("gradwatch_rank_grad_norm{") == 256
     # With an incident of every kind and severity, each of which has two series.
