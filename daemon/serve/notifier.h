@@ -1,5 +1,6 @@
 #pragma once
 
+#include <list>
 #include <memory>
 #include <string>
 #include <vector>
@@ -33,8 +34,8 @@ class Notifier {
 
  private:
   const Node& node_;
-  std::vector<std::unique_ptr<Pusher>> pushers_;  // Alertmanagers, then webhooks.
-  size_t alertmanagers_ = 0;
+  std::list<Pusher> alertmanagers_;
+  std::list<Pusher> webhooks_;
   std::string sent_identity_;
   Seconds sent_at_ = 0;
 };

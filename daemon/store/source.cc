@@ -15,7 +15,7 @@ class DatabaseSource final : public StoreSource {
   absl::Status Ask(const Question& question, const Arguments& arguments,
                    const Visit& visit) override {
     for (Query query = database_->Select(question.sql, arguments.attempt, arguments.sequence,
-                                         arguments.limit);
+                                         arguments.limit, kStepsInAnswer);
          query.Next();) {
       visit(query.row());
     }

@@ -15,7 +15,7 @@ namespace gradwatch::daemon {
 // Daemons serve these to commands of any release, so columns are only ever added at the end.
 struct Question {
   std::string_view name;
-  const char* sql;  // ?1 to ?3 are StoreSource::Arguments.
+  const char* sql;  // ?1 to ?3 are StoreSource::Arguments, and ?4 is kStepsInAnswer.
 };
 
 inline constexpr size_t kStepsInAnswer = 16384;
@@ -35,7 +35,7 @@ inline constexpr Question kAskSteps = {
     "steps",
     "SELECT sequence, step, time, loss, grad_norm, loss_scale, learning_rate, flags, "
     "previous_applied FROM steps WHERE attempt = ?1 AND sequence >= ?2 ORDER BY sequence "
-    "LIMIT min(max(?3, 0), 16384)"};
+    "LIMIT min(max(?3, 0), ?4)"};
 inline constexpr Question kAskSequences = {
     "sequences",
     "SELECT DISTINCT sequence FROM records WHERE attempt = ?1 AND sequence >= ?2 "
