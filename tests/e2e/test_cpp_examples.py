@@ -1,15 +1,18 @@
 """The C++ examples, built outside the tree against the installed package."""
 
+import functools
 import shutil
 
 import pytest
 import torch
 
+import harness
 from gradwatch import _core
-from harness import ROOT, run
+from harness import ROOT, needs
 from harness.models import place
 
-pytestmark = pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")
+pytestmark = needs("mpirun")
+run = functools.partial(harness.run, timeout=250)
 
 # Shared memory only, so that MPI opens no socket beyond loopback.
 MPIRUN = [

@@ -33,16 +33,16 @@ def hello(rank=0, size=1, **changes):
     return {"wire_version": 1, **fields, **sizes, **changes}
 
 
-def table(tensors, owner=0, per_layer=8, kind="KIND_GRAD"):
+def table(tensors, owner=0, per_layer=8):
     """Shards, so that every rank's row has to be merged."""
     names = (b"blocks.%d.w%d" % divmod(i, per_layer) for i in range(tensors))
-    return [{"name": name, "kind": kind, "owner": owner, "copies": 1} for name in names]
+    return [{"name": name, "kind": "KIND_GRAD", "owner": owner, "copies": 1} for name in names]
 
 
-def summaries(tensors, size=1e-3):
+def summaries(tensors):
     """The rows of a step, with numbers as wide as a large model's. `step` takes them."""
     values = [
-        (0, 0.8 * x, x, -5 * x, 5 * x, 0) for x in (size * (1 + i % 7) for i in range(tensors))
+        (0, 0.8 * x, x, -5 * x, 5 * x, 0) for x in (1e-3 * (1 + i % 7) for i in range(tensors))
     ]
     columns = {
         "tensor": range(tensors),
