@@ -8,6 +8,7 @@
 #include "kernels/ballot.h"
 #include "kernels/frame.h"
 #include "kernels/task.h"
+#include "kernels/update.h"
 
 namespace gradwatch {
 
@@ -47,6 +48,10 @@ class Backend {
   // Fills kHistogramRows rows, from `row` on, or adds to them if they are replay rows. After Vote,
   // it must be on that stream.
   virtual absl::Status CountExponents(const Reading& reading, uint32_t row, Stream stream) = 0;
+
+  // Fills one row for each reading, from `first` on. Not during a capture.
+  virtual absl::Status MeasureUpdates(std::span<const UpdateReading> readings, uint32_t first,
+                                      Stream stream) = 0;
 
   // Waits, in stream order, for the step's observations, summarizes `tasks`, and writes the ballot
   // of the first `rows` rows. Then progress() returns `mark`.

@@ -27,6 +27,10 @@ enum class Kind : uint8_t {
   kBuffer,
   kInnerActivation,
   kBranchGrad,
+  kUpdate,
+  kAttentionLogit,
+  kExpertLoad,
+  kLeftoverGrad,
 };
 
 // Where in a step a tensor is read.
@@ -45,6 +49,8 @@ enum Trait : uint8_t {
   kPerRank = 1 << 3,       // It is never exported merged over the ranks.
   kInBadStep = 1 << 4,     // It is also read in a step whose vote saw a non-finite value,
   kAfterBadStep = 1 << 5,  // or as soon as the host has heard of one.
+  kLeastStands = 1 << 6,   // Of several in one step the smallest counts.
+  kSentOnTime = 1 << 7,    // It is read before the step that is due, which old records keep.
 };
 
 struct KindInfo {
@@ -71,6 +77,10 @@ inline constexpr KindInfo kKinds[] = {
     {Kind::kBuffer, "buffer", Pass::kAtVote, Role::kNone, 100, kInBadStep | kAfterBadStep},
     {Kind::kInnerActivation, "inner_activation", Pass::kForward, Role::kNone, 10},
     {Kind::kBranchGrad, "branch_grad", Pass::kBackward, Role::kSuspect, 1, kOfModule},
+    {Kind::kUpdate, "update", Pass::kAfterVote, Role::kNone, 20, kSentOnTime},
+    {Kind::kAttentionLogit, "attention_logit", Pass::kForward, Role::kNone, 10},
+    {Kind::kExpertLoad, "expert_load", Pass::kForward, Role::kNone, 10},
+    {Kind::kLeftoverGrad, "leftover_grad", Pass::kBackward, Role::kNone, 10, kLeastStands},
 };
 static_assert(InOrderOfKind(kKinds));
 

@@ -12,6 +12,7 @@
 #include "base/text.h"
 #include "kernels/summary.h"
 #include "kernels/tensor_view.h"
+#include "kernels/update.h"
 #include "proto/kinds.h"
 
 namespace gradwatch {
@@ -29,6 +30,7 @@ enum class Phase : uint8_t { kUnknown, kParameter, kForward, kLoss, kBackward, k
 enum class Basis : uint8_t { kUnknown, kParameter, kMade, kOwnGradient, kReceived, kReduced };
 enum class Applied : uint8_t { kUnknown, kYes, kNo };
 enum class Stage : uint8_t { kBetweenSteps, kForward, kBackward, kVote };
+enum class Objective : uint8_t { kUnknown, kMinimize, kOther, kLikelyOther };
 
 inline constexpr std::string_view kPhaseNames[] = {"unknown", "parameter", "forward",
                                                    "loss",    "backward",  "reduced"};
@@ -90,6 +92,17 @@ struct ExponentCounts {
   std::vector<uint64_t> counts;
 };
 
+struct Update {
+  uint32_t tensor = 0;
+  UpdateSums sums;
+};
+
+struct Obstacles {
+  std::vector<uint32_t> no_optimizer;
+  std::vector<uint32_t> zero_rate;
+  std::vector<uint32_t> indirect;
+};
+
 struct Vote {
   uint32_t voters = 0;
   uint32_t bad_gradient = 0;
@@ -134,6 +147,9 @@ struct StepRecord {
   uint32_t lost_observations = 0;
   std::vector<ExponentCounts> histograms;
   bool abandoned = false;
+  std::vector<Update> updates;
+  std::optional<Obstacles> obstacles;
+  Objective objective = Objective::kUnknown;
 };
 
 struct Heartbeat {

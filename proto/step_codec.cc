@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/enums.h"
+#include "base/status.h"
 #include "base/text.h"
 #include "gradwatch/v1/ingest.pb.h"
 #include "proto/codec.h"
@@ -185,6 +186,51 @@ RankOrigin DecodeOrigin(const v1::Origin& in) {
           .inf = std::min(in.inf(), kMaxCount)};
 }
 
+void EncodeOptimizing(const StepRecord& record, v1::Step& out) {
+  for (const auto& [tensor, sums] : record.updates) {
+    v1::Update& update = *out.add_updates();
+    update.set_tensor(tensor);
+    update.set_count(sums.count);
+    update.set_update(sums.update);
+    update.set_change(sums.change);
+    update.set_surprise(sums.surprise);
+    update.set_weight(sums.weight);
+  }
+  if (!record.obstacles) return;
+  const auto& [no_optimizer, zero_rate, indirect] = *record.obstacles;
+  v1::Obstacles& obstacles = *out.mutable_obstacles();
+  obstacles.mutable_no_optimizer()->Add(no_optimizer.begin(), no_optimizer.end());
+  obstacles.mutable_zero_rate()->Add(zero_rate.begin(), zero_rate.end());
+  obstacles.mutable_indirect()->Add(indirect.begin(), indirect.end());
+}
+
+bool InCatalog(const std::vector<uint32_t>& ids, size_t tensors) {
+  return ids.size() <= tensors &&
+         std::all_of(ids.begin(), ids.end(), [&](uint32_t id) { return id < tensors; });
+}
+
+absl::Status DecodeOptimizing(const v1::Step& in, size_t tensors, StepRecord& record) {
+  if (static_cast<size_t>(in.updates_size()) > tensors) return Malformed("too many updates");
+  for (const v1::Update& update : in.updates()) {
+    if (update.tensor() >= tensors || update.count() > kMaxCount) {
+      return Malformed("an update that is out of range");
+    }
+    record.updates.push_back({update.tensor(),
+                              {static_cast<int64_t>(update.count()), update.update(),
+                               update.change(), update.surprise(), update.weight()}});
+  }
+  if (!in.has_obstacles()) return absl::OkStatus();
+  const v1::Obstacles& ids = in.obstacles();
+  const auto& [no_optimizer, zero_rate, indirect] =
+      record.obstacles.emplace(Obstacles{{ids.no_optimizer().begin(), ids.no_optimizer().end()},
+                                         {ids.zero_rate().begin(), ids.zero_rate().end()},
+                                         {ids.indirect().begin(), ids.indirect().end()}});
+  return InCatalog(no_optimizer, tensors) && InCatalog(zero_rate, tensors) &&
+                 InCatalog(indirect, tensors)
+             ? absl::OkStatus()
+             : Malformed("an obstacle to a tensor that is not in the catalog");
+}
+
 }  // namespace
 
 std::string EncodeStep(const StepRecord& record) {
@@ -203,6 +249,8 @@ std::string EncodeStep(const StepRecord& record) {
   if (record.origin) EncodeOrigin(*record.origin, *out.mutable_origin());
   out.set_lost_observations(record.lost_observations);
   out.set_abandoned(record.abandoned);
+  out.set_objective(static_cast<v1::Objective>(record.objective));
+  EncodeOptimizing(record, out);
   for (const ExponentCounts& histogram : record.histograms) {
     v1::Histogram& encoded = *out.add_histograms();
     encoded.set_tensor(histogram.tensor);
@@ -233,12 +281,11 @@ absl::StatusOr<StepRecord> DecodeStep(std::string_view bytes, size_t tensors) {
       .previous_applied = KnownOrFirst<Applied>(in.previous_applied(), v1::Applied_ARRAYSIZE),
       .absent = {in.absent().begin(), in.absent().end()},
       .lost_observations = in.lost_observations(),
-      .abandoned = in.abandoned()};
+      .abandoned = in.abandoned(),
+      .objective = KnownOrFirst<Objective>(in.objective(), v1::Objective_ARRAYSIZE)};
   if (in.has_vote()) record.vote = DecodeVote(in.vote());
   if (in.has_origin()) record.origin = DecodeOrigin(in.origin());
-  if (record.absent.size() > tensors ||
-      std::any_of(record.absent.begin(), record.absent.end(),
-                  [&](uint32_t tensor) { return tensor >= tensors; })) {
+  if (!InCatalog(record.absent, tensors)) {
     return Malformed("an absent tensor that is not in the catalog");
   }
   if (static_cast<size_t>(in.histograms_size()) > tensors) return Malformed("too many histograms");
@@ -252,8 +299,8 @@ absl::StatusOr<StepRecord> DecodeStep(std::string_view bytes, size_t tensors) {
                                  histogram.first_exponent(),
                                  {histogram.counts().begin(), histogram.counts().end()}});
   }
-  const absl::Status status = DecodeSummaries(in.summaries(), tensors, record.observations);
-  if (!status.ok()) return status;
+  GW_RETURN_IF_ERROR(DecodeOptimizing(in, tensors, record));
+  GW_RETURN_IF_ERROR(DecodeSummaries(in.summaries(), tensors, record.observations));
   return record;
 }
 

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "kernels/cpu/summarize.h"
+#include "kernels/cpu/update.h"
 
 namespace gradwatch::cpu {
 namespace {
@@ -47,6 +48,13 @@ class CpuBackend final : public Backend {
       std::memcpy(static_cast<void*>(&rows_[row + i]), &histogram[i * kBinsPerRow],
                   kBinsPerRow * sizeof(uint64_t));
     }
+    return absl::OkStatus();
+  }
+
+  absl::Status MeasureUpdates(std::span<const UpdateReading> readings, uint32_t first,
+                              Stream /*stream*/) override {
+    rows_.resize(std::max(rows_.size(), first + readings.size()));
+    std::transform(readings.begin(), readings.end(), rows_.begin() + first, MeasureUpdate);
     return absl::OkStatus();
   }
 

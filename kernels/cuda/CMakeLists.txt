@@ -12,7 +12,7 @@ set(CMAKE_CUDA_ARCHITECTURES ${architectures} ${newest}-virtual)
 list(JOIN names ", " names)
 
 find_package(CUDAToolkit 12.0 REQUIRED)
-add_library(gradwatch_cuda_kernels STATIC histogram.cu step.cu summarize.cu)
+add_library(gradwatch_cuda_kernels STATIC histogram.cu step.cu summarize.cu update.cu)
 # CMake 3.25 cannot select C++20 for CUDA by itself.
 target_compile_options(gradwatch_cuda_kernels PRIVATE -std=c++20)
 # The static runtime loads the driver on first use, so the library works where there is none.

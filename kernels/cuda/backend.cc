@@ -94,6 +94,13 @@ class CudaBackend final : public Backend {
     });
   }
 
+  absl::Status MeasureUpdates(std::span<const UpdateReading> readings, uint32_t first,
+                              Stream stream) override {
+    return Enqueue(stream, [&](const Target& to, Launcher& launcher) {
+      return launcher.RunUpdates(readings, RowAt(to, first), to.stream);
+    });
+  }
+
   absl::Status Vote(std::span<const Task> tasks, uint32_t count, double* ballot, uint64_t mark,
                     Stream stream) override {
     return Enqueue(stream, [&](const Target& to, Launcher&) {

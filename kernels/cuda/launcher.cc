@@ -68,6 +68,26 @@ absl::Status Launcher::RunAtOnce(std::span<const Task> tasks, uint32_t spans,
   return absl::OkStatus();
 }
 
+absl::Status Launcher::RunUpdates(std::span<const UpdateReading> readings, Row* first,
+                                  cudaStream_t stream) const {
+  static_assert(sizeof(UpdateSums) <= sizeof(Summary));
+  constexpr int64_t kElementsInSpan = 64 << 10;
+  UpdateLaunch launch{.partials = reinterpret_cast<UpdateSums*>(scratch_.partials),
+                      .finished = scratch_.finished};
+  for (size_t next = 0; next < readings.size();) {
+    launch.rows = first + next;
+    launch.entries = 0;
+    for (uint32_t end = 0; next < readings.size() && launch.entries < UpdateLaunch::kCarried;) {
+      end += std::min(readings[next].count / kElementsInSpan + 1, kMaxSpans);
+      if (end > scratch_.spans) break;
+      launch.ends[launch.entries] = end;
+      launch.readings[launch.entries++] = readings[next++];
+    }
+    GW_CUDA(Launch(launch, stream));
+  }
+  return absl::OkStatus();
+}
+
 absl::Status Launcher::Upload(size_t begin, size_t end, cudaStream_t stream) {
   // No real entry equals a default one, which has no span.
   on_device_.resize(std::max(on_device_.size(), end));

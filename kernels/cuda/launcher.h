@@ -37,6 +37,10 @@ class Launcher {
   absl::Status Run(std::span<const Task> tasks, uint32_t spans, Row* first, SummarizeLaunch launch,
                    cudaStream_t stream);
 
+  // Fills one row for each reading, from `first` on.
+  absl::Status RunUpdates(std::span<const UpdateReading> readings, Row* first,
+                          cudaStream_t stream) const;
+
  private:
   absl::Status RunAtOnce(std::span<const Task> tasks, uint32_t spans, SummarizeLaunch& launch,
                          cudaStream_t stream);

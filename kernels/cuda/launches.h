@@ -8,6 +8,7 @@
 #include "kernels/cuda/walk.h"
 #include "kernels/frame.h"
 #include "kernels/task.h"
+#include "kernels/update.h"
 
 // Emulation under a sanitizer uses fewer, since each is a thread of the host.
 #ifndef GRADWATCH_CUDA_THREADS
@@ -56,6 +57,19 @@ struct HistogramLaunch {
   Row* rows;
 };
 
+// One block for each span. A reading's spans follow those of the one before.
+struct UpdateLaunch {
+  static constexpr uint32_t kCarried = 32;
+
+  Row* rows = nullptr;
+  UpdateSums* partials = nullptr;  // One for each span.
+  uint32_t* finished = nullptr;    // A counter for each reading; zero before and after.
+  uint32_t entries = 0;
+  uint32_t ends[kCarried] = {};  // Of each reading's spans.
+  UpdateReading readings[kCarried];
+};
+static_assert(sizeof(UpdateLaunch) <= 4096);
+
 struct BallotLaunch {
   const Row* rows;
   uint32_t count;
@@ -85,6 +99,7 @@ struct SealLaunch {
 
 cudaError_t Launch(const SummarizeLaunch& launch, cudaStream_t stream);
 cudaError_t Launch(const HistogramLaunch& launch, cudaStream_t stream);
+cudaError_t Launch(const UpdateLaunch& launch, cudaStream_t stream);
 cudaError_t Launch(const BallotLaunch& launch, cudaStream_t stream);
 cudaError_t Launch(const SealLaunch& launch, cudaStream_t stream);
 

@@ -1,5 +1,6 @@
 // gradwatch._core: the private binding of the Collector and the kernels. _core.pyi has its types.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
@@ -99,6 +100,21 @@ class TensorCollector {
     return left_out;
   }
 
+  // Each is an id, the UpdateReading's four arrays, both betas, epsilon, the rate and the steps.
+  void ObserveUpdates(const nb::list& updates, uintptr_t stream) {
+    std::vector<Collector::UpdateItem> items;
+    std::vector<nb::object> temporaries;
+    for (const nb::handle update : updates) {
+      if (const auto item = UpdateOf(update, temporaries)) {
+        items.push_back(*item);
+      } else {
+        collector_.CountLost(1);
+      }
+    }
+    const nb::gil_scoped_release unlocked;
+    Check(collector_.ObserveUpdates(items, Pointer<void>(stream)));
+  }
+
   std::vector<size_t> Stage(const std::vector<uint32_t>& ids, const nb::list& tensors,
                             nb::handle scale, bool quiet) {
     return Collect(ids, tensors, scale, quiet, staged_, held_);
@@ -124,8 +140,11 @@ class TensorCollector {
 
   void Finish(uintptr_t tally, std::optional<int64_t> step, std::optional<double> learning_rate,
               nb::handle scale, bool guarded, shim::Outcome previous, bool updated,
+              Objective objective, std::optional<std::array<std::vector<uint32_t>, 3>> obstacles,
               uintptr_t stream) {
-    const shim::StepFacts facts{step, learning_rate, !scale.is_none(), guarded, previous, updated};
+    shim::StepFacts facts{step,     learning_rate, !scale.is_none(), guarded,
+                          previous, updated,       objective};
+    if (obstacles) facts.obstacles = {(*obstacles)[0], (*obstacles)[1], (*obstacles)[2]};
     const Scale loss_scale = reader_.ReadScale(scale);
     WithStaged([&] {
       return collector_.Finish(facts, staged_, Pointer<double>(tally), loss_scale,
@@ -162,6 +181,30 @@ class TensorCollector {
       items.push_back(ItemOf(ids[i], *found, *own, quiet));
     }
     return left_out;
+  }
+
+  std::optional<Collector::UpdateItem> UpdateOf(nb::handle update,
+                                                std::vector<nb::object>& temporaries) const {
+    Collector::UpdateItem item{nb::cast<uint32_t>(update[0])};
+    UpdateReading& reading = item.reading;
+    for (int part = 0; part < UpdateReading::kParts; ++part) {
+      const auto found = reader_.Read(update[1][part], temporaries);
+      if (!found || !found->reading.view.contiguous()) return std::nullopt;
+      const TensorView& view = found->reading.view;
+      if (part > 0 && (view.count != reading.count || found->offloaded != item.offloaded)) {
+        return std::nullopt;
+      }
+      item.offloaded = found->offloaded;
+      reading.count = view.count;
+      reading.data[part] = view.data;
+      reading.dtypes[part] = view.dtype;
+    }
+    reading.beta1 = nb::cast<double>(update[2]);
+    reading.beta2 = nb::cast<double>(update[3]);
+    reading.epsilon = nb::cast<double>(update[4]);
+    reading.rate = reader_.ReadScale(update[5], item.offloaded);
+    reading.steps = reader_.ReadScale(update[6], item.offloaded);
+    return item;
   }
 
   Collector::Item ItemOf(uint32_t id, const TensorReader::Found& found, Scale scale,
@@ -269,6 +312,12 @@ void BindEnums(nb::module_& module) {
       .value("skipped", shim::Outcome::kSkipped)
       .value("applied_unless_overflow", shim::Outcome::kAppliedUnlessOverflow);
 
+  nb::enum_<Objective>(module, "Objective")
+      .value("unknown", Objective::kUnknown)
+      .value("minimize", Objective::kMinimize)
+      .value("other", Objective::kOther)
+      .value("likely_other", Objective::kLikelyOther);
+
   module.attr("SHED") = shim::kShed;
   module.attr("VOTE_SIZE") = kVoteSize;
   module.attr("LARGEST_VOTED") = kLargestVoted;
@@ -322,6 +371,7 @@ void BindCollector(nb::module_& module) {
       .def("observe", &TensorCollector::Observe, "id"_a, "tensor"_a, "scale"_a.none(), "stream"_a)
       .def("observe_many", &TensorCollector::ObserveMany, "ids"_a, "tensors"_a, "scale"_a.none(),
            "stream"_a)
+      .def("observe_updates", &TensorCollector::ObserveUpdates)
       .def("count_lost",
            [](TensorCollector& self, uint32_t count) { self.collector().CountLost(count); })
       .def("expect", [](TensorCollector& self,
@@ -332,7 +382,8 @@ void BindCollector(nb::module_& module) {
       .def("vote", &TensorCollector::Vote)
       .def("read_gradients", &TensorCollector::ReadGradients)
       .def("finish", &TensorCollector::Finish, "tally"_a, "step"_a.none(), "learning_rate"_a.none(),
-           "scale"_a.none(), "guarded"_a, "previous"_a, "updated"_a, "stream"_a)
+           "scale"_a.none(), "guarded"_a, "previous"_a, "updated"_a, "objective"_a,
+           "obstacles"_a.none(), "stream"_a)
       .def("set_paused",
            [](TensorCollector& self, bool paused) { self.collector().SetPaused(paused); })
       .def("set_abandoned",

@@ -114,6 +114,16 @@ absl::Status Collector::Observe(std::span<const Item> items, Stream stream) {
   return planner.AddHistograms(stream);
 }
 
+absl::Status Collector::ObserveUpdates(std::span<const UpdateItem> items, Stream stream) {
+  if (inert()) return absl::OkStatus();
+  State& state = *state_;
+  const std::lock_guard lock(state.mutex);
+  if (state.closed || !state.schedule.Sends(Kind::kUpdate) || state.backend->Capturing(stream)) {
+    return absl::OkStatus();
+  }
+  return state.planner.AddUpdates(items, stream);
+}
+
 void Collector::CountLost(uint32_t observations) {
   if (inert()) return;
   const std::lock_guard lock(state_->mutex);

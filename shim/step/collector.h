@@ -26,6 +26,7 @@ namespace gradwatch::shim {
 class Collector {
  public:
   using Item = Planner::Item;
+  using UpdateItem = Planner::UpdateItem;
 
   struct Options {
     std::optional<Address> address;  // With none, it only votes.
@@ -57,6 +58,9 @@ class Collector {
   // Reads tensors that may change or go as soon as `stream` moves on. During a capture, they are
   // read at every replay, and reported with the step in which that happens.
   absl::Status Observe(std::span<const Item> items, Stream stream);
+
+  // Reads what an optimizer has just done, if that is due and no graph is being captured.
+  absl::Status ObserveUpdates(std::span<const UpdateItem> items, Stream stream);
 
   // Notes tensors that were due in this step, and could not be read.
   void CountLost(uint32_t observations);

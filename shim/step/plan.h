@@ -24,6 +24,8 @@ struct StepFacts {
   bool guarded = false;
   Outcome previous = Outcome::kUnknown;
   bool updated = false;  // The weights were updated during the backward pass.
+  Objective objective = Objective::kUnknown;
+  std::optional<Obstacles> obstacles;
 };
 
 // The host's half of a step: what each row of the device's Frame is.

@@ -126,6 +126,31 @@ absl::Status Planner::CopyFromHost(size_t count, uint32_t first, Stream stream) 
   return backend_.Write(measured, first, stream);
 }
 
+absl::Status Planner::AddUpdates(std::span<const UpdateItem> items, Stream stream) {
+  for (const bool offloaded : {false, true}) {
+    const uint32_t first = rows();
+    std::vector<UpdateReading> readings;
+    for (const UpdateItem& item : items) {
+      if (item.offloaded != offloaded) continue;
+      if (item.tensor >= tensors_.size() || rows() >= kMaxTransientRows / 2) {
+        ++plan_.lost_observations;
+        continue;
+      }
+      tensors_[item.tensor].last_step = schedule_.step();
+      plan_.rows.push_back({.tensor = item.tensor});
+      readings.push_back(item.reading);
+    }
+    if (readings.empty()) continue;
+    if (offloaded) {
+      GW_RETURN_IF_ERROR(host_->MeasureUpdates(readings, 0, nullptr));
+      GW_RETURN_IF_ERROR(CopyFromHost(readings.size(), first, stream));
+    } else {
+      GW_RETURN_IF_ERROR(backend_.MeasureUpdates(readings, first, stream));
+    }
+  }
+  return absl::OkStatus();
+}
+
 absl::Status Planner::AddHistograms(Stream stream) {
   const Destination& to = destination_;
   for (const Item& item : histogram_items_) {

@@ -37,6 +37,12 @@ class Planner {
     bool offloaded = false;  // In host memory, though the back end is a GPU's.
   };
 
+  struct UpdateItem {
+    uint32_t tensor;
+    UpdateReading reading;
+    bool offloaded = false;
+  };
+
   // `backend` and `schedule` must outlive the Planner. `threads` read what is offloaded.
   Planner(Backend& backend, const Schedule& schedule, uint32_t rank, int threads);
 
@@ -51,6 +57,9 @@ class Planner {
   absl::Status AddVoted(std::span<const Item> items, bool capturing, Stream stream);
 
   absl::Status AddConditional(std::span<const Item> items, Stream stream);
+
+  // Enqueues them itself. They leave half of the transient rows to the passes that follow.
+  absl::Status AddUpdates(std::span<const UpdateItem> items, Stream stream);
 
   // Counts exponents for the items just added, if that is due, as far as there is room.
   absl::Status AddHistograms(Stream stream);

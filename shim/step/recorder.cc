@@ -60,6 +60,20 @@ std::vector<uint32_t> StillAbsent(const Frame& frame, const Plan& plan) {
   return absent;
 }
 
+// Of a weight that was updated twice in one step, the last update counts.
+std::vector<Update> UpdatesIn(std::span<const TensorInfo> catalog, const Frame& frame,
+                              const Plan& plan) {
+  std::map<uint32_t, UpdateSums> last;
+  for (size_t row = 0; row < plan.transient_rows; ++row) {
+    const uint32_t tensor = plan.rows[row].tensor;
+    if (catalog[tensor].kind == Kind::kUpdate) last[tensor] = UpdateIn(frame.rows[row]);
+  }
+  std::vector<Update> updates;
+  updates.reserve(last.size());
+  for (const auto& [tensor, sums] : last) updates.push_back({tensor, sums});
+  return updates;
+}
+
 // FSDP needs 4-bit weights stored under a floating-point type. Read as that, they fill its range.
 bool LooksPacked(const Observation& observation) {
   const Summary& summary = observation.summary;
@@ -110,11 +124,14 @@ StepRecord Recorder::Record(std::span<const TensorInfo> catalog, const Frame& fr
                     .previous_applied = Resolve(facts.previous, header.sequence),
                     .absent = StillAbsent(frame, plan),
                     .lost_observations = plan.lost_observations,
-                    .abandoned = plan.abandoned};
+                    .abandoned = plan.abandoned,
+                    .obstacles = facts.obstacles,
+                    .objective = facts.objective};
   if (facts.has_loss_scale) record.loss_scale = header.loss_scale;
   if (plan.finished) record.vote = ReadTally(header.tally);
 
   record.histograms = ReadRows(catalog, frame, plan);
+  record.updates = UpdatesIn(catalog, frame, plan);
   record.lost_observations += DropPacked(catalog);
   // After their update, weights do not show what they were when the step began.
   const bool weights_tell = !facts.updated || record.sequence == 0;
@@ -152,7 +169,7 @@ std::vector<ExponentCounts> Recorder::ReadRows(std::span<const TensorInfo> catal
       Histogram& total = histograms[entry.tensor];
       if (Is(catalog[entry.tensor].kind, kLastStands)) total = {};
       std::transform(total.begin(), total.end(), seen.begin(), total.begin(), std::plus());
-    } else if (!entry.quiet || bad) {
+    } else if ((!entry.quiet || bad) && catalog[entry.tensor].kind != Kind::kUpdate) {
       in_order_.push_back({entry.tensor, entry.dtype, entry.scaled, frame.rows[row].summary});
     }
   }
@@ -196,6 +213,8 @@ std::vector<Observation> Recorder::MergeRepeats(std::span<const TensorInfo> cata
       merged.push_back(observation);
     } else if (Is(catalog[observation.tensor].kind, kLastStands)) {
       merged[at] = observation;
+    } else if (Is(catalog[observation.tensor].kind, kLeastStands)) {
+      if (observation.summary.norm() < merged[at].summary.norm()) merged[at] = observation;
     } else {
       merged[at].summary = Concatenate(merged[at].summary, observation.summary);
     }

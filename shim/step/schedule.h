@@ -39,8 +39,8 @@ class Schedule {
     if (of_model && Sends(pass == Pass::kForward ? Kind::kActivation : Kind::kActivationGrad)) {
       return true;
     }
-    return pass == Pass::kAfterVote ? step_ > 0 && Due(Every(kind), step_ - 1)
-                                    : Due(Every(kind), step_);
+    if (pass != Pass::kAfterVote) return Due(Every(kind), step_);
+    return step_ > 0 && Due(Every(kind), Is(kind, kSentOnTime) ? step_ : step_ - 1);
   }
 
   // For the kinds that are read at the vote, which is never sampled.

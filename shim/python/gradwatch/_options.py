@@ -32,6 +32,7 @@ class Options:
     group: Any
     replicas: dict[str, Any]
     timeout: float | None
+    objective: _core.Objective
 
     def reports(self, name: str) -> bool:
         included = not self.include or names.matches(name, self.include)
@@ -93,6 +94,12 @@ def check_activations(activations: object) -> str | list[str]:
             f"activations must be 'blocks', 'all', 'none' or a list of globs, not {activations!r}"
         )
     return activations
+
+
+def check_objective(objective: object) -> _core.Objective:
+    if objective not in (None, "minimize", "other"):
+        raise ValueError(f"objective must be 'minimize', 'other' or None, not {objective!r}")
+    return _core.Objective[str(objective or "unknown")]
 
 
 def check_every(every: object) -> dict[Kind, int]:

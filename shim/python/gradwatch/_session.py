@@ -233,7 +233,9 @@ class Session:
         gradients = [piece.grad() for piece in self.pieces]
         scales = self.updates.gradient_scales(self.pieces)
         missed, self._missed_gradients = self._missed_gradients, False
-        blind = _GONE if missed else None if consumed else self._why_no_gradients(gradients, loss)
+        blind = _GONE if missed else None
+        if not missed and not consumed:
+            blind = self._why_no_gradients(gradients, loss)
         if self.collection is None or not self.collection.cast(ballot, gradients, scales, loss):
             each = fallback.scale_of_each(scales, len(gradients))
             copies = (placement.copies for placement in self.placements)

@@ -44,6 +44,8 @@ class Watch:
         replicas: The group that holds copies of this rank's parameters, or `{glob: group or None}`.
             DDP, FSDP and DTensor say so themselves; other copies are found by comparing.
         timeout: Seconds to wait for the other ranks to create their Watch.
+        objective: "minimize" if the loss is meant to fall, or "other", as in RL and GANs. By
+            default the daemon infers it.
     """
 
     def __init__(
@@ -63,6 +65,7 @@ class Watch:
         group: Any = None,
         replicas: Any = None,
         timeout: float | None = None,
+        objective: str | None = None,
     ) -> None:
         models = _options.one_or_many("model", model, nn.Module, "a torch.nn.Module")
         optimizers, their_scaler = _options.check_optimizers(optimizer)
@@ -81,6 +84,7 @@ class Watch:
             group=_options.check_group("group", group),
             replicas=_options.check_replicas(replicas),
             timeout=_options.check_positive("timeout", timeout),
+            objective=_options.check_objective(objective),
         )
         self._session = self._open(options)
         # Also when the Watch is dropped, and at exit. Hooks hold no reference to it.

@@ -1,8 +1,9 @@
 """gradwatch for DeepSpeed, ZeRO stages 0 to 3: `gradwatch.deepspeed.attach(engine)`."""
 
 import functools
+import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import deepspeed
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from gradwatch._adapter import AdaptedWatch, check_options, require, wrap
 from gradwatch._core import Outcome
-from gradwatch._model.pieces import Piece, Sharing, whole
+from gradwatch._model.pieces import Master, Piece, Sharing, whole
 from gradwatch._model.tensors import Scale
 from gradwatch._model.updates import Updates
 from gradwatch._model.zero import Fragment, fragments_of
@@ -108,6 +109,8 @@ def _group(engine: Any) -> Any:
 def _pieces(module: Any, optimizer: Any, fragments: dict[int, Fragment], group: Any) -> list[Piece]:
     shard = Sharing(scope=group.size(), shard=group.rank())
     sums = _bf16_gradients(optimizer)
+    masters = dict(_masters(optimizer, group.rank()))
+    masters |= {key: fragment.master() for key, fragment in fragments.items()}
     pieces = []
     for name, parameter in module.named_parameters():
         if hasattr(parameter, "ds_id"):
@@ -122,17 +125,50 @@ def _pieces(module: Any, optimizer: Any, fragments: dict[int, Fragment], group: 
             pieces.append(Piece(name, parameter, value, grad, shard))
         elif parameter.is_floating_point():
             pieces.append(whole(name, parameter, Sharing.over(group)))
+    for piece in pieces:
+        if id(piece.parameter) in masters:
+            piece.master = functools.partial(masters.get, id(piece.parameter))
     return pieces
+
+
+def _masters(optimizer: Any, rank: int) -> Iterator[tuple[int, Master | None]]:
+    """By the parameter's id, for stage 3 and for the 16-bit optimizers that are not ZeRO's."""
+    if hasattr(optimizer, "fp32_partitioned_groups_flat"):
+        for flat, group in zip(
+            optimizer.fp32_partitioned_groups_flat, optimizer.fp16_groups, strict=True
+        ):
+            starts = itertools.accumulate((each.ds_tensor.ds_numel for each in group), initial=0)
+            for each, start in zip(group, starts, strict=False):
+                yield id(each), (flat, slice(start, start + _stage_3_length(each, rank)))
+    elif hasattr(optimizer, "bf16_groups"):
+        for flat, group in zip(
+            optimizer.fp32_groups_flat_partition, optimizer.bf16_groups, strict=True
+        ):
+            for each in group:
+                run = each._hp_mapping and each._hp_mapping.hp_fragment_address
+                yield id(each), run and (flat, slice(run.start, run.start + run.numel))
+    elif hasattr(optimizer, "fp32_groups_flat"):
+        for flat, group in zip(optimizer.fp32_groups_flat, optimizer.fp16_groups, strict=True):
+            starts = itertools.accumulate((each.numel() for each in group), initial=0)
+            for each, start in zip(group, starts, strict=False):
+                yield id(each), (flat, slice(start, start + each.numel()))
+    elif hasattr(optimizer, "fp32_groups"):
+        for copies, group in zip(optimizer.fp32_groups, optimizer.fp16_groups, strict=True):
+            yield from ((id(each), (copy, None)) for each, copy in zip(group, copies, strict=True))
+
+
+def _stage_3_length(parameter: Any, rank: int) -> int:
+    length: int = parameter.ds_tensor.ds_numel
+    return max(0, min(length, int(parameter.ds_numel) - rank * length))
 
 
 def _stage_3_part(parameter: Any, rank: int, optimizer: Any) -> Tensor | None:
     """This rank's slice of the parameter or, given the optimizer, of its gradient; not padded."""
-    length = parameter.ds_tensor.ds_numel
     if optimizer is None:
         part = parameter.ds_tensor
     else:
         part = getattr(optimizer, _STAGE_3_GRADIENTS).get(parameter.ds_id)
-    return None if part is None else part[: max(0, min(length, parameter.ds_numel - rank * length))]
+    return None if part is None else part[: _stage_3_length(parameter, rank)]
 
 
 def _bf16_gradients(optimizer: Any) -> dict[int, Tensor]:
@@ -203,8 +239,8 @@ class _Updates(Updates):
         scale = float(getattr(self._optimizer, "loss_scale", None) or 1)
         return scale if self._fp16 or scale != 1 else None
 
-    def learning_rate(self) -> float | None:
-        return float(self._optimizer.param_groups[0]["lr"])
+    def groups(self) -> Sequence[dict[str, Any]]:
+        return list(self._optimizer.param_groups)
 
     def state_of(self, parameter: Any) -> dict[str, Tensor]:
         if hasattr(parameter, "ds_id"):

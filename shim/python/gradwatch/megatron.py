@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from gradwatch._adapter import AdaptedWatch, check_options, require
 from gradwatch._core import Outcome
 from gradwatch._model.names import join
-from gradwatch._model.pieces import Piece, Sharing
+from gradwatch._model.pieces import Master, Piece, Sharing
 from gradwatch._model.tensors import Scale, unwrapped, why_opaque
 from gradwatch._model.updates import Updates
 
@@ -129,8 +129,20 @@ def _pieces(chunks: list[nn.Module], optimizers: list[Any], distributed: bool) -
             name = join(_global_name(chunk, module), key)
             value = functools.partial(_part, parameter, "data", owned)
             grad = functools.partial(_part, parameter, "main_grad", owned)
-            pieces.append(Piece(name, parameter, value, grad, _sharing(parameter, distributed)))
+            sharing = _sharing(parameter, distributed)
+            master = functools.partial(_master, parameter, optimizers, distributed)
+            pieces.append(Piece(name, parameter, value, grad, sharing, master=master))
     return pieces
+
+
+def _master(parameter: Tensor, optimizers: list[Any], distributed: bool) -> Master | None:
+    if not distributed:
+        master = getattr(parameter, "main_param", parameter)
+        return None if master is None else (master, None)
+    for each in optimizers:
+        if (place := getattr(each, "model_param_group_index_map", {}).get(parameter)) is not None:
+            return each.optimizer.param_groups[place[0]]["params"][place[1]], None
+    return None
 
 
 def _is_expert(parameter: Tensor) -> bool:
@@ -182,6 +194,5 @@ class _Updates(Updates):
     def loss_scale(self) -> Scale:
         return self._optimizer.get_loss_scale() if self._scaled else None
 
-    def learning_rate(self) -> float | None:
-        groups = self._optimizer.param_groups
-        return float(groups[0]["lr"]) if groups else None
+    def groups(self) -> Sequence[dict[str, Any]]:
+        return list(self._optimizer.param_groups)

@@ -15,6 +15,9 @@ __all__ = ["attach"]
 
 refuse_old("transformers", transformers.__version__)
 
+# TRL's trainers whose loss is not meant to fall.
+_RL_TRAINERS = ("GRPO", "PPO", "RLOO", "OnlineDPO")
+
 
 def attach(trainer: transformers.Trainer, **options: Any) -> None:
     """Watches each of the trainer's later `train()` calls. `options` are those of `Watch`."""
@@ -27,6 +30,8 @@ def attach(trainer: transformers.Trainer, **options: Any) -> None:
         raise ValueError("gradwatch cannot measure nn.DataParallel; start one process for each GPU")
     if getattr(trainer, "use_apex", False):
         raise ValueError("gradwatch cannot measure Apex's mixed precision; use PyTorch's")
+    if any(each.__name__.startswith(_RL_TRAINERS) for each in type(trainer).__mro__):
+        options = {"objective": "other"} | options
     callback = _Callback(trainer, options)
     trainer.add_callback(callback)
     wrap(trainer, "train", callback.train, hold=True)

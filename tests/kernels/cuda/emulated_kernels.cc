@@ -4,3 +4,4 @@
 #include "kernels/cuda/histogram.cu"
 #include "kernels/cuda/step.cu"
 #include "kernels/cuda/summarize.cu"
+#include "kernels/cuda/update.cu"

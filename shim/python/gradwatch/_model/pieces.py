@@ -12,6 +12,9 @@ from torch import Tensor, nn
 from gradwatch._model.names import Branch, join
 from gradwatch._model.tensors import parameters_of
 
+# The tensor that an optimizer updates, and a piece's run of its elements if that is not all.
+Master = tuple[Tensor, slice | None]
+
 
 @dataclasses.dataclass(frozen=True)
 class Sharing:
@@ -44,6 +47,12 @@ class Piece:
     # Whether `parameter.grad` is this rank's own gradient right after it is accumulated.
     shows_own_grad: bool = False
     ddp: Any = None
+    # Where a framework optimizes something other than `parameter`: see `optimized`.
+    master: Callable[[], Master | None] | None = None
+
+    def optimized(self) -> Master | None:
+        """None if that is not known, or is on other ranks."""
+        return (self.parameter, None) if self.master is None else self.master()
 
 
 def whole(name: str, parameter: Tensor, sharing: Sharing = Sharing(), ddp: Any = None) -> Piece:
@@ -124,6 +133,7 @@ def _fsdp1_pieces(fsdp: Any, names: dict[int, str]) -> Iterator[Piece]:
                 functools.partial(_part_of, flat, "data", part),
                 functools.partial(_part_of, flat, "grad", part),
                 sharing,
+                master=functools.partial(tuple, (flat, part)),
             )
         if not shard.in_shard:
             # Nothing to report, which is not the same as a gradient that went missing.

@@ -1,7 +1,7 @@
 """Finding tensors in nested values, and the plain memory behind unusual ones."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -131,3 +131,7 @@ def _made_plain(tensor: Tensor) -> tuple[Tensor, int] | None:
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def any_gradient(parameters: Iterable[Tensor]) -> bool:
+    return any(parameter.grad is not None for parameter in parameters)

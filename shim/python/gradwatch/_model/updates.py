@@ -16,9 +16,10 @@ from torch.optim.optimizer import (
 
 from gradwatch._core import Outcome
 from gradwatch._model.pieces import Piece
-from gradwatch._model.tensors import Scale, parameters_of
+from gradwatch._model.tensors import Scale, any_gradient, parameters_of
 
 _listeners: set["Updates"] = set()
+_after_steps: set[Callable[[Optimizer], None]] = set()
 
 
 @functools.cache
@@ -30,19 +31,33 @@ def _hook_all_optimizers() -> None:
             updates.before_any_step(optimizer, args, kwargs)
 
     def after(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        for updates in () if torch.compiler.is_compiling() else tuple(_listeners):
+        if torch.compiler.is_compiling():
+            return
+        for updates in tuple(_listeners):
             updates.after_any_step(optimizer, args, kwargs)
+        for action in tuple(_after_steps):
+            action(optimizer)
 
     register_optimizer_step_pre_hook(before)
     register_optimizer_step_post_hook(after)
 
 
+def after_every_step(action: Callable[[Optimizer], None]) -> Callable[[], None]:
+    """Of any optimizer in the process. Returns what undoes that."""
+    _hook_all_optimizers()
+    _after_steps.add(action)
+    return functools.partial(_after_steps.discard, action)
+
+
+def rate_of(group: dict[str, Any]) -> float | None:
+    """None if it has none, or if reading it would wait for the device."""
+    rate = group.get("lr")
+    return None if rate is None or (isinstance(rate, Tensor) and not rate.is_cpu) else float(rate)
+
+
 def _in_backward() -> bool:
     return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
 
-
-def _has_gradients(optimizer: Optimizer) -> bool:
-    return any(p.grad is not None for group in optimizer.param_groups for p in group["params"])
 
 
 class Updates:
@@ -54,6 +69,7 @@ class Updates:
         self.optimizers = optimizers
         self.scaler = scaler
         self._guarded = guarded or scaler is not None
+        self._has_rival = False
         self._outcome = Outcome.unknown
         self._handles: list[Any] = []
         self._on_step_in_backward: Callable[[Optimizer], None] | None = None
@@ -71,6 +87,14 @@ class Updates:
     def guarded(self) -> bool:
         """Whether something skips the update of a step that overflows."""
         return self._guarded
+
+    @property
+    def has_rival(self) -> bool:
+        """Whether another network is trained beside this one, as in a GAN or an actor-critic."""
+        return self._has_rival
+
+    def note_rival(self) -> None:
+        self._has_rival = True
 
     def note_guard(self) -> None:
         self._guarded = True
@@ -108,7 +132,7 @@ class Updates:
             self._successor = type(None)
             self._has_closure = any(map(callable, (*args[1:], kwargs.get("closure"))))
             self._emptied = id(optimizer) in self._had_gradients and not (
-                self._has_closure or _has_gradients(optimizer)
+                self._has_closure or any_gradient(parameters_of(optimizer))
             )
 
     def after_any_step(self, optimizer: Optimizer, args: object, kwargs: Any) -> None:
@@ -146,7 +170,9 @@ class Updates:
         self.stepped_in_backward = False
         self._has_closure &= self._inside
         if self in _listeners:
-            self._had_gradients = {id(each) for each in self.optimizers if _has_gradients(each)}
+            self._had_gradients = {
+                id(each) for each in self.optimizers if any_gradient(parameters_of(each))
+            }
         return outcome
 
     def loss_scale(self) -> Scale:
@@ -169,12 +195,15 @@ class Updates:
             return scale
         return [None if id(piece.parameter) in unscaled else scale for piece in pieces]
 
+    def groups(self) -> Sequence[dict[str, Any]]:
+        """The optimizers' parameter groups."""
+        return [group for optimizer in self.active() for group in optimizer.param_groups]
+
     def learning_rate(self) -> float | None:
-        groups = next((optimizer.param_groups for optimizer in self.active()), [])
-        rate = groups[0].get("lr") if groups else None
-        return (
-            None if rate is None or (isinstance(rate, Tensor) and not rate.is_cpu) else float(rate)
-        )
+        return next(map(rate_of, self.groups()), None)
+
+    def all_rates_zero(self) -> bool:
+        return {rate_of(group) for group in self.groups()} == {0}
 
     def state_of(self, parameter: Tensor) -> dict[str, Tensor]:
         """The optimizers' floating-point state for one parameter, without step counters."""

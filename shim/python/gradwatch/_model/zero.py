@@ -28,8 +28,12 @@ class _Partition:
         gradient: Tensor = tensors[index].flatten().narrow(0, start - self._starts[index], length)
         return gradient
 
+    def master(self) -> Tensor:
+        master: Tensor = self._optimizer.single_partition_of_fp32_groups[self._group]
+        return master
+
     def state(self, start: int, length: int) -> dict[str, Tensor]:
-        master = self._optimizer.single_partition_of_fp32_groups[self._group]
+        master = self.master()
         return {
             key: value.narrow(0, start, length)
             for key, value in self._optimizer.optimizer.state.get(master, {}).items()
@@ -54,6 +58,9 @@ class Fragment:
         if self.length == 0:
             return self.value()
         return self.partition.gradient(self.in_partition, self.length)
+
+    def master(self) -> tuple[Tensor, slice]:
+        return self.partition.master(), slice(self.in_partition, self.in_partition + self.length)
 
     def state(self) -> dict[str, Tensor]:
         return self.partition.state(self.in_partition, self.length) if self.length else {}

@@ -7,13 +7,13 @@ if its gradients are cleared with no update, as before a retry. It is left out o
 import dataclasses
 import gc
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from gradwatch._model import devices
-from gradwatch._model.tensors import plain
+from gradwatch._model.tensors import any_gradient, plain
 from gradwatch._model.updates import Updates
 from gradwatch._observe.reporter import Reporter
 
@@ -77,6 +77,7 @@ class Ledger:
         self._reporter = reporter
         self._updates = updates
         self._witnesses: Sequence[Tensor] = ()
+        self._before_backward: Callable[[], None] | None = None
         self._passes: list[_Pass] = []
         self._ticket: Ticket | None = None
         self._discarded = False
@@ -98,6 +99,9 @@ class Ledger:
 
     def watch_gradients_of(self, parameters: Sequence[Tensor]) -> None:
         self._witnesses = parameters
+
+    def call_before_backward(self, action: Callable[[], None]) -> None:
+        self._before_backward = action
 
     @property
     def has_pass(self) -> bool:
@@ -151,6 +155,8 @@ class Ledger:
 
     def note_backward(self) -> None:
         self.saw_backward = self._backward_since = True
+        if self._before_backward is not None:
+            self._before_backward()
         if self._witnesses and torch._C._current_graph_task_id() != -1:
             torch.autograd.Variable._execution_engine.queue_callback(self._after_backward)
 
@@ -160,12 +166,9 @@ class Ledger:
         left = itertools.islice((p for p in self._witnesses if p.grad is not None), needed)
         self._left_gradients_at = self._updates.steps_seen if len(list(left)) == needed else None
 
-    def _has_gradients(self) -> bool:
-        return any(parameter.grad is not None for parameter in self._witnesses)
-
     def gradients_were_cleared(self) -> bool:
         """Whether the last backward pass's gradients have gone, with no optimizer step since."""
-        return self._left_gradients_at == self._updates.steps_seen and not self._has_gradients()
+        return self._left_gradients_at == self._updates.steps_seen and not any_gradient(self._witnesses)
 
     def inspect(self, name: str, tensor: Tensor) -> None:
         """Call it for each value of a forward pass, while `inspecting`."""
@@ -220,4 +223,4 @@ class Ledger:
 
     def close(self) -> None:
         self._forget_passes()
-        self._witnesses = ()
+        self._witnesses, self._before_backward = (), None

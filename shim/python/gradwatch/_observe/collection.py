@@ -5,15 +5,17 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from gradwatch._core import Kind, Outcome, Read
-from gradwatch._model import names
+from gradwatch._core import Kind, Objective, Outcome, Read
+from gradwatch._model import devices, names
 from gradwatch._model.ending import Ending
 from gradwatch._model.layout import Placement
 from gradwatch._model.pieces import Piece
 from gradwatch._model.tensors import Scale, parameters_of
-from gradwatch._model.updates import Updates
+from gradwatch._model.updates import Updates, after_every_step
 from gradwatch._observe.buffers import Buffers
 from gradwatch._observe.hooks import Hooks
+from gradwatch._observe.leftovers import Leftovers
+from gradwatch._observe.optimizers import Optimizers
 from gradwatch._observe.own_gradients import OwnGradients
 from gradwatch._observe.passes import Passes
 from gradwatch._observe.reporter import Reporter
@@ -40,6 +42,7 @@ class Collection:
         self._optimizer_hooks = Hooks()
         self._hooks.on_close(self._optimizer_hooks.close)
         self._weights: Weights | None = None
+        self._leftovers: Leftovers | None = None
         self._alone = len(group.ranks) == 1
         self._staged_buffers = self._updated = False  # In this step.
         self.reporter = reporter = Reporter(options, group, device)
@@ -49,6 +52,9 @@ class Collection:
             self._buffers = Buffers(options, find_roots, reporter)
             self._own = self._watch_own_gradients(pieces)
             self._hooks.on_close(lambda: self._own.close())
+            self._optimizers = Optimizers(reporter, updates, options.reports)
+            self._hooks.on_close(self._optimizers.close)
+            self._hooks.on_close(after_every_step(self._optimizers.after_step))
             self.hook_optimizers()
         except Exception as error:
             reporter.fail(error)
@@ -76,6 +82,11 @@ class Collection:
                 self._own.close()
                 self._own = self._watch_own_gradients(pieces)
             self._weights = Weights(self._options, pieces, placements, self.reporter, self._updates)
+            placed = list(zip(pieces, placements, strict=True))
+            self._optimizers.place(placed)
+            reported = [each for each in placed if self._options.reports(each[0].name)]
+            self._leftovers = Leftovers(reported, self.reporter, self._updates)
+            self.passes.ledger.call_before_backward(self._leftovers.before_backward)
         except Exception as error:
             self.reporter.fail(error)
 
@@ -103,7 +114,7 @@ class Collection:
         try:
             collector = reporter.collector
             self._own.flush()
-            collector.expect(self.passes.take_expected())
+            collector.expect([*self.passes.take_expected(), *self._optimizers.silent])
             if loss is not None and not loss.is_cpu and loss.device != reporter.device:
                 loss = loss.detach().to(reporter.device)
             collector.stage([self._loss_id], [loss], None)
@@ -158,12 +169,22 @@ class Collection:
                 updates.guarded,
                 previous,
                 updated,
+                self._objective(),
+                None if devices.capturing() else self._optimizers.obstacles(),
                 reporter.stream(),
             )
             self.passes.begin_step()
             self._own.begin_step()
+            self._optimizers.begin_step()
+            if self._leftovers is not None:
+                self._leftovers.begin_step()
         except Exception as error:
             reporter.fail(error)
+
+    def _objective(self) -> Objective:
+        given = self._options.objective
+        inferred = given is Objective.unknown and self._updates.has_rival
+        return Objective.likely_other if inferred else given
 
     def _before_update(
         self, optimizer: torch.optim.Optimizer, args: object, kwargs: object

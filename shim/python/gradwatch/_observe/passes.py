@@ -21,6 +21,7 @@ from gradwatch._model.updates import Updates
 from gradwatch._observe import compiled
 from gradwatch._observe.abandoned import Ledger, Ticket
 from gradwatch._observe.branches import Branches
+from gradwatch._observe.calls import Calls
 from gradwatch._observe.hooks import Hooks, remove_copies, takes_hooks
 from gradwatch._observe.inner import InnerOutputs
 from gradwatch._observe.reporter import Reporter
@@ -30,6 +31,9 @@ _MAX_TENSORS_IN_VALUE = 16
 _MAX_LEAF_HOOKS = 4096
 _MODEL_INPUT = "input"
 _UNNAMED_MODEL = "model"
+
+# By name and id: each observed module, the id of its output, and its hooks.
+_Attached = dict[tuple[str, int], tuple[nn.Module, int, Hooks]]
 
 _graph_task_id = torch._C._current_graph_task_id
 # TorchScript is on its way out of PyTorch.
@@ -86,18 +90,19 @@ class Passes:
         hooks.on_close(self._unhook_leaves)
         self._sites: dict[tuple[Kind, str], _Site] = {}
         self._probes = self._token("", self._outputs)
-        # By name and id: each observed module, the id of its output, and its hooks.
-        self._attached: dict[tuple[str, int], tuple[nn.Module, int, Hooks]] = {}
+        self._attached: _Attached = {}
         hooks.on_close(self._unhook_modules)
         self.ledger = Ledger(reporter, updates)
         self._branches = Branches(reporter, updates)
         self._inner = InnerOutputs(reporter, self._is_first_forward)
         hooks.on_close(self._inner.close)
+        self._calls = Calls(reporter, options.reports)
+        hooks.on_close(self._calls.close)
         self._first_module: str | None = None  # Of the current pass.
         self._first_gradient: str | None = None  # That a compiled graph has given in this step.
         self._awaited: set[int] = set()  # Gradients whose hooks have been set in this step.
         self._in_training_pass: bool | None = None  # None outside the model's own forward.
-        self.begin_step()
+        self._ask_what_is_due()
 
         for root in roots:
             if takes_hooks(root.layers[0]):
@@ -124,20 +129,22 @@ class Passes:
             self._attached[key] = (
                 earlier.pop(key) if key in earlier else self._hook_module(name, module)
             )
-        if earlier:
-            remove_copies([each[2] for each in earlier.values()], modules_of(roots))
-        for _, _, hooks in earlier.values():
-            hooks.close()
+        _unhook(earlier, roots)
         self._inner.look_inside(chosen if options.activations == "blocks" else ())
+        places = {name: each[0] for (name, _), each in self._attached.items()}
+        if places and len(roots) == 1:
+            places[""] = roots[0].layers[0]
+        self._calls.follow(places)
 
     def _unhook_modules(self) -> None:
-        if self._attached and self._changes.changed():
-            owners = [each[2] for each in self._attached.values()]
-            remove_copies(owners, modules_of(self._find_roots()))
-        while self._attached:
-            self._attached.popitem()[1][2].close()
+        attached, self._attached = self._attached, {}
+        _unhook(attached, self._find_roots() if attached and self._changes.changed() else [])
 
     def begin_step(self) -> None:
+        self._calls.begin_step()
+        self._ask_what_is_due()
+
+    def _ask_what_is_due(self) -> None:
         sends = self._reporter.collector.sends
         self._outputs.ask(sends)
         self._inputs.ask(sends)
@@ -156,7 +163,7 @@ class Passes:
         self._unhook_leaves()
         awaited, self._awaited = self._awaited, set()
         outputs = (each[1] for each in self._attached.values()) if self._outputs.values else ()
-        return [*outputs, *awaited]
+        return [*outputs, *awaited, *self._calls.silent]
 
     def probe(self, name: str, value: object) -> None:
         if torch.compiler.is_compiling():
@@ -220,9 +227,13 @@ class Passes:
                 elif _graph_task_id() == -1:
                     self._guarded(self._begin_pass, None)
                 self._see(site, (args, kwargs))
+                if self._calls.active:
+                    self._guarded(self._enter_calls, "", model)
 
         def leave(module: nn.Module, args: object, output: object) -> None:
             if not torch.compiler.is_compiling() and module is model:
+                if self._calls.path:
+                    self._calls.leave("")
                 if self._in_training_pass and not self.ledger.awaits_gradient:
                     self._guarded(self._await_gradient, output)
                 self._in_training_pass = None
@@ -259,13 +270,19 @@ class Passes:
         outside_model = self._in_training_pass is None
         return outside_model and (not self.ledger.has_pass or name == self._first_module)
 
-    def _enter_module(self, name: str, args: Any, kwargs: Any) -> None:
+    def _enter_calls(self, name: str, module: nn.Module) -> None:
+        if self._is_first_forward() and not _is_tracing():
+            self._calls.enter(name, module)
+
+    def _enter_module(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
         if self._begins_pass(name) and self._is_first_forward():
             self._begin_pass(name)
         if self._inner.asks:
             self._inner.note_pass()
         if self._sees_branches:
             self._branches.enter(name, args, kwargs)
+        if self._calls.active:
+            self._enter_calls(name, module)
 
     def _hook_module(self, name: str, target: nn.Module) -> tuple[nn.Module, int, Hooks]:
         outputs = self._site(name, self._outputs)
@@ -275,18 +292,20 @@ class Passes:
         # quantization makes calls them without `kwargs`.
         def enter(module: nn.Module, args: object, kwargs: object = None) -> None:
             if not torch.compiler.is_compiling() and module is target:
-                self._guarded(self._enter_module, name, args, kwargs)
+                self._guarded(self._enter_module, name, module, args, kwargs)
 
         def after(module: nn.Module, args: object, output: object) -> None:
             if torch.compiler.is_compiling():
                 _trace(outputs.token, outputs.kinds, "", output)
             elif module is target:
+                if self._calls.path:
+                    self._calls.leave(name)
                 self._see(outputs, output)
                 if self._sees_branches:
                     self._guarded(self._branches.leave, name, output)
 
         hooks.before(target, enter, first=True)
-        hooks.after(target, after)
+        hooks.after(target, after, always=True)
         if self._options.every[Kind.input] or self._options.every[Kind.input_grad]:
             inputs = self._site(name, self._inputs)
 
@@ -392,6 +411,15 @@ class Passes:
                 observe(grad_id, grads[base_output], loss_scale())
 
         base.grad_fn.register_prehook(at_base)
+
+
+def _unhook(attached: _Attached, roots: Sequence[names.Branch]) -> None:
+    """Also from the modules under `roots` that have been given copies of the hooks."""
+    owners = [hooks for _, _, hooks in attached.values()]
+    if owners:
+        remove_copies(owners, modules_of(roots))
+    for hooks in owners:
+        hooks.close()
 
 
 def _trace(token: Tensor, kinds: _KindPair, name: str, value: object) -> None:
