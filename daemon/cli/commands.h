@@ -54,6 +54,7 @@ struct ExportOptions {
   bool tensors = false;
   bool per_rank = false;
   bool histograms = false;
+  bool updates = false;
   int64_t from_step = INT64_MIN;
   int64_t to_step = INT64_MAX;
   int64_t summary_steps = 0;  // Summarizes each run of this many steps.
@@ -73,6 +74,8 @@ struct ReplayOptions {
   std::string config;
   std::string job;
   ColumnChoice columns;
+  std::string objective;
+  bool rows = false;
 };
 
 absl::Status Serve(const ServeOptions& options);

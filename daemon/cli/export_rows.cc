@@ -164,11 +164,26 @@ void Histograms(History& history, const ExportOptions& options, const Write& wri
   });
 }
 
+void Updates(History& history, const ExportOptions& options, const Write& write) {
+  ForEachRecorded(history, [&](const ClosedStep& step, const auto& number) {
+    if (!InRange(number(Kind::kUpdate), options)) return;
+    for (const auto& [id, sums] : step.updates) {
+      write({history.row().job, history.row().name, number(Kind::kUpdate),
+             step.roster->tensors()[id].name, sums.count, sums.update_rms(), sums.relative(),
+             sums.surprise_rms()});
+    }
+  });
+}
+
 }  // namespace
 
 ExportTable TableFor(const ExportOptions& options) {
   if (options.histograms)
     return {{"job", "attempt", "step", "kind", "tensor", "exponent", "count"}, Histograms};
+  if (options.updates) {
+    return {{"job", "attempt", "step", "tensor", "count", "update", "relative", "surprise"},
+            Updates};
+  }
   if (options.tensors) {
     return {{"job",        "attempt",         "step",       "rank",
              "kind",       "tensor",          "dtype",      "count",

@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "base/units.h"
 #include "daemon/cli/commands.h"
+#include "daemon/rules/settings.h"
 
 namespace gradwatch::daemon {
 namespace {
@@ -35,6 +36,10 @@ void AddExportOptions(CLI::App& command, ExportOptions& options) {
       command
           .add_flag("--histograms", options.histograms, "A row for each exponent of each tensor")
           ->excludes(tensors);
+  CLI::Option* updates =
+      command
+          .add_flag("--updates", options.updates, "A row for each sampled update of each weight")
+          ->excludes(tensors, histograms);
   command.add_option("--from-step", options.from_step, "Leave out earlier steps")
       ->type_name("STEP");
   command.add_option("--to-step", options.to_step, "Leave out later steps")->type_name("STEP");
@@ -43,7 +48,7 @@ void AddExportOptions(CLI::App& command, ExportOptions& options) {
                   "A row for each run of this many steps, such as an epoch")
       ->check(CLI::Range(int64_t{1}, int64_t{1} << 53).description(""))
       ->type_name("STEPS")
-      ->excludes(histograms);
+      ->excludes(histograms, updates);
 }
 
 void AddShowOptions(CLI::App& command, ShowOptions& options) {
@@ -63,12 +68,15 @@ void AddShowOptions(CLI::App& command, ShowOptions& options) {
 }
 
 void AddReplayOptions(CLI::App& command, ReplayOptions& options) {
-  command
-      .add_option("file", options.file, "CSV, TSV, JSON Lines, trainer_state.json or a text log")
+  command.add_option("file", options.file, "A table, JSON, a text log or a TensorBoard event file")
       ->required()
       ->type_name("FILE");
   AddConfig(command, options.config);
   command.add_option("--job", options.job, "The job's name [the file's]")->type_name("NAME");
+  command
+      .add_option("--objective", options.objective, "Whether the loss is meant to fall [inferred]")
+      ->check(CLI::IsMember(
+          std::vector<std::string>(std::begin(kObjectiveNames), std::end(kObjectiveNames))));
   for (size_t role = 0; role < kRoles; ++role) {
     command
         .add_option(std::string(kRoleFlags[role]), options.columns[role],
@@ -209,7 +217,8 @@ int Main(int argc, char** argv) {
                                 "  gradwatch replay metrics.csv --loss train/ce --json");
   ReplayOptions replay_options;
   AddReplayOptions(replay, replay_options);
-  replay.add_flag("--json", json, "Print one JSON array");
+  replay.add_flag("--rows", replay_options.rows, "Print what was read, as CSV, and run no rules")
+      ->excludes(replay.add_flag("--json", json, "Print one JSON array"));
 
   // What follows "--" is the user's command, which the parser must not touch.
   char** const dashes = std::find(argv, argv + argc, std::string_view("--"));

@@ -7,6 +7,7 @@
 #include "base/log.h"
 #include "base/status.h"
 #include "daemon/cli/commands.h"
+#include "daemon/cli/table_writer.h"
 #include "daemon/cli/terminal.h"
 #include "daemon/incidents/wording.h"
 #include "daemon/replay/replayer.h"
@@ -16,12 +17,18 @@
 namespace gradwatch::daemon {
 namespace {
 
-std::string Describe(const LogAccount& account) {
+std::string Describe(const LogAccount& account, bool infers_objective) {
   std::string text = absl::StrCat("read ", Counted(account.rows, "row"), " of ", account.format);
   for (size_t role = 0; role < kRoles; ++role) {
     const std::string name(kRoleNames[role]);
-    if (!account.columns[role].empty()) {
+    if (role == kEpochRole) {
+      if (account.by_epoch) text += "; steps start again in each epoch, and are numbered through";
+    } else if (!account.columns[role].empty()) {
       absl::StrAppend(&text, "; ", name, " from '", account.columns[role], "'");
+      if (role == kLossRole && !account.later_loss.empty()) {
+        absl::StrAppend(&text, ", then '", account.later_loss, "'");
+      }
+      if (role != kStepRole && account.values[role] == 0) text += ", which is empty";
     } else if (role <= kNormRole) {
       absl::StrAppend(&text, "; no ", name, role == kStepRole ? ", so rows are counted (" : " (",
                       std::string(kRoleFlags[role]), " names one)");
@@ -31,8 +38,37 @@ std::string Describe(const LogAccount& account) {
     absl::StrAppend(&text, "; ", Counted(account.not_available, "cell"),
                     " such as NA or null taken as empty, not as NaN");
   }
+  if (account.stepless > 0) {
+    absl::StrAppend(&text, "; left out ", Counted(account.stepless, "line"),
+                    " with a loss and no step");
+  }
+  if (account.blank_end > 0) {
+    absl::StrAppend(&text, "; the empty cells of the last ", Counted(account.blank_end, "row"),
+                    " taken as NaN, which pandas writes so");
+  }
+  if (account.adversarial_or_rl && infers_objective) {
+    text += "; by its names this is RL or a GAN, so the loss need not fall (see --objective)";
+  }
   return account.cut_off ? text + "; its end is cut off, and left out" : text;
 }
+
+// For --rows.
+class RowPrinter {
+ public:
+  absl::Status Add(const LogRow& row) {
+    if (!writer_) writer_.emplace(stdout, TableWriter::Format::kCsv, columns_);
+    attempt_ += row.step < std::exchange(step_, row.step) ? 1 : 0;
+    writer_->Write(
+        {attempt_, row.step, CellOf(row.values[kLossRole]), CellOf(row.values[kNormRole])});
+    return absl::OkStatus();
+  }
+
+ private:
+  const std::vector<std::string> columns_ = {"attempt", "step", "loss", "grad_norm"};
+  std::optional<TableWriter> writer_;  // So that a file that is refused prints no header.
+  int64_t attempt_ = 1;
+  int64_t step_ = INT64_MIN;
+};
 
 }  // namespace
 
@@ -54,11 +90,16 @@ absl::Status Replay(const ReplayOptions& options, bool json) {
 
   const std::string job = Printable(
       options.job.empty() ? std::filesystem::path(options.file).stem().string() : options.job);
-  Replayer replayer(job, config->For(job));
-  const absl::StatusOr<LogAccount> account =
-      ReadLog(file.get(), options.columns, [&](const LogRow& row) { return replayer.Add(row); });
+  Settings settings = config->For(job);
+  if (!options.objective.empty()) settings.objective = ObjectiveNamed(options.objective);
+  Replayer replayer(job, settings);
+  RowPrinter printer;
+  const absl::StatusOr<LogAccount> account = ReadLog(
+      file.get(), options.columns,
+      [&](const LogRow& row) { return options.rows ? printer.Add(row) : replayer.Add(row); });
   if (!account.ok()) return refuse(account.status().message());
-  Log(Describe(*account));
+  Log(Describe(*account, settings.objective == Objective::kUnknown));
+  if (options.rows) return absl::OkStatus();
 
   const Terminal terminal(stdout);
   std::vector<Incident> all;

@@ -140,6 +140,63 @@ absl::StatusOr<Named> TensorsOf(const ClosedStep& step, const std::optional<uint
       absl::StrCat("this step has no record of rank ", *only, ", only of ", RankList(numbers)));
 }
 
+// The globs that the user gave, and which of them have matched.
+class Filter {
+ public:
+  explicit Filter(const std::vector<std::string>& globs)
+      : globs_(globs), unmatched_(globs.begin(), globs.end()) {}
+
+  bool Wants(const std::string& name) {
+    names_.insert(name);
+    bool wanted = globs_.empty();
+    for (const std::string& glob : globs_) {
+      if (!MatchesGlob(glob, name) && !MatchesGlob(glob + ".*", name)) continue;
+      wanted = true;
+      unmatched_.erase(glob);
+    }
+    return wanted;
+  }
+
+  absl::Status status() const {
+    if (unmatched_.empty()) return absl::OkStatus();
+    return absl::NotFoundError(NoSuch("tensor", *unmatched_.begin(), names_));
+  }
+
+ private:
+  const std::vector<std::string>& globs_;
+  std::set<std::string> unmatched_;
+  std::set<std::string_view> names_;
+};
+
+// A list, since these do not add up to anything for a module.
+void AddUpdateRows(const ClosedStep& step, const ShowOptions& options, Filter& filter,
+                   Table& table) {
+  std::vector<std::pair<const std::string*, UpdateSums>> updates;
+  const auto add = [&](const TensorInfo& tensor, const UpdateSums& sums) {
+    if (filter.Wants(tensor.name)) updates.emplace_back(&tensor.name, sums);
+  };
+  if (!options.rank) {
+    for (const auto& [id, sums] : step.updates) add(step.roster->tensors()[id], sums);
+  }
+  for (const auto& [rank, record] : step.ranks) {
+    if (options.rank != rank->number) continue;
+    for (const auto& [id, sums] : record.updates) add(rank->catalog[id], sums);
+  }
+  const auto size = [](const UpdateSums& sums) {
+    return std::isfinite(sums.update_rms()) ? sums.update_rms() : INFINITY;
+  };
+  std::ranges::stable_sort(updates, [&](const auto& a, const auto& b) {
+    if (options.sort == "name") return *a.first < *b.first;
+    return options.sort != "order" && size(a.second) > size(b.second);
+  });
+  table.columns = {"name", "count", "update", "relative", "surprise"};
+  for (const auto& [name, sums] : updates) {
+    table.rows.push_back({{*name, absl::StrCat(sums.count), Number(sums.update_rms()),
+                           Number(sums.relative()), Number(sums.surprise_rms())},
+                          !std::isfinite(sums.update + sums.surprise)});
+  }
+}
+
 }  // namespace
 
 absl::Status Show(const Selection& selection, const ShowOptions& options) {
@@ -153,29 +210,23 @@ absl::Status Show(const Selection& selection, const ShowOptions& options) {
   const absl::StatusOr<Named> tensors = TensorsOf(*step, options.rank);
   GW_RETURN_IF_ERROR(tensors.status());
 
-  Branch root;
-  std::set<std::string_view> names;
-  std::set<std::string> unmatched(options.globs.begin(), options.globs.end());
-  for (const auto& [tensor, summary] : *tensors) {
-    if (tensor->kind != kind) continue;
-    names.insert(tensor->name);
-    bool wanted = options.globs.empty();
-    for (const std::string& glob : options.globs) {
-      if (!MatchesGlob(glob, tensor->name) && !MatchesGlob(glob + ".*", tensor->name)) continue;
-      wanted = true;
-      unmatched.erase(glob);
-    }
-    if (wanted) root.Add(tensor->name, summary);
-  }
-  if (!unmatched.empty()) return absl::NotFoundError(NoSuch("tensor", *unmatched.begin(), names));
-
   Table table{
       absl::StrCat(
           options.kind, " at step ",
           PassOf(kind) == Pass::kAfterVote ? history.StepBefore(*step) : step->step,
           options.rank ? absl::StrCat(" on rank ", *options.rank) : ", all ranks together"),
       {"name", "count", "norm", "rms", "mean", "std", "abs max", "near zero", "NaN", "Inf"}};
-  AddRows(root, 0, options, table);
+  Filter filter(options.globs);
+  if (kind == Kind::kUpdate) {
+    AddUpdateRows(*step, options, filter, table);
+  } else {
+    Branch root;
+    for (const auto& [tensor, summary] : *tensors) {
+      if (tensor->kind == kind && filter.Wants(tensor->name)) root.Add(tensor->name, summary);
+    }
+    AddRows(root, 0, options, table);
+  }
+  GW_RETURN_IF_ERROR(filter.status());
   const Terminal terminal(stdout);
   terminal.PrintVerdict(history.row(), history.Incidents());
   terminal.PrintTable(table);

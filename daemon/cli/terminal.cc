@@ -47,7 +47,7 @@ void Terminal::PrintIncident(const Incident& incident, Pointer pointer) const {
       : incident.last == incident.first ? ", now over"
                                         : absl::StrCat(", until step ", incident.last.step),
       "\n", line("began", Began(incident)),
-      line(std::string(EvidenceLabel(incident)), incident.evidence),
+      line(std::string(EvidenceLabel(incident)), Evidence(incident)),
       line("next", pointer == Pointer::kNone
                        ? Next(incident)
                        : absl::StrCat(Next(incident), "; details: gradwatch explain ",

@@ -22,6 +22,7 @@ std::string IdFrom(const std::string& text) {
 // Whether a finding is a worse story than the open incident's, with a start and so an origin of its
 // own, which must not be hidden.
 bool BeginsAnew(const Finding& finding, const Incident& open) {
+  if (open.spikes > 1) return finding.severity > open.severity;
   return FamilyOf(finding.kind) == Family::kNonFinite &&
          finding.first.sequence > open.first.sequence &&
          (finding.severity > open.severity || (finding.harmful && !open.harmful));
@@ -38,7 +39,9 @@ void Engine::Restore(std::vector<Incident> incidents) {
   incidents_ = std::move(incidents);
   for (size_t i = 0; i < incidents_.size(); ++i) {
     for (Slot& slot : slots_) {
-      if (incidents_[i].open && incidents_[i].rule == slot.rule->name()) slot.open = i;
+      if (!incidents_[i].open || incidents_[i].rule != slot.rule->name()) continue;
+      slot.open = i;
+      slot.rule->Recall(incidents_[i]);
     }
   }
   MarkSafeSteps(incidents_, subject_.past);
@@ -146,6 +149,15 @@ void Engine::CloseAll() {
   for (Slot& slot : slots_) Close(slot, /*healed=*/false);
 }
 
+std::vector<Measure> Engine::measures() const {
+  std::vector<Measure> all;
+  for (const Slot& slot : slots_) {
+    const std::vector<Measure> own = slot.rule->measures();
+    all.insert(all.end(), own.begin(), own.end());
+  }
+  return all;
+}
+
 std::set<size_t> Engine::Settle() {
   if (!changed_.empty()) MarkSafeSteps(incidents_, subject_.past);
   return std::exchange(changed_, {});
@@ -160,10 +172,12 @@ void Engine::Raise(Slot& slot, Finding finding, const StepRow& at) {
     finding.severity = chosen->second;
   }
   if (slot.open && BeginsAnew(finding, incidents_[*slot.open])) {
-    Close(slot, /*healed=*/!incidents_[*slot.open].harmful);
+    const Incident& ended = incidents_[*slot.open];
+    Close(slot, /*healed=*/!ended.harmful || ended.spikes > 1);
   }
   const bool is_new = !slot.open;
-  if (is_new) slot.open = Begin(*slot.rule, finding, at);
+  if (is_new) slot.open = ExtendSeries(*slot.rule, finding);
+  if (!slot.open) slot.open = Begin(*slot.rule, finding, at);
   slot.clear_steps = 0;
   Incident& incident = incidents_[*slot.open];
   const Incident was = incident;
@@ -175,7 +189,7 @@ void Engine::Revise(Incident& incident, Finding finding, const StepRow& at) {
   const bool as_severe = finding.severity == incident.severity;
   const bool escalates = finding.severity > incident.severity ||
                          (as_severe && InfoOf(finding.kind).escalates == incident.kind);
-  const bool same_story = as_severe && finding.first == incident.first;
+  const bool same_story = as_severe && finding.first == incident.latest;
   incident.last = PointOf(at);
   if (escalates) {
     incident.raised = incident.last;
@@ -227,6 +241,28 @@ void Engine::HoldOpenWhatIsJoined(Slot& slot, const Answer& answer) {
   }
 }
 
+// A spike that comes soon after another reopens that one's incident.
+std::optional<size_t> Engine::ExtendSeries(const Rule& rule, const Finding& finding) {
+  constexpr uint64_t kSeriesGap = 200;
+  const auto unstable = [](const Finding& f) { return FamilyOf(f.kind) == Family::kInstability; };
+  if (!unstable(finding) || finding.severity != Severity::kWarning) return std::nullopt;
+  const auto series = std::find_if(incidents_.rbegin(), incidents_.rend(), unstable);
+  if (series == incidents_.rend() || series->open || series->severity != Severity::kWarning ||
+      series->last.sequence + kSeriesGap < finding.first.sequence) {
+    return std::nullopt;
+  }
+  // The rule may only be going on with the spike that it had seen last.
+  if (finding.first.sequence > series->last.sequence) {
+    ++series->spikes;
+    series->before = finding.before;
+  }
+  series->latest = finding.first;
+  series->rule = rule.name();
+  series->open = true;
+  series->healed = false;
+  return incidents_.rend() - series - 1;
+}
+
 size_t Engine::Begin(const Rule& rule, const Finding& finding, const StepRow& at) {
   const auto alike = [&](const Incident& incident) {
     return incident.severity == finding.severity && incident.rule == rule.name();
@@ -245,6 +281,7 @@ size_t Engine::Begin(const Rule& rule, const Finding& finding, const StepRow& at
   incident.attempt = subject_.attempt;
   incident.rule = rule.name();
   incident.raised = PointOf(at);
+  incident.latest = finding.first;
   incident.relative = at.relative;
   incident.time = incident.raised_time = at.time;
   return incidents_.size() - 1;

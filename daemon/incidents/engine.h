@@ -60,6 +60,7 @@ class Engine {
   std::set<size_t> Settle();
 
   std::span<const Incident> incidents() const { return incidents_; }
+  std::vector<Measure> measures() const;
 
  private:
   struct Slot {
@@ -75,6 +76,7 @@ class Engine {
   void Resolve(Applied applied);
   void Raise(Slot& slot, Finding finding, const StepRow& at);
   void Join(Slot& other, const Finding& finding, const StepRow& at);
+  std::optional<size_t> ExtendSeries(const Rule& rule, const Finding& finding);
   size_t Begin(const Rule& rule, const Finding& finding, const StepRow& at);
   void Revise(Incident& incident, Finding finding, const StepRow& at);
   void Close(Slot& slot, bool healed);

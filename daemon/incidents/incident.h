@@ -49,7 +49,18 @@ struct SafeStep {
   bool operator==(const SafeStep&) const = default;
 };
 
-// One episode of one attempt.
+// A warning that led up to a critical incident.
+struct Precursor {
+  std::string id;
+  IncidentKind kind{};
+  Point first;
+  Origin origin;
+  uint32_t spikes = 1;
+
+  bool operator==(const Precursor&) const = default;
+};
+
+// One episode of one attempt, or a series of spikes.
 struct Incident : Finding {
   std::string id;
   std::string job;
@@ -57,15 +68,21 @@ struct Incident : Finding {
   std::string rule;
   Point raised;  // When it reached its severity.
   Point last;
+  uint32_t spikes = 1;  // More in a series. Its `before` and `evidence` are then the latest one's,
+  Point latest;         // which began here.
   bool open = true;
   bool healed = false;  // Its rule has seen it clear. A restart closes it, but does not heal it.
   bool relative = false;
   double time = 0;         // When it was first raised, in seconds since 1970.
   double raised_time = 0;  // When it reached its severity. 0 if that is not known.
 
+  // Whether spikes have kept coming.
+  bool recurs() const { return spikes >= 3; }
+
   // These are not stored.
   SafeStep safe;                       // From MarkSafeSteps. Every view and message gives this.
   bool after_harm = false;             // The same: an earlier incident calls for a restart.
+  std::vector<Precursor> precursors;   // The same.
   std::vector<std::string> other_ids;  // Other nodes' ids for it, once their stores are merged.
 
   bool operator==(const Incident&) const = default;

@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "base/enums.h"
+#include "proto/kinds.h"
 
 namespace gradwatch::daemon {
 
@@ -26,6 +27,12 @@ enum class IncidentKind : uint8_t {
   kRankLost,
   kCrash,
   kUnwatched,
+  kStuckWeights,
+  kUnclearedGradients,
+  kActivationGrowth,
+  kAttentionLogits,
+  kUpdateSpike,
+  kRouterCollapse,
 };
 
 enum class Family : uint8_t {
@@ -34,6 +41,7 @@ enum class Family : uint8_t {
   kIdle,         // The job takes steps, and they change nothing.
   kHalt,         // The job takes no steps. Its first step is the one that never ended.
   kBlind,        // The trouble is gradwatch's own: it does not see all of the job.
+  kOmen,         // It comes before harm. If harm follows, the safe step goes back before it.
   kOther,
 };
 
@@ -47,6 +55,7 @@ struct IncidentKindInfo {
   std::optional<IncidentKind> escalates;  // The milder kind whose incident it takes over.
   Claim claim = Claim::kBestOrigin;
   bool shows_neighbours = false;  // Whether its evidence has the tensors around its origin.
+  Kind follows = Kind::kUnknown;  // Its evidence has the origin's tensor of this kind, over time.
 };
 
 inline constexpr IncidentKindInfo kIncidentKinds[] = {
@@ -60,12 +69,36 @@ inline constexpr IncidentKindInfo kIncidentKinds[] = {
     {IncidentKind::kNotLearning, "not_learning", Family::kIdle},
     {IncidentKind::kDeadGradient, "dead_gradient", Family::kOther},
     {IncidentKind::kHeadroom, "headroom", Family::kOther, {}, Claim::kBestOrigin, true},
-    {IncidentKind::kRankOutlier, "rank_outlier", Family::kOther},
+    {IncidentKind::kRankOutlier, "rank_outlier", Family::kOmen},
     {IncidentKind::kReplicaMismatch, "replica_mismatch", Family::kOther},
     {IncidentKind::kStall, "stall", Family::kHalt, {}, Claim::kFurthestBehind},
     {IncidentKind::kRankLost, "rank_lost", Family::kHalt, {}, Claim::kFirstToRaise},
     {IncidentKind::kCrash, "crash", Family::kHalt, {}, Claim::kFirstToRaise},
     {IncidentKind::kUnwatched, "unwatched", Family::kBlind},
+    {.kind = IncidentKind::kStuckWeights,
+     .name = "stuck_weights",
+     .family = Family::kOther,
+     .follows = Kind::kParam},
+    {.kind = IncidentKind::kUnclearedGradients,
+     .name = "uncleared_gradients",
+     .family = Family::kOther,
+     .follows = Kind::kLeftoverGrad},
+    {.kind = IncidentKind::kActivationGrowth,
+     .name = "activation_growth",
+     .family = Family::kOmen,
+     .follows = Kind::kActivation},
+    {.kind = IncidentKind::kAttentionLogits,
+     .name = "attention_logits",
+     .family = Family::kOmen,
+     .follows = Kind::kAttentionLogit},
+    {.kind = IncidentKind::kUpdateSpike,
+     .name = "update_spike",
+     .family = Family::kOmen,
+     .follows = Kind::kUpdate},
+    {.kind = IncidentKind::kRouterCollapse,
+     .name = "router_collapse",
+     .family = Family::kOmen,
+     .follows = Kind::kExpertLoad},
 };
 static_assert(InOrderOfKind(kIncidentKinds));
 

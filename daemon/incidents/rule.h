@@ -3,6 +3,7 @@
 #include <optional>
 #include <string_view>
 #include <variant>
+#include <vector>
 
 #include "daemon/incidents/incident.h"
 #include "daemon/merge/step.h"
@@ -27,6 +28,13 @@ inline std::optional<int64_t> NumberOf(const std::optional<StepRow>& step) {
   return step ? std::optional(step->step) : std::nullopt;
 }
 
+// What a rule has last measured, for /metrics.
+struct Measure {
+  const char* name;
+  const char* help;
+  std::optional<double> value;
+};
+
 // A state machine over an attempt's closed steps. Its state is a function of those steps, so
 // a daemon that restarts gets it back by showing the rule the stored steps again. A step from the
 // store's older rows, or from a log, has no tensors.
@@ -42,6 +50,9 @@ class Rule {
   // Before the first step: the attempt goes on from weights that this rule had found harmed.
   virtual void Inherit(const Incident& /*harm*/) {}
 
+  // After the daemon's restart: its incident is open, and began before the steps that it will see.
+  virtual void Recall(const Incident& /*open*/) {}
+
   virtual Answer Check(const ClosedStep& /*step*/) { return Unknown{}; }
 
   // How many clear steps since the last finding close the incident.
@@ -50,6 +61,8 @@ class Rule {
   // What became of the last step's update, which is known only after that step has closed. A
   // finding revises the open incident.
   virtual std::optional<Finding> Resolve(Applied /*applied*/) { return std::nullopt; }
+
+  virtual std::vector<Measure> measures() const { return {}; }
 
   // For a rule that looks at the ranks and the clock. One clear answer closes its incident.
   virtual Answer CheckTime(const Roster& /*roster*/, const std::optional<StepRow>& /*latest*/,

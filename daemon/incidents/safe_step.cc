@@ -9,7 +9,30 @@
 namespace gradwatch::daemon {
 namespace {
 
-// Of the harms that stand, the one that reaches back furthest.
+constexpr size_t kMaxPrecursors = 6;
+
+// Whether `warning` was under way when `critical` began, or had only just ended.
+bool LedUpTo(const Incident& warning, const Incident& critical) {
+  constexpr uint64_t kLeadSteps = 200;
+  if (critical.severity != Severity::kCritical || &warning == &critical ||
+      (FamilyOf(warning.kind) != Family::kOmen && !warning.recurs()) ||
+      warning.first.sequence > critical.raised.sequence ||
+      warning.raised.sequence > critical.last.sequence ||
+      (warning.healed && warning.last.sequence + kLeadSteps < critical.first.sequence)) {
+    return false;
+  }
+  const std::vector<uint32_t>& ranks = critical.origin.ranks;
+  if (!warning.origin.ranks.empty()) {
+    // An incident of the whole job, such as a divergence, is on every rank.
+    return ranks.empty() ? critical.harmful
+                         : std::ranges::count(ranks, warning.origin.ranks[0]) > 0;
+  }
+  const bool bad_data =
+      critical.origin.basis == Basis::kReceived && ModuleOf(critical.origin.tensor) == kModelInput;
+  return critical.harmful && !bad_data;
+}
+
+// Of the harms that stand and what led up to them, the one that reaches back furthest.
 const Incident* EarliestHarm(std::span<const Incident> incidents) {
   std::vector<const Incident*> harms;
   for (const Incident& incident : incidents) {
@@ -25,6 +48,10 @@ const Incident* EarliestHarm(std::span<const Incident> incidents) {
     if (harm->healed && harm->last.sequence + Rule::kClearSteps <= onset) break;
     onset = std::min(onset, harm->first.sequence);
     if (earliest == nullptr || harm->before < earliest->before) earliest = harm;
+    if (harm->severity != Severity::kCritical) continue;
+    for (const Incident& warning : incidents) {
+      if (warning.before < earliest->before && LedUpTo(warning, *harm)) earliest = &warning;
+    }
   }
   return earliest;
 }
@@ -80,6 +107,13 @@ void MarkSafeSteps(std::span<Incident> incidents, const PastSource& past) {
     const bool limited = limit && (!limit->attempt.empty() || limit->step < incident.before);
     incident.safe = limited ? *limit : SafeStep{incident.before};
     incident.after_harm = restart_from <= incident.last.sequence;
+    incident.precursors.clear();
+    if (incident.severity != Severity::kCritical) continue;
+    for (const Incident& warning : incidents) {
+      if (incident.precursors.size() == kMaxPrecursors || !LedUpTo(warning, incident)) continue;
+      incident.precursors.push_back(
+          {warning.id, warning.kind, warning.first, warning.origin, warning.spikes});
+    }
   }
 }
 

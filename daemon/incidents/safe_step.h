@@ -40,11 +40,13 @@ class Past {
 // Reads the past, which may be slow, so it is called only when needed. May be null.
 using PastSource = std::function<Past()>;
 
-// An attempt's safe step lies before the earliest harm that has not been seen to heal. Where the
-// weights came in bad, it is the earlier attempt's. Empty if no harm stands, so all steps are safe.
+// An attempt's safe step lies before the earliest harm that has not been seen to heal, and before
+// the warnings that led up to a critical one. Where the weights came in bad, it is the earlier
+// attempt's. Empty if no harm stands, so all steps are safe.
 std::optional<SafeStep> SafeStepOf(std::span<const Incident> incidents, const PastSource& past);
 
-// Sets each incident's `safe`: the step before it, unless the attempt's safe step is earlier.
+// Sets each incident's `safe`: the step before it, unless the attempt's safe step is earlier. Also
+// sets what it knows of the others: `after_harm` and `precursors`.
 void MarkSafeSteps(std::span<Incident> incidents, const PastSource& past);
 
 }  // namespace gradwatch::daemon

@@ -128,6 +128,27 @@ std::string_view EvidenceLabel(const Incident& incident) {
   return FamilyOf(incident.kind) == Family::kNonFinite ? "spread" : "evidence";
 }
 
+std::string Evidence(const Incident& incident) {
+  std::string text = incident.evidence;
+  if (incident.spikes > 1) {
+    text = absl::StrCat(incident.recurs() ? "spikes keep coming: " : "", incident.spikes,
+                        " spikes since step ", incident.first.step, "; in the latest, at step ",
+                        incident.latest.step, ", ", text);
+  }
+  for (const Precursor& each : incident.precursors) {
+    absl::StrAppend(
+        &text, &each == incident.precursors.data() ? "; before it came " : ", and ",
+        each.spikes > 1 ? Counted(each.spikes, "spike") : std::string(NameOf(each.kind)));
+    if (!each.origin.ranks.empty()) {
+      absl::StrAppend(&text, " on ", RankList(each.origin.ranks));
+    } else if (each.spikes == 1 && !each.origin.tensor.empty()) {
+      absl::StrAppend(&text, " in ", Quoted(each.origin.tensor));
+    }
+    absl::StrAppend(&text, " from step ", each.first.step);
+  }
+  return text;
+}
+
 std::string Safe(const SafeStep& safe) {
   if (!safe.step) return "no step of this attempt is known to be safe";
   return absl::StrCat("the weights after ", StepOf(safe),
@@ -143,15 +164,19 @@ std::string Next(const Incident& incident) {
     return Restart(incident.safe) + ", because another incident has harmed the weights";
   }
   if (FamilyOf(incident.kind) == Family::kHalt && incident.healed) return "nothing, it is over";
-  if (!incident.harmful || incident.healed) return incident.advice;
-  return absl::StrCat(incident.advice, "; if this one does not end soon, ", Restart(incident.safe));
+  std::string advice =
+      incident.recurs() ? "lower the learning rate, or Adam's beta2, before one of them does not "
+                          "come back down; and see whether their batches have something in common"
+                        : incident.advice;
+  if (!incident.harmful || incident.healed) return advice;
+  return absl::StrCat(advice, "; if this one does not end soon, ", Restart(incident.safe));
 }
 
 std::string Message(const Incident& incident) {
   std::string label(EvidenceLabel(incident));
   label[0] = absl::ascii_toupper(label[0]);
   return absl::StrCat(Headline(incident), ". Began: ", Began(incident), ". ", label, ": ",
-                      incident.evidence, ". Next: ", Next(incident), ".");
+                      Evidence(incident), ". Next: ", Next(incident), ".");
 }
 
 }  // namespace gradwatch::daemon

@@ -32,6 +32,9 @@ std::string Began(const Incident& incident);
 // What the incident's `evidence` is called: "spread" or "evidence".
 std::string_view EvidenceLabel(const Incident& incident);
 
+// Its `evidence`, with the spikes before it and the warnings that led up to it.
+std::string Evidence(const Incident& incident);
+
 // "the weights after step 41", or that no step is safe.
 std::string Safe(const SafeStep& safe);
 

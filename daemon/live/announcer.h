@@ -9,8 +9,9 @@
 
 namespace gradwatch::daemon {
 
-// Picks the warnings and critical incidents to tell people of: once, and again if they escalate.
-// Stream threads note them and the main thread tells, so a blocked terminal never holds up ingest.
+// Picks the warnings and critical incidents to tell people of: once, and again if they escalate or
+// become a series. Stream threads note them and the main thread tells, so a blocked terminal never
+// holds up ingest.
 class Announcer {
  public:
   // Long enough, in a fast job, for the next step to say whether the update was applied.
@@ -27,7 +28,7 @@ class Announcer {
                incident.severity > (said == said_.end() ? Severity::kInfo : said->second)) {
       due_.emplace(incident.id, Due{incident, now + kSettle});
     }
-    if (!incident.open) said_.erase(incident.id);
+    if (!incident.open && !incident.recurs()) said_.erase(incident.id);
   }
 
   // By sequence.
@@ -37,7 +38,9 @@ class Announcer {
     std::erase_if(due_, [&](const auto& entry) {
       const auto& [incident, at] = entry.second;
       if (at > now) return false;
-      if (incident.open && said_.size() < kMaxKnown) said_[incident.id] = incident.severity;
+      if ((incident.open || incident.recurs()) && said_.size() < kMaxKnown) {
+        said_[incident.id] = incident.severity;
+      }
       ready.emplace(incident.first.sequence, incident);
       return true;
     });

@@ -80,6 +80,7 @@ class Attempt {
   const Roster& roster() const { return roster_; }
   const Gauges& gauges() const { return gauges_; }
   std::span<const Incident> incidents() const { return engine_->incidents(); }
+  std::vector<Measure> measures() const { return engine_->measures(); }
   // When the incident at this position last changed.
   std::optional<Seconds> changed_at(size_t incident) const;
   // Of the last finite step.

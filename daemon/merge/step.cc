@@ -33,6 +33,19 @@ void MergeTensors(const Roster& roster, ClosedStep& step) {
   }
 }
 
+void MergeUpdates(const Roster& roster, ClosedStep& step) {
+  std::map<uint32_t, UpdateSums> merged;
+  std::vector<uint8_t> counted;
+  for (const auto& [rank, record] : step.ranks) {
+    for (const auto& [id, sums] : record.updates) {
+      counted.resize(roster.pieces());
+      const Rank::Place place = rank->places[id];
+      if (std::exchange(counted[place.piece], 1) == 0) merged[place.tensor].Add(sums);
+    }
+  }
+  for (const auto& [tensor, sums] : merged) step.updates.push_back({tensor, sums});
+}
+
 }  // namespace
 
 ClosedStep MergeRanks(const Roster& roster, std::vector<RankStep> ranks) {
@@ -55,6 +68,7 @@ ClosedStep MergeRanks(const Roster& roster, std::vector<RankStep> ranks) {
   step.guarded = lead.guarded;
   step.relative = lead.relative;
   step.vote = lead.vote;
+  step.objective = lead.objective;
   step.finished = lead.vote.has_value();
   step.abandoned = std::ranges::all_of(ranks, [](auto& rank) { return rank.record.abandoned; });
   if (lead.vote) {
@@ -74,6 +88,7 @@ ClosedStep MergeRanks(const Roster& roster, std::vector<RankStep> ranks) {
   step.roster = &roster;
   step.ranks = std::move(ranks);
   MergeTensors(roster, step);
+  MergeUpdates(roster, step);
   return step;
 }
 

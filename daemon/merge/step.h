@@ -48,13 +48,24 @@ struct ClosedStep : StepRow {
   // With the Roster's ids, in order of first observation. Shards and the ranks' samples are
   // concatenated, and one copy stands for all.
   std::vector<Observation> tensors;
+  std::vector<Update> updates;  // The same, for those of the step before.
+  Objective objective = Objective::kUnknown;
 
   bool Has(Kind kind) const {
+    if (kind == Kind::kUpdate) return !updates.empty();
     return std::any_of(tensors.rbegin(), tensors.rend(), [&](const Observation& observation) {
       return roster->tensors()[observation.tensor].kind == kind;
     });
   }
 };
+
+// Where gradwatch cannot see attention or routing, the user probes a value whose name ends like the
+// kind's: "blocks.3.attention_logits".
+inline bool IsProbeOf(Kind kind, const TensorInfo& tensor) {
+  std::string_view name = tensor.name;
+  if (name.ends_with('s')) name.remove_suffix(1);
+  return tensor.kind == Kind::kActivation && name.ends_with(NameOf(kind));
+}
 
 // Merges the records of one step, at least one.
 ClosedStep MergeRanks(const Roster& roster, std::vector<RankStep> ranks);

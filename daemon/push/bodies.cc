@@ -65,7 +65,7 @@ Note NoteOf(const Incident& incident, const Home& home) {
   return {.critical = incident.severity == Severity::kCritical,
           .title = Cut(absl::StrCat(severity, " ", Headline(incident)), kMaxTitleBytes),
           .lines = {line("began", Began(incident)),
-                    line(std::string(EvidenceLabel(incident)), incident.evidence),
+                    line(std::string(EvidenceLabel(incident)), Evidence(incident)),
                     line("next", Next(incident)),
                     line("details",
                          absl::StrCat("gradwatch explain ", incident.id, ", on ", home.host))},

@@ -1,5 +1,5 @@
 // The file is text. Its first line is "posted-1 FORGOTTEN_UNTIL WEBHOOK...", and each of the others
-// is "RAISED WEBHOOK/ID/SEVERITY".
+// is "RAISED WEBHOOK/ID/SEVERITY", with "/series" after it for spikes that keep coming.
 #include "daemon/push/ledger.h"
 
 #include <algorithm>
@@ -44,7 +44,8 @@ std::string Ledger::NameFor(const std::string& url) {
 }
 
 Ledger::Post::Post(const std::string& webhook, const Incident& incident)
-    : key(absl::StrCat(webhook, "/", incident.id, "/", std::string(NameOf(incident.severity)))),
+    : key(absl::StrCat(webhook, "/", incident.id, "/", std::string(NameOf(incident.severity)),
+                       incident.recurs() ? "/series" : "")),
       raised(WholeSeconds(std::max(incident.time, incident.raised_time))) {}
 
 Ledger::Ledger(std::string path, std::set<std::string> webhooks)

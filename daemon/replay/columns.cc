@@ -6,6 +6,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "base/names.h"
 #include "daemon/incidents/wording.h"
 
@@ -49,27 +50,34 @@ class Words {
 };
 
 int StepFit(const Words& words) {
-  const Words::List names = {"step", "steps", "globalstep", "iteration", "iter", "it", "updates"};
+  const Words::List names = {"step", "steps", "globalstep", "iteration",
+                             "iter", "iters", "it",         "updates"};
+  if (words.Any({"timesteps"}) && words.Only({"timesteps", "time", "total", "num"})) return 2;
+  if (words.Any({"kimg"})) return 1;
   if (words.Any(
           {"per", "time", "ms", "total", "skipped", "nan", "warmup", "loss", "save", "logging"}))
     return 0;
-  if (words.Any({"global", "globalstep"}) && words.Any(names)) return 4;
-  if (words.Any(names) && words.Only({"step", "steps", "iteration", "iter", "it", "updates", "num",
-                                      "no", "number", "train", "training", "trainer", "current"})) {
-    return 3;
+  if (words.Any({"global", "globalstep"}) && words.Any(names)) return kPlainFit + 1;
+  if (words.Any(names) &&
+      words.Only({"step", "steps", "iteration", "iter", "iters", "it", "updates", "num", "no",
+                  "number", "train", "training", "trainer", "current"})) {
+    return kPlainFit;
   }
-  return words.EndsIn({"step", "iteration", "iter"}) ? 2
+  return words.EndsIn({"step", "iteration", "iter"}) ? 3
          : words.Only({"s", "batch", "iterations"})  ? 1
                                                      : 0;
 }
 
 int LossFit(const Words& words) {
-  if (!words.Any({"loss", "trl", "trainloss"}) || words.Any({"scale", "scaler", "ppl", "weight"}))
+  if (words.Only({"train"})) return 1;
+  if (!words.Any({"loss", "trl", "trainloss"}) ||
+      words.Any({"scale", "scaler", "ppl", "weight", "coef", "coeff", "type", "scores", "signs"})) {
     return 0;
-  if (words.Only({"loss", "trl"})) return 4;
+  }
+  if (words.Only({"loss", "trl"})) return kPlainFit + 1;
   if (words.Only({"loss", "trainloss", "train", "training", "lm", "total", "step", "batch"}))
-    return 3;
-  return words.Any({"epoch", "avg", "mean", "aux", "z", "balancing"}) ? 1 : 2;
+    return kPlainFit;
+  return words.Any({"epoch", "avg", "mean", "aux", "z", "balancing"}) ? 2 : 3;
 }
 
 int NormFit(const Words& words) {
@@ -85,6 +93,22 @@ int NormFit(const Words& words) {
              : 1;
 }
 
+// "'a', 'b' or 'c'", with another word in place of "or".
+std::string Listed(std::vector<std::string> names, const char* word) {
+  constexpr size_t kListed = 12;
+  for (std::string& name : names) name = "'" + name.substr(0, 80) + "'";
+  if (names.size() > kListed) {
+    names[kListed] = Counted(names.size() - kListed, "other");
+    names.resize(kListed + 1);
+  }
+  const std::string last = names.back();
+  names.pop_back();
+  return names.empty() ? last : absl::StrCat(absl::StrJoin(names, ", "), " ", word, " ", last);
+}
+
+// "actor/" of "actor/pg_loss".
+std::string_view Section(std::string_view name) { return name.substr(0, name.rfind('/') + 1); }
+
 }  // namespace
 
 int Fit(std::string_view name, size_t role, const ColumnChoice& choice) {
@@ -94,12 +118,46 @@ int Fit(std::string_view name, size_t role, const ColumnChoice& choice) {
   }
   const Words words(name.substr(0, kMaxNameBytes));
   if (words.Any({"eval", "val", "valid", "validation", "test", "best", "min"})) return 0;
+  if (words.EndsIn({"std", "num", "count"}) && name.find('/') != std::string_view::npos) return 0;
   if (role == kStepRole) return StepFit(words);
+  if (role == kEpochRole) {
+    return words.Any({"epoch", "ep"}) && words.Only({"epoch", "ep", "train", "training"}) ? 1 : 0;
+  }
   if (words.Any({"max"})) return 0;
   if (role == kLossRole) return LossFit(words);
   if (role == kNormRole) return NormFit(words);
-  if (role == kScaleRole) return words.Any({"loss"}) && words.Any({"scale"}) ? 1 : 0;
+  if (role == kScaleRole) {
+    const bool logarithm = words.Any({"lg", "log", "log2"});
+    return words.Any({"loss"}) && words.Any({"scale"}) && !logarithm ? 1 : 0;
+  }
   return words.Any({"lr"}) || (words.Any({"learning"}) && words.Any({"rate"})) ? 1 : 0;
+}
+
+bool LooksAdversarialOrRl(std::span<const std::string> names, std::string_view loss) {
+  if (Words(loss).Any({"pg", "policy", "actor", "act", "critic", "cri", "vf", "generator", "gen",
+                       "g", "discriminator", "disc", "d"})) {
+    return true;
+  }
+  // DPO logs "rewards/chosen", and its loss is meant to fall.
+  return std::ranges::any_of(names, [](const std::string& name) {
+    return Words(name.substr(0, kMaxNameBytes)).Any({"reward", "rew", "rollout", "discriminator"});
+  });
+}
+
+absl::Status AskForLoss(std::span<const std::string> names) {
+  std::vector<std::string> candidates;
+  std::ranges::copy_if(names, std::back_inserter(candidates), [](const std::string& name) {
+    for (size_t role = 0; role < kRoles; ++role) {
+      if (role != kLossRole && Fit(name, role, {}) > 0) return false;
+    }
+    return !name.empty() && !Words(name.substr(0, kMaxNameBytes))
+                                 .Any({"val", "eval", "valid", "validation", "test", "metrics",
+                                       "time", "timestamp", "data", "mem", "memory"});
+  });
+  return absl::InvalidArgumentError(absl::StrCat(
+      "it has no rows with a loss or a gradient norm; if they go by other names, give --step, "
+      "--loss and --grad-norm",
+      candidates.empty() ? "" : ". Is the loss " + Listed(candidates, "or") + "?"));
 }
 
 absl::StatusOr<ColumnPositions> ChooseColumns(std::span<const std::string> names,
@@ -108,21 +166,24 @@ absl::StatusOr<ColumnPositions> ChooseColumns(std::span<const std::string> names
   for (size_t role = 0; role < kRoles; ++role) {
     const std::string flag(kRoleFlags[role]);
     int best = 0;
-    const std::string* rival = nullptr;
+    std::vector<std::string> rivals;
     for (size_t i = 0; i < names.size(); ++i) {
-      const int fit = Fit(names[i], role, choice);
+      int fit = 2 * Fit(names[i], role, choice);
+      // Of two networks' norms, the one beside the loss.
+      if (fit > 0 && role == kNormRole && positions[kLossRole]) {
+        fit += Section(names[i]) == Section(names[*positions[kLossRole]]) ? 1 : 0;
+      }
       if (fit > best) {
         best = fit;
         positions[role] = i;
-        rival = nullptr;
-      } else if (fit == best && best > 0) {
-        rival = &names[i];
+        rivals.clear();
       }
+      if (fit == best && best > 0) rivals.push_back(names[i]);
     }
-    if (rival != nullptr && (role == kLossRole || role == kNormRole)) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("both '", names[*positions[role]], "' and '", *rival, "' could be the ",
-                       std::string(kRoleNames[role]), "; choose one with ", flag));
+    if (rivals.size() > 1 && (role == kLossRole || role == kNormRole)) {
+      return absl::InvalidArgumentError(absl::StrCat(
+          rivals.size() == 2 ? "both " : "each of ", Listed(rivals, "and"), " could be the ",
+          std::string(kRoleNames[role]), "; choose one with ", flag));
     }
     if (best == 0 && !choice[role].empty() && choice[role] != "none") {
       return absl::InvalidArgumentError(

@@ -1,17 +1,19 @@
 // Tables with a header: CSV and its relatives, below any title rows.
 #include <algorithm>
+#include <cmath>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
 #include "daemon/replay/log_reader.h"
 #include "daemon/replay/numbers.h"
+#include "daemon/replay/pairs.h"
 
 namespace gradwatch::daemon {
 namespace {
 
 constexpr size_t kMaxTitleLines = 100;
-constexpr size_t kSampleLines = 2000;
+constexpr size_t kMaxBlankRows = 1 << 20;
 
 // A space stands for any run of blanks. Returns false if the line ends inside quotes.
 bool Split(std::string_view line, char separator, std::vector<std::string_view>& cells) {
@@ -31,16 +33,6 @@ bool Split(std::string_view line, char separator, std::vector<std::string_view>&
   return !quoted;
 }
 
-std::vector<std::string_view> FirstLines(std::string_view head) {
-  std::vector<std::string_view> lines;
-  while (!head.empty() && lines.size() < kSampleLines) {
-    const size_t end = std::min(head.find_first_of("\r\n"), head.size());
-    lines.push_back(head.substr(0, end));
-    head.remove_prefix(std::min(head.size(), end + (head.substr(end).starts_with("\r\n") ? 2 : 1)));
-  }
-  return lines;
-}
-
 bool IsNumber(std::string_view cell) { return ParseNumber(cell, '.') || ParseNumber(cell, ','); }
 
 struct Header {
@@ -50,7 +42,8 @@ struct Header {
   int score = 0;
 };
 
-// A header names a loss or a norm, has no number or "name=1" of its own, and has numbers below.
+// A header has no number or "name=1" of its own, and has numbers below. It names a loss or a norm,
+// or, less surely, only a step or an epoch.
 int Score(const std::vector<std::string_view>& lines, size_t line, char separator,
           const ColumnChoice& choice) {
   std::vector<std::string_view> names;
@@ -58,12 +51,12 @@ int Score(const std::vector<std::string_view>& lines, size_t line, char separato
   std::array<std::vector<size_t>, kRoles> fitting;
   for (size_t i = 0; i < names.size(); ++i) {
     if (names[i].starts_with('{') || (IsNumber(names[i]) && names[i] != "0")) return 0;
-    for (const size_t role : {kStepRole, kLossRole, kNormRole}) {
+    for (const size_t role : {kStepRole, kLossRole, kNormRole, kEpochRole}) {
       if (Fit(names[i], role, choice) > 0 || Fit(names[i], role, {}) > 0)
-        fitting[role].push_back(i);
+        fitting[role == kEpochRole ? kStepRole : role].push_back(i);
     }
   }
-  if (fitting[kLossRole].empty() && fitting[kNormRole].empty()) return 0;
+  if (std::ranges::all_of(fitting, [](const auto& columns) { return columns.empty(); })) return 0;
   std::array<bool, kRoles> has_numbers{};
   std::vector<std::string_view> cells;
   for (size_t below = line + 1; below < std::min(lines.size(), line + 1 + kMaxTitleLines);
@@ -77,7 +70,9 @@ int Score(const std::vector<std::string_view>& lines, size_t line, char separato
   }
   const bool alone = names.size() == 1 || separator == ' ';  // Prose looks like these.
   if (alone && (line > 0 && !has_numbers[kStepRole])) return 0;
-  if (!has_numbers[kLossRole] && !has_numbers[kNormRole]) return 0;
+  if (!has_numbers[kLossRole] && !has_numbers[kNormRole]) {
+    return has_numbers[kStepRole] && !alone ? 1 : 0;
+  }
   return static_cast<int>(std::count(has_numbers.begin(), has_numbers.end(), true)) * 2 +
          (alone ? 0 : 1);
 }
@@ -95,6 +90,94 @@ Header FindHeader(const std::vector<std::string_view>& lines, const ColumnChoice
   best.names.assign(names.begin(), names.end());
   return best;
 }
+
+// How many lines of the sample have a number in each column.
+std::vector<size_t> CountNumbers(const std::vector<std::string_view>& lines, const Header& header) {
+  std::vector<size_t> counts(header.names.size());
+  std::vector<std::string_view> cells;
+  for (size_t line = header.line + 1; line < lines.size(); ++line) {
+    Split(lines[line], header.separator, cells);
+    for (size_t i = 0; i < std::min(cells.size(), counts.size()); ++i) {
+      counts[i] += IsNumber(cells[i]) ? 1 : 0;
+    }
+  }
+  return counts;
+}
+
+// A start-up line may look like a header, but then the lines below it name their own losses.
+bool IsProse(const std::vector<std::string_view>& lines, const Header& header, size_t rows,
+             const ColumnChoice& choice) {
+  PairFinder finder;
+  std::vector<std::string_view> cells;
+  size_t keyed = 0;
+  for (size_t line = header.line + 1; line < lines.size(); ++line) {
+    Split(lines[line], header.separator, cells);
+    if (cells.size() == header.names.size() && std::ranges::count_if(cells, IsNumber) > 1) continue;
+    const auto is_loss = [&](const Pair& pair) { return Fit(pair.key, kLossRole, choice) > 0; };
+    keyed += std::ranges::any_of(finder.InLine(lines[line]), is_loss) ? 1 : 0;
+  }
+  return keyed >= rows;
+}
+
+// With no step, whole epochs that rise from row to row will do.
+bool CountsRows(const std::vector<std::string_view>& lines, const Header& header, size_t column) {
+  std::vector<std::string_view> cells;
+  std::optional<double> last;
+  for (size_t line = header.line + 1; line < lines.size(); ++line) {
+    Split(lines[line], header.separator, cells);
+    const auto epoch = column < cells.size() ? ParseNumber(cells[column], '.') : std::nullopt;
+    if (!epoch) continue;
+    if (epoch <= last || *epoch != std::floor(*epoch)) return false;
+    last = epoch;
+  }
+  return last.has_value();
+}
+
+// pandas writes NaN as an empty cell. So rows at the end of a table that lack only their loss and
+// norm are NaN, unless such rows came earlier too, when the loss is logged less often.
+class BlankEnd {
+ public:
+  BlankEnd(const std::vector<std::string>& names, const ColumnPositions& columns)
+      : filled_(names.size()) {
+    for (size_t i = 0; i < names.size(); ++i) {
+      const bool measures = Fit(names[i], kLossRole, {}) > 0 || Fit(names[i], kNormRole, {}) > 0;
+      if (measures || i == columns[kLossRole] || i == columns[kNormRole]) measured_.push_back(i);
+    }
+  }
+
+  void Add(const std::vector<std::string_view>& cells, const RowBuilder::Cells& chosen) {
+    const auto has = [&](size_t i) { return i < cells.size() && !cells[i].empty(); };
+    if (!chosen[kLossRole].empty() || !chosen[kNormRole].empty()) {
+      longest_gap_ = std::max(longest_gap_, rows_.size());
+      rows_.clear();
+      for (size_t i = 0; i < filled_.size(); ++i) filled_[i] = has(i);
+      for (const size_t i : measured_) filled_[i] = false;
+      begun_ = !chosen[kLossRole].empty();
+      return;
+    }
+    bool alike = begun_ && IsNumber(chosen[kStepRole]) && rows_.size() < kMaxBlankRows;
+    for (size_t i = 0; alike && i < filled_.size(); ++i) alike = filled_[i] == has(i);
+    if (alike) rows_.emplace_back(chosen[kStepRole], chosen[kEpochRole]);
+  }
+
+  absl::Status Finish(uint64_t line, RowBuilder& rows) const {
+    if (rows_.size() < std::max<size_t>(3, 3 * longest_gap_)) return absl::OkStatus();
+    rows.account.blank_end = rows_.size();
+    for (const auto& [step, epoch] : rows_) {
+      RowBuilder::Cells cells{step, "nan", rows.account.values[kNormRole] > 0 ? "nan" : ""};
+      cells[kEpochRole] = epoch;
+      GW_RETURN_IF_ERROR(rows.Add(cells, line, false));
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  std::vector<size_t> measured_;
+  std::vector<bool> filled_;  // The other cells of the last row that had a loss.
+  bool begun_ = false;
+  std::vector<std::pair<std::string, std::string>> rows_;  // Each one's step and epoch.
+  size_t longest_gap_ = 0;
+};
 
 // By the first value that shows it. If none does, a comma in a value is taken for a decimal mark,
 // since no tool writes a loss of a thousand or more with no fraction and a group mark.
@@ -120,14 +203,36 @@ absl::Status ReadTable(Source& source, const ColumnChoice& choice, RowBuilder& r
   const std::vector<std::string_view> sample = FirstLines(source.head());
   const Header header = FindHeader(sample, choice);
   if (header.score == 0) return absl::NotFoundError("no header");
-  const absl::StatusOr<ColumnPositions> columns = ChooseColumns(header.names, choice);
+  const std::vector<size_t> numbers = CountNumbers(sample, header);
+  if (IsProse(sample, header, std::ranges::max(numbers), choice)) {
+    return absl::NotFoundError("no table");
+  }
+  std::vector<std::string> filled = header.names;
+  for (size_t i = 0; i < numbers.size(); ++i) {
+    if (numbers[i] == 0) filled[i].clear();
+  }
+  rows.names = filled;
+  // An empty column is only taken if no other fits, and is then reported as empty.
+  absl::StatusOr<ColumnPositions> columns = ChooseColumns(filled, choice);
+  const absl::StatusOr<ColumnPositions> by_name = ChooseColumns(header.names, choice);
+  if (!columns.ok()) columns = by_name;
   GW_RETURN_IF_ERROR(columns.status());
+  for (size_t role = 0; by_name.ok() && role < kRoles; ++role) {
+    if (!(*columns)[role]) (*columns)[role] = (*by_name)[role];
+  }
+  if (auto& epoch = (*columns)[kEpochRole]; !(*columns)[kStepRole] && choice[kStepRole].empty() &&
+                                            epoch && CountsRows(sample, header, *epoch)) {
+    std::swap((*columns)[kStepRole], epoch);
+  }
   rows.decimal_mark = FindDecimalMark(sample, header, *columns);
   rows.account.format = rows.decimal_mark == ',' ? "a table with decimal commas" : "a table";
   for (size_t role = 0; role < kRoles; ++role) {
     if ((*columns)[role]) rows.account.columns[role] = header.names[*(*columns)[role]];
   }
 
+  rows.account.adversarial_or_rl = LooksAdversarialOrRl(filled, rows.account.columns[kLossRole]);
+
+  BlankEnd blank_end(header.names, *columns);
   std::vector<std::string_view> cells;
   std::string joined;  // The lines of a row with a line break inside quotes.
   while (std::optional<std::string_view> line = source.NextLine()) {
@@ -159,11 +264,12 @@ absl::Status ReadTable(Source& source, const ColumnChoice& choice, RowBuilder& r
     if (source.unterminated() && cells.size() < header.names.size()) {
       rows.account.cut_off = true;
     } else if (!is_header) {
+      blank_end.Add(cells, chosen);
       GW_RETURN_IF_ERROR(rows.Add(chosen, source.line_number(), source.unterminated()));
     }
     joined.clear();
   }
-  if (joined.empty()) return absl::OkStatus();
+  if (joined.empty()) return blank_end.Finish(source.line_number(), rows);
   return absl::InvalidArgumentError(
       absl::StrCat("a quote that opens before line ", source.line_number(), " is never closed"));
 }

@@ -24,9 +24,11 @@ absl::StatusOr<LogAccount> ReadLog(std::FILE* file, const ColumnChoice& choice,
   if (source.head().find_first_not_of(" \t\r\n") == std::string_view::npos)
     return absl::InvalidArgumentError("it is empty");
   RowBuilder rows(sink);
-  absl::Status status = ReadJsonDocument(source, choice, rows);
-  if (absl::IsNotFound(status)) status = ReadTable(source, choice, rows);
-  if (absl::IsNotFound(status)) status = ReadKeyedLines(source, choice, rows);
+  absl::Status status;
+  for (const auto read : {ReadEvents, ReadJsonList, ReadJsonSeries, ReadTable, ReadKeyedLines}) {
+    status = read(source, choice, rows);
+    if (!absl::IsNotFound(status)) break;
+  }
   GW_RETURN_IF_ERROR(source.status());
   GW_RETURN_IF_ERROR(status);
   GW_RETURN_IF_ERROR(rows.Finish());
@@ -34,8 +36,8 @@ absl::StatusOr<LogAccount> ReadLog(std::FILE* file, const ColumnChoice& choice,
 }
 
 absl::StatusOr<LogRow> RowBuilder::Parse(const Cells& cells, uint64_t where) {
-  LogRow row;
-  for (size_t role = kLossRole; role < kRoles; ++role) {
+  LogRow row{.adversarial_or_rl = account.adversarial_or_rl};
+  for (size_t role = kLossRole; role < kEpochRole; ++role) {
     if (IsMissing(cells[role])) {
       account.not_available += cells[role].empty() ? 0 : 1;
       continue;
@@ -63,15 +65,32 @@ bool RowBuilder::LooksCut(const Cells& cells) const {
   return false;
 }
 
+std::optional<int64_t> RowBuilder::StepOf(const Cells& cells) {
+  if (account.columns[kStepRole].empty()) return held_ ? held_->step + 1 : 0;
+  std::string_view cell = cells[kStepRole];
+  // StyleGAN counts thousands of images, with a fraction.
+  if (account.columns[kStepRole].find("kimg") != std::string::npos) {
+    cell = cell.substr(0, cell.find('.'));
+  }
+  // After a step that was written with no fraction, "1.000" is a thousand.
+  const bool has_point = cell.find('.') != std::string_view::npos;
+  const char mark = !plain_steps_ ? decimal_mark : has_point ? ',' : '.';
+  const std::optional<int64_t> step = ParseStep(cell, mark);
+  plain_steps_ |= step && cell.find_first_of(".,") == std::string_view::npos;
+  if (!step || account.columns[kEpochRole].empty()) return step;
+
+  const std::string_view epoch = cells[kEpochRole];
+  const size_t slash = cell.find('/');
+  const int64_t number = epochs_.Number(
+      *step, ParseNumber(epoch.substr(0, epoch.find('/')), decimal_mark),
+      slash == std::string_view::npos ? std::nullopt : ParseStep(cell.substr(slash + 1), mark));
+  account.by_epoch = epochs_.wraps();
+  return number;
+}
+
 absl::Status RowBuilder::Add(const Cells& cells, uint64_t where, bool incomplete) {
   if (cells[kLossRole].empty() && cells[kNormRole].empty()) return absl::OkStatus();
-  const bool counted = account.columns[kStepRole].empty();
-  // After a step that was written with no fraction, "1.000" is a thousand.
-  const bool has_point = cells[kStepRole].find('.') != std::string_view::npos;
-  const char mark = !plain_steps_ ? decimal_mark : has_point ? ',' : '.';
-  const std::optional<int64_t> step =
-      counted ? (held_ ? held_->step + 1 : 0) : ParseStep(cells[kStepRole], mark);
-  plain_steps_ |= step && cells[kStepRole].find_first_of(".,") == std::string_view::npos;
+  const std::optional<int64_t> step = StepOf(cells);
   absl::StatusOr<LogRow> row = Parse(cells, where);
   if (incomplete && (!row.ok() || !step || LooksCut(cells) || (held_ && *step < held_->step))) {
     account.cut_off = true;
@@ -87,6 +106,7 @@ absl::Status RowBuilder::Add(const Cells& cells, uint64_t where, bool incomplete
   GW_RETURN_IF_ERROR(row.status());
   if (!row->values[kLossRole] && !row->values[kNormRole]) return absl::OkStatus();
   row->step = *step;
+  for (size_t role = 0; role < kRoles; ++role) account.values[role] += row->values[role] ? 1 : 0;
   for (const size_t role : {kLossRole, kNormRole}) had_exponent_[role] = HasExponent(cells[role]);
 
   if (held_ && held_->step == *step) {
@@ -111,9 +131,12 @@ absl::Status RowBuilder::Add(const Cells& cells, uint64_t where, bool incomplete
 absl::Status RowBuilder::Finish() {
   if (held_) return sink_(*held_);
   GW_RETURN_IF_ERROR(deferred_);
-  return absl::InvalidArgumentError(
-      "it has no rows with a loss or a gradient norm; if they go by other names, give --step, "
-      "--loss and --grad-norm");
+  if (account.stepless > 0) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("no line has both ", Quoted(account.columns[kStepRole]), " and ",
+                     Quoted(account.columns[kLossRole]), "; give --step none to count the rows"));
+  }
+  return AskForLoss(names);
 }
 
 }  // namespace gradwatch::daemon

@@ -7,15 +7,18 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "daemon/replay/columns.h"
+#include "daemon/replay/epochs.h"
 #include "daemon/replay/source.h"
 
 namespace gradwatch::daemon {
 
 struct LogRow {
   int64_t step = 0;
+  bool adversarial_or_rl = false;                    // By the log's names.
   std::array<std::optional<double>, kRoles> values;  // That of kStepRole is unused.
 };
 
@@ -24,7 +27,13 @@ struct LogAccount {
   std::string format;
   ColumnChoice columns;  // Empty for a role that has none.
   uint64_t rows = 0;
-  uint64_t not_available = 0;  // Cells such as "NA", read as empty.
+  uint64_t not_available = 0;             // Cells such as "NA", read as empty.
+  std::array<uint64_t, kRoles> values{};  // How many each column has.
+  uint64_t stepless = 0;                  // Lines with a loss and no step, which are left out.
+  uint64_t blank_end = 0;                 // The last rows, whose empty cells are read as NaN.
+  std::string later_loss;                 // The name that the loss changes to, if it does.
+  bool by_epoch = false;
+  bool adversarial_or_rl = false;
   bool cut_off = false;
 };
 
@@ -46,16 +55,19 @@ class RowBuilder {
   absl::Status Finish();
 
   LogAccount account;
+  std::vector<std::string> names;  // All that have numbers, to ask about.
   char decimal_mark = '.';
   const char* unit = "line";
 
  private:
   absl::StatusOr<LogRow> Parse(const Cells& cells, uint64_t where);
+  std::optional<int64_t> StepOf(const Cells& cells);
   bool LooksCut(const Cells& cells) const;
 
   const RowSink& sink_;
   std::optional<LogRow> held_;
   std::array<bool, kRoles> had_exponent_{};
+  Epochs epochs_;
   bool plain_steps_ = false;
   uint64_t steps_back_ = 0;
   // A line with no step may be a footer. It is an error only if rows follow it.
@@ -64,7 +76,9 @@ class RowBuilder {
 
 // Each returns NotFound, having read nothing, if the file is not in its format.
 absl::Status ReadTable(Source& source, const ColumnChoice& choice, RowBuilder& rows);
-absl::Status ReadJsonDocument(Source& source, const ColumnChoice& choice, RowBuilder& rows);
+absl::Status ReadJsonList(Source& source, const ColumnChoice& choice, RowBuilder& rows);
+absl::Status ReadJsonSeries(Source& source, const ColumnChoice& choice, RowBuilder& rows);
+absl::Status ReadEvents(Source& source, const ColumnChoice& choice, RowBuilder& rows);
 
 // JSON Lines, and text with names before numbers.
 absl::Status ReadKeyedLines(Source& source, const ColumnChoice& choice, RowBuilder& rows);

@@ -33,6 +33,19 @@ bool IsValue(std::string_view token) {
          absl::EqualsIgnoreCase(word, "infinity");
 }
 
+// Values that are no numbers, and so no part of the next key.
+bool IsFlag(std::string_view token) {
+  constexpr std::string_view kFlags[] = {"no", "No", "yes", "Yes", "True", "False", "None"};
+  return std::find(std::begin(kFlags), std::end(kFlags), token) != std::end(kFlags);
+}
+
+// "np.float64(0.5)", "array([0.5])": a number as Python prints its object.
+bool IsWrapper(std::string_view token, std::string_view rest) {
+  return rest.starts_with('(') &&
+         (token.starts_with("np.") || token.starts_with("tf.") || token.starts_with("float") ||
+          token == "tensor" || token == "array" || token == "Array");
+}
+
 // The position of the quote that ends the string which begins at `open`.
 size_t EndOfString(std::string_view text, size_t open) {
   size_t i = open + 1;
@@ -42,6 +55,41 @@ size_t EndOfString(std::string_view text, size_t open) {
 
 }  // namespace
 
+const std::vector<Pair>& PairFinder::InLine(std::string_view line) {
+  line = Trimmed(line);
+  return line.starts_with('{') ? InJson(line) : InText(line);
+}
+
+// "| loss | 2.5 |", and "10 train 2.5", whose first number is the step.
+bool PairFinder::FindWholeLinePair(std::string_view line) {
+  const bool boxed = line.size() > 1 && line.front() == '|' && line.back() == '|';
+  if (boxed) line = line.substr(1, line.size() - 2);
+  const size_t last = line.rfind(boxed ? '|' : ' ');
+  if (last == std::string_view::npos) return false;
+  const size_t first = boxed ? 0 : line.find_first_not_of("0123456789");
+  if (!boxed && (first == 0 || first >= last || line[first] != ' ')) return false;
+  const std::string_view key = Trimmed(line.substr(first, last - first));
+  const std::string_view value = Trimmed(line.substr(last + 1));
+  if (value.empty() || !IsValue(value) || !std::ranges::all_of(key, IsWordPart)) return false;
+  if (!boxed) pairs_.push_back({"step", line.substr(0, first)});
+  pairs_.push_back({key, value});
+  return true;
+}
+
+// "Epoch [3][50/500]": `value` is in a second bracket, right after the last pair's.
+bool PairFinder::AddEpochAndStep(std::string_view before, std::string_view value) {
+  if (pairs_.empty() || value.find('/') == std::string_view::npos) return true;
+  Pair& last = pairs_.back();
+  std::string between(before.substr(last.value.data() + last.value.size() - before.data()));
+  std::erase(between, ' ');
+  if (between != "][" && between != "](") return true;
+  const std::string label = absl::AsciiStrToLower(std::string(last.key));
+  if (absl::StrContains(label, "val") || absl::StrContains(label, "test")) return false;
+  last.key = "epoch";
+  pairs_.push_back({"iter", value});
+  return true;
+}
+
 const std::vector<Pair>& PairFinder::InText(std::string_view line) {
   pairs_.clear();
   if (line.find('\x1B') != std::string_view::npos) {
@@ -49,6 +97,7 @@ const std::vector<Pair>& PairFinder::InText(std::string_view line) {
     AppendWithoutColour(line, scratch_);
     line = scratch_;
   }
+  if (FindWholeLinePair(line)) return pairs_;
   constexpr size_t kKeyWords = 3;
   std::array<size_t, kKeyWords> starts{};  // Of the last words.
   size_t words = 0;
@@ -74,11 +123,15 @@ const std::vector<Pair>& PairFinder::InText(std::string_view line) {
       if (words > 0) {
         const size_t first = starts[(words - std::min(words, kKeyWords)) % kKeyWords];
         pairs_.push_back({line.substr(first, key_end - first), token});
+      } else if (!AddEpochAndStep(line.substr(0, start), token)) {
+        pairs_.clear();
+        break;
       }
       words = 0;
-    } else if (token == "-") {
+      key_closed = false;
+    } else if (token == "-" || token == "--" || (key_closed && IsFlag(token))) {
       words = 0;
-    } else if (token != "tensor") {  // loss=tensor(0.5)
+    } else if (token != "tensor" && !(key_closed && IsWrapper(token, line.substr(i)))) {
       if (std::exchange(key_closed, false)) words = 0;
       starts[words++ % kKeyWords] = start;
       key_end = i;
@@ -130,7 +183,8 @@ const std::vector<Pair>& PairFinder::InJson(std::string_view object) {
     } else if (IsWordPart(c)) {
       const size_t start = i;
       while (i + 1 < object.size() && IsWordPart(object[i + 1])) ++i;
-      add(object.substr(start, i + 1 - start));
+      const std::string_view token = object.substr(start, i + 1 - start);
+      if (!IsWrapper(token, object.substr(i + 1))) add(token);
     }
   }
   return pairs_;

@@ -22,7 +22,14 @@ class PairFinder {
   // {"step": 5, "train": {"loss": NaN}}. A nested key keeps its parent's: "train/loss".
   const std::vector<Pair>& InJson(std::string_view object);
 
+  // Either of those, as the line begins.
+  const std::vector<Pair>& InLine(std::string_view line);
+
  private:
+  bool FindWholeLinePair(std::string_view line);
+  // Returns false if the line is an evaluation's.
+  bool AddEpochAndStep(std::string_view before, std::string_view value);
+
   std::vector<Pair> pairs_;
   std::string scratch_;
 };

@@ -47,11 +47,12 @@ absl::Status Replayer::Add(const LogRow& row) {
 }
 
 void Replayer::RunOldest() {
-  const auto& [number, values] = ahead_.front();
+  const auto& [number, adversarial_or_rl, values] = ahead_.front();
   AttemptRow& attempt = attempts_.back().row;
   step_.sequence = attempt.next_sequence++;
   attempt.steps = attempt.next_sequence;
   step_.step = number;
+  step_.objective = adversarial_or_rl ? Objective::kLikelyOther : Objective::kUnknown;
   step_.loss = HidesBadLoss(ahead_.front()) ? NAN : values[kLossRole];
   step_.bad_loss = IsBad(step_.loss);
   step_.bad_gradient = IsBad(values[kNormRole]);

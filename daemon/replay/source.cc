@@ -6,12 +6,25 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "daemon/replay/event_records.h"
 
 namespace gradwatch::daemon {
+
+std::vector<std::string_view> FirstLines(std::string_view head) {
+  constexpr size_t kSampleLines = 2000;
+  std::vector<std::string_view> lines;
+  while (!head.empty() && lines.size() < kSampleLines) {
+    const size_t end = std::min(head.find_first_of("\r\n"), head.size());
+    lines.push_back(head.substr(0, end));
+    head.remove_prefix(std::min(head.size(), end + (head.substr(end).starts_with("\r\n") ? 2 : 1)));
+  }
+  return lines;
+}
 
 Source::Source(std::FILE* file) : file_(file) {
   Fill();
   const auto starts = [&](std::string_view magic) { return buffer_.starts_with(magic); };
+  if (RecordLength(buffer_)) return;  // TensorBoard's events, the one format that is not text.
   if (starts("\xFF\xFE") || starts("\xFE\xFF")) {
     utf16_ = std::make_unique<Utf16Decoder>();
     DecodeFrom(0);

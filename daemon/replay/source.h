@@ -6,11 +6,15 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "base/utf16.h"
 
 namespace gradwatch::daemon {
+
+// The lines to tell a format by.
+std::vector<std::string_view> FirstLines(std::string_view head);
 
 // A text file read as a stream, in bounded memory: UTF-8 or UTF-16, with or without a byte-order
 // mark, and with any line ends.

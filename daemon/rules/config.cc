@@ -70,7 +70,8 @@ double NumberOf(const Setting& setting, const YAML::Node& key, const YAML::Node&
 }
 
 void SetNumber(const YAML::Node& key, const YAML::Node& value, Settings& settings) {
-  std::set<std::string_view> known = {"severity", "silence", "silence_tensors", "jobs"};
+  std::set<std::string_view> known = {"severity", "silence", "silence_tensors", "objective",
+                                      "jobs"};
   for (const auto entry : kRules) {
     for (const Setting& setting : entry().settings) {
       known.insert(setting.key);
@@ -100,6 +101,9 @@ void Set(const YAML::Node& key, const YAML::Node& value, Settings& settings) {
     settings.silenced_tensors.clear();
     for (const auto& glob : ListOf(value, key))
       settings.silenced_tensors.push_back(TextOf(glob, key));
+  } else if (key.Scalar() == "objective") {
+    settings.objective = ObjectiveNamed(TextOf(value, key));
+    Named<int>(value, kObjectiveNames, "objective");  // Refuses any other.
   } else if (key.Scalar() == "jobs") {
     Refuse(key, "jobs belongs at the top level");
   } else {

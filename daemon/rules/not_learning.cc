@@ -1,9 +1,11 @@
-// not_learning (critical): all gradients are zero, or no step is applied, for many steps.
+// not_learning (critical): for many steps, all gradients are zero, no step is applied, or no weight
+// moves.
 #include <cmath>
 
 #include "absl/strings/str_cat.h"
 #include "daemon/incidents/wording.h"
 #include "daemon/rules/rules.h"
+#include "daemon/rules/stillness.h"
 
 namespace gradwatch::daemon {
 namespace {
@@ -24,10 +26,13 @@ struct Streak {
 
 class NotLearningRule final : public Rule {
  public:
-  explicit NotLearningRule(const Settings& settings) : not_learning_steps_(settings[kIdleSteps]) {}
+  explicit NotLearningRule(const Settings& settings)
+      : not_learning_steps_(settings[kIdleSteps]), weights_(not_learning_steps_) {}
 
   std::string_view name() const override { return "not_learning"; }
   uint64_t clear_steps() const override { return 1; }
+
+  void Recall(const Incident& open) override { were_still_ = open.baseline.has_value(); }
 
   Answer Check(const ClosedStep& step) override {
     if (!step.finished) return Unknown{};
@@ -39,6 +44,7 @@ class NotLearningRule final : public Rule {
     if (step.grad_norm) zero_.Count(*step.grad_norm == 0, PointOf(step));
     const bool learns = LearnsAllTheSame(step);
     previous_ = step;
+    weights_.Add(step);
 
     const auto limit = static_cast<uint64_t>(std::ceil(not_learning_steps_));
     if (zero_.length >= limit && !learns) {
@@ -47,6 +53,8 @@ class NotLearningRule final : public Rule {
           "check that the loss depends on the weights; look for a mask, a detach or frozen layers");
     }
     if (skipped_.length < limit) {
+      if (weights_.all()) return DescribeStillness(step);
+      if (were_still_ && !weights_.compared()) return Unknown{};
       const bool looked = step.grad_norm || step.previous_applied != Applied::kUnknown;
       return looked ? Answer(Clear{}) : Unknown{};
     }
@@ -74,7 +82,24 @@ class NotLearningRule final : public Rule {
             .advice = advice};
   }
 
+  Finding DescribeStillness(const ClosedStep& step) const {
+    const Stillness::Still& last = *std::ranges::max_element(
+        weights_.still(), {}, [](const Stillness::Still& still) { return still.since.sequence; });
+    return {.kind = IncidentKind::kNotLearning,
+            .severity = Severity::kCritical,
+            .first = last.since,
+            .before = last.since.step - 1,
+            .baseline = weights_.still().size(),
+            .began = absl::StrCat("at step ", last.since.step, ", or a little before"),
+            .evidence = absl::StrCat("there are gradients, but the model has not changed for ",
+                                     Counted(step.sequence - last.since.sequence, "step"),
+                                     ", because ", Stillness::Reason(last)),
+            .advice = Stillness::Cure(last)};
+  }
+
   const double not_learning_steps_;
+  Stillness weights_;
+  bool were_still_ = false;  // Before the daemon's restart.
   StepRow previous_;
   Streak zero_;
   Streak skipped_;

@@ -38,11 +38,24 @@ RuleEntry CrashEntry();
 RuleEntry UnwatchedEntry();
 RuleEntry AbandonedEntry();
 RuleEntry BufferEntry();
+RuleEntry StuckWeightsEntry();
+RuleEntry UnclearedEntry();
+RuleEntry ActivationGrowthEntry();
+RuleEntry AttentionLogitsEntry();
+RuleEntry UpdateSpikeEntry();
+RuleEntry RouterCollapseEntry();
 
-inline constexpr RuleEntry (*kRules[])() = {
-    OverflowEntry,     LossScaleEntry, GradientEntry,    LossEntry,      NotLearningEntry,
-    DeadGradientEntry, HeadroomEntry,  RankOutlierEntry, ReplicaEntry,   StallEntry,
-    RankLostEntry,     CrashEntry,     UnwatchedEntry,   AbandonedEntry, BufferEntry};
+inline constexpr RuleEntry (*kRules[])() = {OverflowEntry,        LossScaleEntry,
+                                            GradientEntry,        LossEntry,
+                                            NotLearningEntry,     DeadGradientEntry,
+                                            HeadroomEntry,        RankOutlierEntry,
+                                            ReplicaEntry,         StallEntry,
+                                            RankLostEntry,        CrashEntry,
+                                            UnwatchedEntry,       AbandonedEntry,
+                                            BufferEntry,          StuckWeightsEntry,
+                                            UnclearedEntry,       ActivationGrowthEntry,
+                                            AttentionLogitsEntry, UpdateSpikeEntry,
+                                            RouterCollapseEntry};
 
 // An Engine with all of the rules. `settings` must outlive it.
 inline Engine MakeEngine(Engine::Subject subject, const Settings& settings) {

@@ -19,11 +19,20 @@ struct Setting {
   bool is_duration = false;  // In seconds, and written as "90s" or "2m".
 };
 
+// Those that a user can choose, in the order of Objective.
+inline constexpr std::string_view kObjectiveNames[] = {"minimize", "other"};
+
+inline Objective ObjectiveNamed(std::string_view name) {
+  const std::optional<int> position = FromName<int>(kObjectiveNames, name);
+  return position ? static_cast<Objective>(*position + 1) : Objective::kUnknown;
+}
+
 // What the rules have been told, for one job.
 struct Settings {
   std::map<std::string, double, std::less<>> numbers;  // By key. The rest have their defaults.
   Overrides overrides;
   std::vector<std::string> silenced_tensors;  // Globs.
+  Objective objective = Objective::kUnknown;
 
   double operator[](const Setting& setting) const {
     const auto given = numbers.find(setting.key);

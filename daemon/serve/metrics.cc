@@ -108,6 +108,7 @@ void AddDetail(Scrape& scrape, const Attempt& attempt) {
     scrape.Gauge("rank_connected", "1 while the rank has a stream to this daemon.",
                  rank.stream != 0 ? 1 : 0, LabelsOf(rank));
   }
+  for (const auto& [name, help, value] : attempt.measures()) scrape.Gauge(name, help, value);
   const std::optional<Detail> detail = attempt.detail();
   if (!detail) return;
   for (const auto& [number, values] : detail->ranks) {

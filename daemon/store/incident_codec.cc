@@ -14,7 +14,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Origin, ranks, host, phase, tens
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Incident, first, harmful, needs_restart, origin,
                                                 began, evidence, advice, id, job, attempt, rule,
                                                 raised, last, open, healed, relative, time,
-                                                raised_time)
+                                                raised_time, spikes, latest)
 
 namespace {
 
@@ -68,6 +68,7 @@ std::optional<Incident> DecodeIncident(std::string_view text, const AttemptRow& 
       incident.before = json.at("last_clean_step").get<int64_t>();
     }
     if (json.contains("baseline")) incident.baseline = json.at("baseline").get<double>();
+    if (!json.contains("latest")) incident.latest = incident.first;
     if (!json.contains("healed")) {
       UpgradeFromFirstRelease(json.value("next", ""), attempt, incident);
     }

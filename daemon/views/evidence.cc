@@ -142,6 +142,59 @@ Table FirstMovers(History& history, const Incident& incident) {
   return table;
 }
 
+// The cells of a tensor that a rule follows, if the step has it.
+std::vector<std::string> FollowedCells(const ClosedStep& step, Kind kind, const std::string& name) {
+  const auto is_it = [&](uint32_t id) {
+    const TensorInfo& tensor = step.roster->tensors()[id];
+    return tensor.name == name && (tensor.kind == kind || IsProbeOf(kind, tensor));
+  };
+  for (const auto& [tensor, sums] : step.updates) {
+    if (!is_it(tensor)) continue;
+    return {absl::StrCat(step.step - 1), Number(sums.update_rms()), Number(sums.relative()),
+            Number(sums.surprise_rms())};
+  }
+  for (const Observation& seen : step.tensors) {
+    if (!is_it(seen.tensor)) continue;
+    const Summary& s = seen.summary;
+    return {absl::StrCat(step.step), Number(s.rms()), Number(s.min), Number(s.max)};
+  }
+  return {};
+}
+
+// From some way before a warning's first step, to `end`.
+Table OverTime(History& history, const Precursor& warning, uint64_t end) {
+  constexpr size_t kMostStepsRead = 120;
+  constexpr uint64_t kMostSampled = 10;  // Default intervals are multiples of this.
+  const Kind kind = InfoOf(warning.kind).follows;
+  Table table{
+      absl::StrCat("The ", std::string(NameOf(kind)), " of ", Quoted(warning.origin.tensor)),
+      {"step", "rms", "min", "max"},
+      {},
+      0};
+  if (kind == Kind::kUnknown) return table;
+  if (kind == Kind::kUpdate) table.columns = {"step", "update", "relative", "surprise"};
+  const uint64_t onset = warning.first.sequence;
+  std::vector<uint64_t> sequences = history.RecordedSequences();
+  std::erase_if(sequences, [&](uint64_t at) { return at + kFlightSteps < onset || at > end; });
+  for (uint64_t stride = kMostSampled; sequences.size() > kMostStepsRead; stride *= 2) {
+    std::erase_if(sequences, [&](uint64_t at) { return at % stride != 0; });
+  }
+  std::vector<std::pair<uint64_t, std::vector<std::string>>> found;
+  for (const uint64_t at : sequences) {
+    const std::optional<ClosedStep> step = history.Recorded(at);
+    if (!step) continue;
+    std::vector<std::string> cells = FollowedCells(*step, kind, warning.origin.tensor);
+    if (!cells.empty()) found.emplace_back(at, std::move(cells));
+  }
+  const size_t rows = std::min(found.size(), kMaxRows);
+  bool marked = false;
+  for (size_t row = 0; row < rows; ++row) {
+    auto& [at, cells] = found[row * (found.size() - 1) / std::max<size_t>(rows - 1, 1)];
+    table.rows.push_back({std::move(cells), at >= onset && !std::exchange(marked, true)});
+  }
+  return table;
+}
+
 Table Steps(History& history, const Incident& incident) {
   constexpr uint64_t kBefore = 3;
   constexpr uint64_t kAfter = 5;
@@ -212,6 +265,12 @@ std::vector<Table> EvidenceFor(History& history, const Incident& incident) {
   if (step && kind.shows_neighbours) tables.push_back(AroundOrigin(*step, origin));
   if (kind.family == Family::kInstability) {
     tables.push_back(of_sample(FirstMovers(sample, incident)));
+  }
+  std::vector<Precursor> followed = incident.precursors;
+  followed.push_back({incident.id, incident.kind, incident.first, origin});
+  for (const Precursor& each : followed) {
+    const uint64_t end = std::max(incident.raised.sequence, incident.first.sequence + 1);
+    tables.push_back(of_sample(OverTime(sample, each, end)));
   }
   if (step && step->ranks.size() > 1) tables.push_back(of_sample(Ranks(*step, origin)));
   tables.push_back(Steps(sample, incident));

@@ -26,6 +26,8 @@ OrderedJson ToJson(const Origin& origin) {
 }
 
 OrderedJson ToJson(const Incident& incident) {
+  OrderedJson precursors = OrderedJson::array();
+  for (const Precursor& each : incident.precursors) precursors.push_back(each.id);
   return {
       {"id", incident.id},
       {"job", incident.job},
@@ -41,6 +43,7 @@ OrderedJson ToJson(const Incident& incident) {
        !incident.safe.step
            ? OrderedJson()
            : OrderedJson(incident.safe.attempt.empty() ? incident.attempt : incident.safe.attempt)},
+      {"preceded_by", precursors},
       {"message", Message(incident)},
       {"origin", ToJson(incident.origin.Named())}};
 }

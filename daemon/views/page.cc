@@ -210,7 +210,7 @@ void AddIncidents(History& history, std::vector<Incident> incidents, Json& page)
                                  {"open", incident.open},
                                  {"began", Began(incident)},
                                  {"evidenceLabel", EvidenceLabel(incident)},
-                                 {"evidence", incident.evidence},
+                                 {"evidence", Evidence(incident)},
                                  {"safe", Safe(incident.safe)},
                                  {"next", Next(incident)},
                                  {"tables", tables}});

@@ -1,0 +1,128 @@
+#include "daemon/rules/divergence.h"
+
+#include "absl/strings/str_cat.h"
+#include "daemon/incidents/wording.h"
+
+namespace gradwatch::daemon {
+namespace {
+
+constexpr size_t kLevelSteps = LossTrend::kLevelSteps;
+// A loss that has made up this share of its rise since the last look is recovering.
+constexpr double kRecovery = 0.3;
+constexpr uint64_t kWarmUpSteps = 200;
+
+constexpr uint64_t kStepsBetweenLooks = 20;
+constexpr uint64_t kStepsToLearn = 500;
+
+Finding DivergenceFrom(Point first, std::string began, std::string evidence) {
+  return {.kind = IncidentKind::kDivergence,
+          .severity = Severity::kCritical,
+          .first = first,
+          .harmful = true,
+          .needs_restart = true,
+          .began = std::move(began),
+          .evidence = std::move(evidence),
+          .advice = "with a lower learning rate"};
+}
+
+}  // namespace
+
+// How far above its best the level may be: more than its noise, and than a share of both its size
+// and its progress. A loss that never made any must at least double.
+double Departure::Margin(const LossTrend& trend) const {
+  // The noise of a loss that diverges grows with it, and must not raise the bar for ever.
+  const double noise = std::min(trend.noise(), away_.diverged ? away_.noise : 4 * calm_noise_);
+  const double size = std::fabs(trend.best());
+  if (trend.progress() <= 4 * noise) return std::max(size, 10 * noise);
+  return std::max(3 * noise, margin_ * std::max(size, trend.progress()));
+}
+
+bool Departure::Diverged(const LossTrend& trend) {
+  const double level = trend.level();
+  const auto age = static_cast<double>(trend.age());
+  if (age > 1.1 * (levels_.empty() ? 0 : levels_.back().first)) levels_.emplace_back(age, level);
+  if (level <= trend.best()) {
+    while (levels_.size() > 1 && levels_.front().first < age / 2) levels_.pop_front();
+  }
+  const double excess = level - trend.best();
+  const double margin = Margin(trend);
+  if (excess <= margin / 4 && !away_.diverged) {
+    // The level lags by half its window, and a cause may lie a few steps before its effect.
+    const std::deque<Point>& points = trend.points();
+    left_at_ = points[points.size() / 2];
+    clean_ = points.size() > kLevelSteps ? std::optional(points.front()) : std::nullopt;
+    if (excess <= std::fabs(trend.best()) && trend.noise() > 0) calm_noise_ = trend.noise();
+  }
+  // A loss that hovers around zero with nothing gained, as in policy gradients, has no best level.
+  const bool has_best = std::max({std::fabs(trend.best()), trend.progress(), excess / 50}) >
+                        2 * std::min(trend.noise(), 4 * calm_noise_);
+  // One that drops at each epoch creeps up in between, and is still below where it was.
+  const bool on_a_stair = excess < 3 * margin && level < levels_.front().second - margin;
+  // A warm-up may undo a young run's first small gain.
+  const bool warms_up = trend.age() < kWarmUpSteps && level < trend.first() &&
+                        trend.first() - trend.best() < trend.first() / 3;
+  if (away_.diverged ? excess <= margin / 2
+                     : excess <= margin || !has_best || on_a_stair || warms_up) {
+    away_ = {};
+    return false;
+  }
+  away_.worst = std::max(away_.worst, excess);
+  if (away_.diverged || ++away_.steps < steps_) return away_.diverged;
+  const bool recovering = excess < (1 - kRecovery) * away_.worst && level < trend.first();
+  away_ = {
+      .diverged = !recovering, .worst = excess, .noise = std::min(trend.noise(), 4 * calm_noise_)};
+  return away_.diverged;
+}
+
+std::optional<Finding> Departure::Check(const LossTrend& trend, const StepRow& step) {
+  if (trend.age() == 1) left_at_ = PointOf(step);
+  if (step.learning_rate) {
+    if (rate_ > 0 && *step.learning_rate >= 3 * rate_ && trend.age() > 5) {
+      rate_jump_ = {PointOf(step), *step.learning_rate / rate_};
+    }
+    rate_ = *step.learning_rate;
+  }
+  if (!trend.has_level() || !Diverged(trend)) return std::nullopt;
+
+  Finding finding = DivergenceFrom(left_at_, "around that step, when the loss left its best level",
+                                   absl::StrCat("the loss had fallen to ", Number(trend.best()),
+                                                ", and now stays near ", Number(trend.level())));
+  finding.baseline = trend.best();
+  if (clean_) finding.before = clean_->step;
+  if (rate_jump_ && rate_jump_->first.sequence + kLevelSteps > left_at_.sequence &&
+      rate_jump_->first.sequence < left_at_.sequence + kLevelSteps) {
+    const auto& [at, factor] = *rate_jump_;
+    finding.first = at;
+    finding.began = absl::StrCat("at step ", at.step, ", when the learning rate rose ",
+                                 Number(factor), " times");
+    finding.before = at.step - 1;
+  }
+  return finding;
+}
+
+std::optional<Finding> BadStart::Check(const LossTrend& trend) {
+  const double first = trend.first();
+  const double level = trend.level();
+  if (trend.age() <= kLevelSteps) peak_ = std::max(peak_, trend.latest());
+  if (first <= 0 || peak_ < 3 * first || trend.best() < 0.9 * first) return std::nullopt;
+
+  if (trend.age() % kStepsBetweenLooks == 0) {
+    // The first loss may have been an easy batch's, but then others would be as low.
+    const bool far = level > 3 * first && trend.last_few().Quantile(0.1) > 2 * first;
+    const bool falls = looked_at_ == 0 || level < 0.95 * looked_at_;
+    stays_up_ |= far && (level > 100 * first || !falls);
+    looked_at_ = level;
+  }
+  const bool never_learnt = trend.age() >= kStepsToLearn && peak_ > 50 * std::max(first, level);
+  if (!stays_up_ && !never_learnt) return std::nullopt;
+  stays_up_ = true;
+  Finding finding = DivergenceFrom(
+      trend.start(), "in the first steps, when the loss blew up",
+      absl::StrCat("the loss began at ", Number(first), ", reached ", Number(peak_),
+                   ", and has not got below its start since; it is now near ", Number(level)));
+  finding.baseline = first;
+  finding.advice += " or a longer warm-up";
+  return finding;
+}
+
+}  // namespace gradwatch::daemon

@@ -1,0 +1,60 @@
+// The two tests that page for a high loss.
+#pragma once
+
+#include <deque>
+#include <optional>
+#include <utility>
+
+#include "daemon/rules/loss_trend.h"
+
+namespace gradwatch::daemon {
+
+// The loss has left its best level, and stays away. Distances are differences, not ratios, since a
+// loss may be near zero or negative.
+class Departure {
+ public:
+  Departure(double margin, double steps) : margin_(margin), steps_(steps) {}
+
+  // After `trend` has been given the step's loss.
+  std::optional<Finding> Check(const LossTrend& trend, const StepRow& step);
+
+  // While it is, it may yet turn out to have diverged.
+  bool away() const { return away_.steps > 0; }
+
+ private:
+  struct Away {
+    bool diverged = false;
+    int steps = 0;     // Since the last look.
+    double worst = 0;  // The largest excess since then.
+    double noise = 0;
+  };
+
+  double Margin(const LossTrend& trend) const;
+  bool Diverged(const LossTrend& trend);
+
+  const double margin_;
+  const double steps_;
+  // Some ages with their levels, from half the age of the best level on. Each age is a tenth more
+  // than the last, so there are few.
+  std::deque<std::pair<double, double>> levels_;
+  double calm_noise_ = INFINITY;  // When the level was last near its best.
+  double rate_ = 0;
+  std::optional<std::pair<Point, double>> rate_jump_;
+  Point left_at_;
+  std::optional<Point> clean_;
+  Away away_;
+};
+
+// The run blew up in its first steps, before it had a best level to leave. Its first loss, that of
+// weights that no update had touched, is the only mark to go by.
+class BadStart {
+ public:
+  std::optional<Finding> Check(const LossTrend& trend);
+
+ private:
+  double peak_ = 0;
+  double looked_at_ = 0;  // The level at the last look.
+  bool stays_up_ = false;
+};
+
+}  // namespace gradwatch::daemon

@@ -1,0 +1,157 @@
+#include "daemon/rules/stillness.h"
+
+#include <cmath>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+
+namespace gradwatch::daemon {
+namespace {
+
+// Gradients are looked at in one of this many steps, which is enough to tell that they come.
+constexpr uint64_t kPushStride = 5;
+constexpr int kPushesToMove = 10;
+constexpr int64_t kStepsTrained = 50;  // After its last gradient.
+// Of the job's norm. A gradient below this may be rounding noise, as a key's bias's is.
+constexpr double kNegligible = 1e-5;
+
+}  // namespace
+
+bool Stillness::Add(const ClosedStep& step) {
+  if (step.ranks.empty() || step.partial || !step.finished) return false;
+  weights_.resize(step.roster->tensors().size());
+  if (step.learning_rate != 0.0) {
+    zero_rate_since_.reset();
+  } else if (!zero_rate_since_) {
+    zero_rate_since_ = PointOf(step);
+  }
+  const bool obstacles = NoteObstacles(step);
+  const bool readings = NoteReadings(step);
+  if (step.sequence % kPushStride == 0) NotePushes(step);
+  if (obstacles || readings) Judge(step);
+  return obstacles || readings;
+}
+
+void Stillness::NotePushes(const ClosedStep& step) {
+  if (step.overflow() || step.previous_applied == Applied::kNo || !step.grad_norm) return;
+  for (const Observation& seen : step.tensors) {
+    if (step.roster->tensors()[seen.tensor].kind != Kind::kGrad ||
+        seen.summary.norm() <= kNegligible * *step.grad_norm) {
+      continue;
+    }
+    Weight& weight = weights_[seen.tensor];
+    weight.pushes = std::min(weight.pushes + 1, kPushesToMove);
+    weight.pushed = static_cast<int64_t>(step.sequence);
+  }
+}
+
+bool Stillness::NoteObstacles(const ClosedStep& step) {
+  std::vector<Cause> causes;
+  std::vector<bool> indirect;
+  for (const auto& [rank, record] : step.ranks) {
+    if (!record.obstacles) continue;
+    causes.resize(weights_.size());
+    indirect.resize(weights_.size());
+    const auto& places = rank->places;
+    for (const uint32_t id : record.obstacles->indirect) indirect[places[id].tensor] = true;
+    for (const uint32_t id : record.obstacles->zero_rate) {
+      causes[places[id].tensor] = Cause::kZeroRate;
+    }
+    for (const uint32_t id : record.obstacles->no_optimizer) {
+      causes[places[id].tensor] = Cause::kNoOptimizer;
+    }
+  }
+  for (size_t i = 0; i < causes.size(); ++i) {
+    Weight& weight = weights_[i];
+    weight.direct = !indirect[i];
+    if (std::exchange(weight.obstacle, causes[i]) == causes[i]) continue;
+    weight.obstacle_since = PointOf(step);
+    weight.moves_anyway = false;
+    // It could not move before, and has had no time to since.
+    if (causes[i] == Cause::kUnknown) weight = {.direct = weight.direct};
+  }
+  return !causes.empty();
+}
+
+bool Stillness::NoteReadings(const ClosedStep& step) {
+  if (step.overflow() || !step.Has(Kind::kParam)) return false;
+  for (const Observation& seen : step.tensors) {
+    const TensorInfo& tensor = step.roster->tensors()[seen.tensor];
+    if (tensor.kind != Kind::kParam) continue;
+    const std::optional<uint32_t> gradient = step.roster->Find(Kind::kGrad, tensor.name);
+    if (!gradient) continue;
+    Weight& weight = weights_[*gradient];
+    weight.dtype = seen.dtype;
+    compared_ |= weight.fingerprint.has_value();
+    const bool same = weight.fingerprint == seen.summary.fingerprint;
+    weight.unmoved = same && weight.pushes == kPushesToMove;
+    if (same) continue;
+    weight.moves_anyway =
+        weight.fingerprint && weight.obstacle_since.sequence <= weight.read.sequence;
+    weight.fingerprint = seen.summary.fingerprint;
+    weight.read = PointOf(step);
+    weight.pushes = 0;
+  }
+  return true;
+}
+
+void Stillness::Judge(const ClosedStep& step) {
+  still_.clear();
+  trained_ = 0;
+  for (uint32_t id = 0; id < weights_.size(); ++id) {
+    const Weight& weight = weights_[id];
+    if (weight.pushed < 0 || weight.pushed + kStepsTrained < static_cast<int64_t>(step.sequence)) {
+      continue;
+    }
+    ++trained_;
+    Still still{id, weight.obstacle_since, weight.obstacle, weight.dtype, false};
+    if (weight.obstacle != Cause::kUnknown && !weight.moves_anyway) {
+      if (static_cast<double>(step.sequence - still.since.sequence) < patience_) continue;
+    } else if (weight.unmoved) {
+      const bool narrow = SizeOf(weight.dtype) < 4;
+      still.since = weight.read;
+      still.cause = narrow ? Cause::kRounding : Cause::kUnknown;
+      still.excused = narrow && !weight.direct;
+      if (zero_rate_since_ && zero_rate_since_->sequence <= weight.read.sequence) {
+        still.cause = Cause::kZeroRate;
+      }
+    } else {
+      continue;
+    }
+    if (still.cause == Cause::kZeroRate && zero_rate_since_ &&
+        zero_rate_since_->sequence < still.since.sequence) {
+      still.since = *zero_rate_since_;
+    }
+    still_.push_back(still);
+  }
+}
+
+std::string Stillness::Reason(const Still& still) {
+  switch (still.cause) {
+    case Cause::kNoOptimizer:
+      return "no optimizer holds it";
+    case Cause::kZeroRate:
+      return "the learning rate is zero";
+    case Cause::kRounding:
+      return absl::StrCat("updates are too small for ", std::string(NameOf(still.dtype)),
+                          ", and round away");
+    default:
+      return "the optimizer's updates do not reach it, or are too small";
+  }
+}
+
+std::string Stillness::Cure(const Still& still) {
+  switch (still.cause) {
+    case Cause::kNoOptimizer:
+      return "build the optimizer after the model's last change, or use add_param_group";
+    case Cause::kZeroRate:
+      return "check that the schedule is as long as the run, and each parameter group's rate";
+    case Cause::kRounding:
+      return "keep fp32 master weights, and compute in 16 bits under autocast";
+    default:
+      return "check that the optimizer was built from this model's parameters, that its rate is "
+             "not tiny, and that its state is finite";
+  }
+}
+
+}  // namespace gradwatch::daemon
