@@ -9,48 +9,12 @@
 #include "daemon/cli/commands.h"
 #include "daemon/cli/table_writer.h"
 #include "daemon/cli/terminal.h"
-#include "daemon/incidents/wording.h"
 #include "daemon/replay/replayer.h"
 #include "daemon/rules/config.h"
 #include "daemon/views/incident_json.h"
 
 namespace gradwatch::daemon {
 namespace {
-
-std::string Describe(const LogAccount& account, bool infers_objective) {
-  std::string text = absl::StrCat("read ", Counted(account.rows, "row"), " of ", account.format);
-  for (size_t role = 0; role < kRoles; ++role) {
-    const std::string name(kRoleNames[role]);
-    if (role == kEpochRole) {
-      if (account.by_epoch) text += "; steps start again in each epoch, and are numbered through";
-    } else if (!account.columns[role].empty()) {
-      absl::StrAppend(&text, "; ", name, " from '", account.columns[role], "'");
-      if (role == kLossRole && !account.later_loss.empty()) {
-        absl::StrAppend(&text, ", then '", account.later_loss, "'");
-      }
-      if (role != kStepRole && account.values[role] == 0) text += ", which is empty";
-    } else if (role <= kNormRole) {
-      absl::StrAppend(&text, "; no ", name, role == kStepRole ? ", so rows are counted (" : " (",
-                      std::string(kRoleFlags[role]), " names one)");
-    }
-  }
-  if (account.not_available > 0) {
-    absl::StrAppend(&text, "; ", Counted(account.not_available, "cell"),
-                    " such as NA or null taken as empty, not as NaN");
-  }
-  if (account.stepless > 0) {
-    absl::StrAppend(&text, "; left out ", Counted(account.stepless, "line"),
-                    " with a loss and no step");
-  }
-  if (account.blank_end > 0) {
-    absl::StrAppend(&text, "; the empty cells of the last ", Counted(account.blank_end, "row"),
-                    " taken as NaN, which pandas writes so");
-  }
-  if (account.adversarial_or_rl && infers_objective) {
-    text += "; by its names this is RL or a GAN, so the loss need not fall (see --objective)";
-  }
-  return account.cut_off ? text + "; its end is cut off, and left out" : text;
-}
 
 // For --rows.
 class RowPrinter {
@@ -98,7 +62,10 @@ absl::Status Replay(const ReplayOptions& options, bool json) {
       file.get(), options.columns,
       [&](const LogRow& row) { return options.rows ? printer.Add(row) : replayer.Add(row); });
   if (!account.ok()) return refuse(account.status().message());
-  Log(Describe(*account, settings.objective == Objective::kUnknown));
+  for (const std::string& line : Describe(*account)) Log(line);
+  if (account->adversarial_or_rl && settings.objective == Objective::kUnknown) {
+    Log("by its names this is RL or a GAN, so the loss need not fall (see --objective)");
+  }
   if (options.rows) return absl::OkStatus();
 
   const Terminal terminal(stdout);

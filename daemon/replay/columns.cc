@@ -35,6 +35,7 @@ class Words {
     return std::any_of(words_.begin(), words_.end(),
                        [&](const std::string& word) { return In(word, list); });
   }
+  bool Any(bool (*test)(std::string_view)) const { return std::ranges::any_of(words_, test); }
   bool Only(List list) const {
     return !words_.empty() && std::all_of(words_.begin(), words_.end(),
                                           [&](const std::string& word) { return In(word, list); });
@@ -68,6 +69,13 @@ int StepFit(const Words& words) {
                                                      : 0;
 }
 
+int EpochFit(std::string_view name, const Words& words) {
+  if (words.Any({"epoch", "ep"}) && words.Only({"epoch", "ep", "train", "training"})) return 2;
+  // "Starting epoch", but not "train_loss_epoch".
+  const bool ends_phrase = absl::EndsWithIgnoreCase(std::string(name), " epoch");
+  return ends_phrase && !words.Any({"per", "loss", "time", "max", "total", "this"}) ? 1 : 0;
+}
+
 int LossFit(const Words& words) {
   if (words.Only({"train"})) return 1;
   if (!words.Any({"loss", "trl", "trainloss"}) ||
@@ -77,6 +85,8 @@ int LossFit(const Words& words) {
   if (words.Only({"loss", "trl"})) return kPlainFit + 1;
   if (words.Only({"loss", "trainloss", "train", "training", "lm", "total", "step", "batch"}))
     return kPlainFit;
+  // The policy gradient, beside which RL logs its penalties.
+  if (words.Any({"pg"})) return 4;
   return words.Any({"epoch", "avg", "mean", "aux", "z", "balancing"}) ? 2 : 3;
 }
 
@@ -111,18 +121,26 @@ std::string_view Section(std::string_view name) { return name.substr(0, name.rfi
 
 }  // namespace
 
+bool IsEvaluationLabel(std::string_view word) {
+  if (word.empty() || !absl::ascii_isalpha(word[0])) return false;
+  constexpr absl::string_view kLabels[] = {"val",        "valid", "validation", "validate",
+                                           "validating", "eval",  "evaluation", "evaluate",
+                                           "evaluating", "test",  "testing"};
+  return std::ranges::any_of(kLabels, [&](absl::string_view label) {
+    return absl::EqualsIgnoreCase({word.data(), word.size()}, label);
+  });
+}
+
 int Fit(std::string_view name, size_t role, const ColumnChoice& choice) {
   if (!choice[role].empty()) {
     if (name == choice[role]) return 2;
     return absl::EqualsIgnoreCase(std::string(name), choice[role]) ? 1 : 0;
   }
   const Words words(name.substr(0, kMaxNameBytes));
-  if (words.Any({"eval", "val", "valid", "validation", "test", "best", "min"})) return 0;
+  if (words.Any(IsEvaluationLabel) || words.Any({"best", "min"})) return 0;
   if (words.EndsIn({"std", "num", "count"}) && name.find('/') != std::string_view::npos) return 0;
   if (role == kStepRole) return StepFit(words);
-  if (role == kEpochRole) {
-    return words.Any({"epoch", "ep"}) && words.Only({"epoch", "ep", "train", "training"}) ? 1 : 0;
-  }
+  if (role == kEpochRole) return EpochFit(name, words);
   if (words.Any({"max"})) return 0;
   if (role == kLossRole) return LossFit(words);
   if (role == kNormRole) return NormFit(words);
@@ -138,22 +156,32 @@ bool LooksAdversarialOrRl(std::span<const std::string> names, std::string_view l
                        "g", "discriminator", "disc", "d"})) {
     return true;
   }
-  // DPO logs "rewards/chosen", and its loss is meant to fall.
-  return std::ranges::any_of(names, [](const std::string& name) {
-    return Words(name.substr(0, kMaxNameBytes)).Any({"reward", "rew", "rollout", "discriminator"});
-  });
+  const auto any = [&](Words::List list) {
+    return std::ranges::any_of(names, [&](const std::string& name) {
+      return Words(name.substr(0, kMaxNameBytes)).Any(list);
+    });
+  };
+  // DPO logs the reward of the chosen answer, and its loss is meant to fall.
+  return any({"reward", "rew", "rollout", "discriminator"}) && !any({"chosen"});
 }
 
 absl::Status AskForLoss(std::span<const std::string> names) {
   std::vector<std::string> candidates;
-  std::ranges::copy_if(names, std::back_inserter(candidates), [](const std::string& name) {
+  std::vector<std::string> evaluation_losses;
+  for (const std::string& name : names) {
+    const Words words(name.substr(0, kMaxNameBytes));
+    bool other = name.empty() || words.Any({"metrics", "time", "timestamp", "data", "mem", "memory",
+                                            "eta", "elapsed"});
     for (size_t role = 0; role < kRoles; ++role) {
-      if (role != kLossRole && Fit(name, role, {}) > 0) return false;
+      other |= role != kLossRole && Fit(name, role, {}) > 0;
     }
-    return !name.empty() && !Words(name.substr(0, kMaxNameBytes))
-                                 .Any({"val", "eval", "valid", "validation", "test", "metrics",
-                                       "time", "timestamp", "data", "mem", "memory"});
-  });
+    if (!words.Any(IsEvaluationLabel)) {
+      if (!other) candidates.push_back(name);
+    } else if (words.Any({"loss"})) {
+      evaluation_losses.push_back(name);
+    }
+  }
+  if (candidates.empty()) candidates = evaluation_losses;
   return absl::InvalidArgumentError(absl::StrCat(
       "it has no rows with a loss or a gradient norm; if they go by other names, give --step, "
       "--loss and --grad-norm",

@@ -36,6 +36,9 @@ int Fit(std::string_view name, size_t role, const ColumnChoice& choice);
 // From this fit on, a name says that it is the training loss or the step, and nothing narrower.
 inline constexpr int kPlainFit = 6;
 
+// "val", "Test": a word that marks a whole line or row as an evaluation's.
+bool IsEvaluationLabel(std::string_view word);
+
 // Whether these names, with this one for the loss, are those of RL or of a GAN.
 bool LooksAdversarialOrRl(std::span<const std::string> names, std::string_view loss);
 

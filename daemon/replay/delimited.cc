@@ -3,6 +3,7 @@
 #include <cmath>
 #include <vector>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
 #include "daemon/replay/log_reader.h"
@@ -133,6 +134,19 @@ bool CountsRows(const std::vector<std::string_view>& lines, const Header& header
   return last.has_value();
 }
 
+// A column such as "split", which says "train" in some rows and "val" in others.
+std::optional<size_t> FindLabels(const std::vector<std::string_view>& lines, const Header& header) {
+  std::vector<std::string_view> cells;
+  for (size_t line = header.line + 1; line < lines.size(); ++line) {
+    Split(lines[line], header.separator, cells);
+    for (size_t i = 0; i < cells.size(); ++i) {
+      const std::string label = absl::AsciiStrToLower(std::string(cells[i]));
+      if (label == "train" || label == "training") return i;
+    }
+  }
+  return std::nullopt;
+}
+
 // pandas writes NaN as an empty cell. So rows at the end of a table that lack only their loss and
 // norm are NaN, unless such rows came earlier too, when the loss is logged less often.
 class BlankEnd {
@@ -163,8 +177,9 @@ class BlankEnd {
   absl::Status Finish(uint64_t line, RowBuilder& rows) const {
     if (rows_.size() < std::max<size_t>(3, 3 * longest_gap_)) return absl::OkStatus();
     rows.account.blank_end = rows_.size();
+    rows.account.valueless -= rows_.size();
     for (const auto& [step, epoch] : rows_) {
-      RowBuilder::Cells cells{step, "nan", rows.account.values[kNormRole] > 0 ? "nan" : ""};
+      RowBuilder::Cells cells{step, "nan", rows.account.has_values[kNormRole] ? "nan" : ""};
       cells[kEpochRole] = epoch;
       GW_RETURN_IF_ERROR(rows.Add(cells, line, false));
     }
@@ -208,8 +223,10 @@ absl::Status ReadTable(Source& source, const ColumnChoice& choice, RowBuilder& r
     return absl::NotFoundError("no table");
   }
   std::vector<std::string> filled = header.names;
+  // One number in a long table is a summary.
+  const size_t too_few = std::ranges::max(numbers) > 3 ? 1 : 0;
   for (size_t i = 0; i < numbers.size(); ++i) {
-    if (numbers[i] == 0) filled[i].clear();
+    if (numbers[i] <= too_few) filled[i].clear();
   }
   rows.names = filled;
   // An empty column is only taken if no other fits, and is then reported as empty.
@@ -232,6 +249,7 @@ absl::Status ReadTable(Source& source, const ColumnChoice& choice, RowBuilder& r
 
   rows.account.adversarial_or_rl = LooksAdversarialOrRl(filled, rows.account.columns[kLossRole]);
 
+  const std::optional<size_t> labels = FindLabels(sample, header);
   BlankEnd blank_end(header.names, *columns);
   std::vector<std::string_view> cells;
   std::string joined;  // The lines of a row with a line break inside quotes.
@@ -263,7 +281,11 @@ absl::Status ReadTable(Source& source, const ColumnChoice& choice, RowBuilder& r
     }
     if (source.unterminated() && cells.size() < header.names.size()) {
       rows.account.cut_off = true;
+    } else if (labels && *labels < cells.size() && IsEvaluationLabel(cells[*labels])) {
+      ++rows.account.evaluations;
     } else if (!is_header) {
+      const bool valueless = chosen[kLossRole].empty() && chosen[kNormRole].empty();
+      rows.account.valueless += valueless && std::ranges::any_of(cells, IsNumber) ? 1 : 0;
       blank_end.Add(cells, chosen);
       GW_RETURN_IF_ERROR(rows.Add(chosen, source.line_number(), source.unterminated()));
     }

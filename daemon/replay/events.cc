@@ -3,6 +3,7 @@
 
 #include <charconv>
 #include <map>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
@@ -52,7 +53,7 @@ std::string ScalarIn(std::string_view tensor) {
   return type == kDouble && bytes.size() == 8 ? ShortestText(NumberAt<double>(bytes, 0)) : "";
 }
 
-// Makes one entry of the events that follow one another with the same step.
+// Makes one entry of the events that follow one another with the same step and different tags.
 class EventJoiner {
  public:
   explicit EventJoiner(KeyedRows& keyed) : keyed_(keyed) {}
@@ -70,7 +71,8 @@ class EventJoiner {
       }
     });
     if (scalars.empty()) return absl::OkStatus();
-    if (step != step_ || scalars_.size() > kMaxTagsInStep) GW_RETURN_IF_ERROR(Flush());
+    const bool repeats = scalars_.contains(scalars.begin()->first);
+    if (step != step_ || repeats || scalars_.size() > kMaxTagsInStep) GW_RETURN_IF_ERROR(Flush());
     step_ = step;
     where_ = where;
     scalars_.merge(scalars);

@@ -13,28 +13,47 @@ namespace gradwatch::daemon {
 namespace {
 
 constexpr size_t kMaxSeriesBytes = 16 << 20;  // It is read whole.
+constexpr size_t kLongestParent = 64;
 
 // By step: each name and its value.
 using SeriesTable = std::map<int64_t, std::vector<std::pair<std::string_view, std::string>>>;
 
-// One object, not one on each line, in which a list of numbers or a numbered key begins.
+// One object with nothing after it, in which a list of numbers or a numbered key begins, and no
+// list of entries.
 bool HasSeries(std::string_view head) {
   std::string tight;
-  for (size_t i = 0; i < head.size(); ++i) {
-    if (!absl::ascii_isspace(head[i])) tight += head[i];
-    if (tight.size() == 1 && tight[0] != '{') return false;
-    if (tight.ends_with("}{")) return false;
+  int depth = 0;
+  for (const char c : head) {
+    if (absl::ascii_isspace(c)) continue;
+    if (depth == 0 && (c != '{' || !tight.empty())) return false;
+    depth += c == '{' ? 1 : c == '}' ? -1 : 0;
+    tight += c;
   }
   for (const std::string_view opening : {":{\"", ":["}) {
     for (size_t at = 0; (at = tight.find(opening, at)) != std::string::npos;) {
       at += opening.size();
-      if (absl::ascii_isdigit(tight[at])) return tight.ends_with('}') || head.size() >= 1 << 20;
+      if (absl::ascii_isdigit(tight[at]) || tight[at] == '-')
+        return tight.find(":[{") == std::string::npos;
     }
   }
   return false;
 }
 
-void AddSeries(std::string_view name, const nlohmann::json& series, SeriesTable& table) {
+// A nested key keeps its parent's: "train/loss".
+std::map<std::string, const nlohmann::json*> SeriesIn(const nlohmann::json& document) {
+  std::map<std::string, const nlohmann::json*> all;
+  for (const auto& [name, value] : document.items()) {
+    if (value.is_structured()) all[name] = &value;
+    if (!value.is_object() || value.contains("values")) continue;
+    for (const auto& [inner, series] : value.items()) {
+      if (series.is_array())
+        all[absl::StrCat(name.substr(0, kLongestParent), "/", inner)] = &series;
+    }
+  }
+  return all;
+}
+
+void AddSeries(const std::string& name, const nlohmann::json& series, SeriesTable& table) {
   const bool wrapped = series.is_object() && series.contains("values");
   const auto setting = [&](const char* key, int64_t otherwise) -> int64_t {
     const bool given = wrapped && series.contains(key) && series[key].is_number_integer();
@@ -73,9 +92,10 @@ absl::Status ReadJsonSeries(Source& source, const ColumnChoice& choice, RowBuild
   if (!json.is_object()) return absl::InvalidArgumentError("its JSON is damaged or cut off");
   SeriesTable table;
   bool has_steps = false;
-  for (auto series = json.begin(); series != json.end(); ++series) {
-    AddSeries(series.key(), *series, table);
-    has_steps |= series->is_structured() && Fit(series.key(), kStepRole, choice) > 0;
+  const auto all = SeriesIn(json);
+  for (const auto& [name, series] : all) {
+    AddSeries(name, *series, table);
+    has_steps |= Fit(name, kStepRole, choice) > 0;
   }
   rows.account.format = "JSON series";
   rows.unit = "step";

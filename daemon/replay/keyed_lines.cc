@@ -9,45 +9,74 @@
 namespace gradwatch::daemon {
 namespace {
 
-// Whether steps and losses come about as often as each other, and never on the same line.
-bool SpreadsOverLines(std::string_view head, const ColumnChoice& choice) {
-  PairFinder finder;
-  std::map<std::string, size_t> steps;
-  std::map<std::string, size_t> losses;
-  size_t together = 0;
-  for (const std::string_view line : FirstLines(head)) {
-    bool step = false;
-    bool loss = false;
-    for (const Pair& pair : finder.InLine(line)) {
-      if (Fit(pair.key, kStepRole, choice) > 0) step = ++steps[std::string(pair.key)] > 0;
-      if (Fit(pair.key, kLossRole, choice) > 0) loss = ++losses[std::string(pair.key)] > 0;
-    }
-    together += step && loss ? 1 : 0;
-  }
-  const auto most = [](const auto& counts) {
-    size_t count = 0;
-    for (const auto& entry : counts) count = std::max(count, entry.second);
-    return static_cast<double>(count);
-  };
-  return together == 0 && most(losses) >= 2 && most(steps) >= 0.8 * most(losses) &&
-         most(steps) <= 1.25 * most(losses) + 1;
+bool IsBoxed(std::string_view line) {
+  return line.size() > 1 && line.starts_with('|') && line.ends_with('|');
 }
 
-// Gathers lines into one entry, until a key comes again or a box begins or ends.
+// How a log spreads a step's values over several lines.
+struct Spread {
+  std::string step_key;
+  bool step_leads = true;
+};
+
+// A log does so if the values for `role` are in boxes, or come about as often as its steps and
+// apart from them.
+std::optional<Spread> FindSpread(std::string_view head, size_t role, const ColumnChoice& choice) {
+  using Mentions = std::map<std::string, std::vector<size_t>>;  // The lines that have each key.
+  PairFinder finder;
+  Mentions step_keys;
+  Mentions value_keys;
+  size_t together = 0;
+  const std::vector<std::string_view> lines = FirstLines(head);
+  for (size_t line = 0; line < lines.size(); ++line) {
+    bool step = false;
+    bool value = false;
+    for (const Pair& pair : finder.InLine(lines[line])) {
+      if (Fit(pair.key, kStepRole, choice) > 0) {
+        step = true;
+        step_keys[std::string(pair.key)].push_back(line);
+      } else if (Fit(pair.key, role, choice) > 0) {
+        value = true;
+        value_keys[std::string(pair.key)].push_back(line);
+      }
+    }
+    together += step && value ? 1 : 0;
+  }
+  if (step_keys.empty() || value_keys.empty()) return std::nullopt;
+  const auto count = [](const Mentions::value_type& key) { return key.second.size(); };
+  const auto& [step_key, steps] = *std::ranges::max_element(step_keys, {}, count);
+  const std::vector<size_t>& values = std::ranges::max_element(value_keys, {}, count)->second;
+  if (values.size() < 2 || 10 * together > values.size()) return std::nullopt;
+  const bool as_often =
+      3 * steps.size() >= 2 * values.size() && 2 * steps.size() <= 3 * values.size();
+  if (!as_often && !IsBoxed(Trimmed(lines[values.back()]))) return std::nullopt;
+  // The step follows its value only if it does so from the first, at the same distance.
+  const bool follows = steps.size() > 1 && values[0] < steps[0] && steps[0] < values[1] &&
+                       steps[0] - values[0] == steps[1] - values[1];
+  return Spread{step_key, !follows};
+}
+
+// Gathers lines into one entry: those of a box, those from one step to the next, or those until a
+// key comes again or an evaluation begins.
 class LineJoiner {
  public:
-  explicit LineJoiner(KeyedRows& keyed) : keyed_(keyed) {}
+  LineJoiner(Spread spread, KeyedRows& keyed) : spread_(std::move(spread)), keyed_(keyed) {}
 
-  absl::Status Add(std::string_view line, const std::vector<Pair>& pairs, uint64_t where) {
+  absl::Status Add(std::string_view line, const std::vector<Pair>& pairs, uint64_t where,
+                   bool incomplete) {
     constexpr size_t kMostPairs = 1000;
-    const bool repeats =
-        std::ranges::any_of(pairs, [&](const Pair& pair) { return values_.contains(pair.key); });
-    const bool boxed = line.size() > 1 && line.starts_with('|') && line.ends_with('|');
-    if (std::exchange(boxed_, boxed) != boxed || repeats || values_.size() > kMostPairs) {
+    const bool boxed = IsBoxed(line);
+    const bool begins = std::ranges::any_of(pairs, [&](const Pair& pair) {
+      return !boxed && (values_.contains(pair.key) || IsEvaluationLabel(pair.value) ||
+                        (spread_.step_leads && pair.key == spread_.step_key));
+    });
+    if (std::exchange(boxed_, boxed) != boxed || begins || values_.size() > kMostPairs) {
       GW_RETURN_IF_ERROR(Flush());
     }
+    if (pairs.empty()) return absl::OkStatus();
     for (const Pair& pair : pairs) values_.emplace(pair.key, pair.value);
     where_ = where;
+    incomplete_ = incomplete;
     return absl::OkStatus();
   }
 
@@ -56,13 +85,15 @@ class LineJoiner {
     std::vector<Pair> pairs;
     pairs.reserve(values.size());
     for (const auto& [key, value] : values) pairs.push_back({key, value});
-    return keyed_.Add(pairs, where_, false);
+    return keyed_.Add(pairs, where_, incomplete_);
   }
 
  private:
+  const Spread spread_;
   KeyedRows& keyed_;
   std::map<std::string, std::string, std::less<>> values_;
   uint64_t where_ = 0;
+  bool incomplete_ = false;
   bool boxed_ = false;  // The last line was in one: "| loss | 2.5 |".
 };
 
@@ -71,7 +102,9 @@ class LineJoiner {
 absl::Status ReadKeyedLines(Source& source, const ColumnChoice& choice, RowBuilder& rows) {
   KeyedRows keyed(choice, rows);
   std::optional<LineJoiner> joiner;
-  if (SpreadsOverLines(source.head(), choice)) joiner.emplace(keyed);
+  for (const size_t role : {kNormRole, kLossRole}) {
+    if (const auto spread = FindSpread(source.head(), role, choice)) joiner.emplace(*spread, keyed);
+  }
   PairFinder finder;
   uint64_t objects = 0;
   while (const std::optional<std::string_view> line = source.NextLine()) {
@@ -83,9 +116,9 @@ absl::Status ReadKeyedLines(Source& source, const ColumnChoice& choice, RowBuild
       break;
     }
     const std::vector<Pair>& pairs = finder.InLine(text);
-    GW_RETURN_IF_ERROR(
-        joiner ? joiner->Add(text, pairs, source.line_number())
-               : keyed.Add(pairs, source.line_number(), source.unterminated() && !is_object));
+    const bool incomplete = source.unterminated() && !is_object;
+    GW_RETURN_IF_ERROR(joiner ? joiner->Add(text, pairs, source.line_number(), incomplete)
+                              : keyed.Add(pairs, source.line_number(), incomplete));
   }
   if (joiner) GW_RETURN_IF_ERROR(joiner->Flush());
   rows.account.format = 2 * objects > source.line_number() ? "JSON Lines" : "text";

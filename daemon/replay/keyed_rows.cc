@@ -12,22 +12,12 @@ constexpr size_t kSampleEntries = 500;
 constexpr size_t kSampleBytes = 16 << 20;
 constexpr size_t kMaxKnownKeys = 10'000;
 constexpr size_t kLongestKnownKey = 1024;
-// A key that is this many times rarer than another is a setting or a summary, and no column.
-constexpr size_t kRarer = 20;
+
+bool IsEvaluation(const std::vector<Pair>& pairs) {
+  return std::ranges::any_of(pairs, [](const Pair& pair) { return IsEvaluationLabel(pair.value); });
+}
 
 }  // namespace
-
-KeyedRows::Held::Held(const std::vector<Pair>& from, uint64_t where, bool incomplete)
-    : where(where), incomplete(incomplete) {
-  for (const Pair& pair : from) pairs.emplace_back(pair.key, pair.value);
-}
-
-std::vector<Pair> KeyedRows::Held::Pairs() const {
-  std::vector<Pair> views;
-  views.reserve(pairs.size());
-  for (const auto& [key, value] : pairs) views.push_back({key, value});
-  return views;
-}
 
 KeyedRows::Key& KeyedRows::KeyOf(std::string_view name) {
   name = name.substr(0, kLongestKnownKey);
@@ -41,44 +31,44 @@ KeyedRows::Key& KeyedRows::KeyOf(std::string_view name) {
   return known_.emplace(name, key).first->second;
 }
 
-absl::Status KeyedRows::Add(const std::vector<Pair>& pairs, uint64_t where, bool incomplete) {
-  if (chosen_) return Emit(pairs, where, incomplete);
-  bool measures = false;
+// "Epoch 2" on a line of its own holds for the entries below it.
+const std::vector<Pair>& KeyedRows::WithEpoch(const std::vector<Pair>& pairs) {
+  if (chosen_ && keys_[kEpochRole].empty() && epoch_.empty()) return pairs;
   for (const Pair& pair : pairs) {
-    if (!ParseNumber(pair.value, '.')) continue;
+    if (KeyOf(pair.key).fits[kEpochRole] == 0) continue;
+    epoch_ = pair.value;
+    return pairs;
+  }
+  if (epoch_.empty()) return pairs;
+  with_epoch_ = pairs;
+  const std::string_view name = choice_[kEpochRole];
+  with_epoch_.push_back({name.empty() ? "epoch" : name, epoch_});
+  return with_epoch_;
+}
+
+absl::Status KeyedRows::Add(const std::vector<Pair>& pairs, uint64_t where, bool incomplete) {
+  if (pairs.empty()) return absl::OkStatus();
+  const std::vector<Pair>& entry = WithEpoch(pairs);
+  if (chosen_) return Emit(entry, where, incomplete);
+  bool measures = false;
+  bool stepped = false;
+  for (const Pair& pair : pairs) {
     Key& key = KeyOf(pair.key);
+    stepped |= key.fits[kStepRole] > 0;
+    if (!ParseNumber(pair.value, '.')) continue;
     ++key.count;
     measures |= key.measures;
   }
-  if (!measures) return absl::OkStatus();
-  for (const auto& pair : held_.emplace_back(pairs, where, incomplete).pairs) {
-    held_bytes_ += sizeof(pair) + pair.first.size() + pair.second.size();
+  // After the first loss, a step without one may show that the loss has stopped.
+  if (!measures && (!stepped || sample_.empty() || sample_bytes_ > kSampleBytes / 2)) {
+    return absl::OkStatus();
   }
-  return held_.size() < kSampleEntries && held_bytes_ < kSampleBytes ? absl::OkStatus() : Choose();
-}
-
-bool KeyedRows::Has(const Held& entry, size_t role) {
-  return std::ranges::any_of(entry.pairs,
-                             [&](const auto& pair) { return KeyOf(pair.first).fits[role] > 0; });
-}
-
-absl::StatusOr<ColumnChoice> KeyedRows::ChooseBy(const std::vector<const Held*>& entries) const {
-  std::map<std::string, size_t> counts;
-  size_t most = 0;
-  for (const Held* entry : entries) {
-    for (const auto& [key, value] : entry->pairs) most = std::max(most, ++counts[key]);
+  for (const auto& pair : sample_.emplace_back(entry, where, incomplete).pairs) {
+    sample_bytes_ += sizeof(pair) + pair.first.size() + pair.second.size();
   }
-  std::vector<std::string> names;
-  for (const auto& [key, count] : counts) {
-    if (kRarer * count > most || std::ranges::count(choice_, key) > 0) names.push_back(key);
-  }
-  const absl::StatusOr<ColumnPositions> columns = ChooseColumns(names, choice_);
-  GW_RETURN_IF_ERROR(columns.status());
-  ColumnChoice keys;
-  for (size_t role = 0; role < kRoles; ++role) {
-    if ((*columns)[role]) keys[role] = names[*(*columns)[role]];
-  }
-  return keys;
+  training_entries_ += measures && !IsEvaluation(pairs) ? 1 : 0;
+  const bool enough = training_entries_ == kSampleEntries || sample_bytes_ > kSampleBytes;
+  return enough ? Choose() : absl::OkStatus();
 }
 
 absl::Status KeyedRows::Choose() {
@@ -86,81 +76,105 @@ absl::Status KeyedRows::Choose() {
   size_t most = 0;
   for (const auto& [name, key] : known_) most = std::max(most, key.count);
   for (const auto& [name, key] : known_) {
-    if (2 * key.count > most) rows_.names.push_back(name);
+    if (2 * key.count > most || (key.count > 4 && 20 * key.count > most))
+      rows_.names.push_back(name);
   }
+  std::vector<const KeptEntry*> training;
+  std::vector<const KeptEntry*> evaluations;
+  for (const KeptEntry& entry : sample_) {
+    const std::vector<Pair> pairs = entry.Pairs();
+    const auto measures = [&](const Pair& pair) {
+      return KeyOf(pair.key).measures && ParseNumber(pair.value, '.');
+    };
+    if (std::ranges::none_of(pairs, measures)) continue;
+    (IsEvaluation(pairs) ? evaluations : training).push_back(&entry);
+  }
+  const auto stepped = [&](const KeptEntry* entry) {
+    return std::ranges::any_of(entry->pairs,
+                               [&](auto& pair) { return KeyOf(pair.first).fits[kStepRole] > 0; });
+  };
+  // If the labelled entries are all that there is of a run, "test" is only the job's name.
+  const bool few = training.size() < std::min<size_t>(3, evaluations.size()) ||
+                   20 * training.size() < evaluations.size();
+  has_evaluations_ = !few || std::ranges::any_of(training, stepped);
+  if (!has_evaluations_) training = evaluations;
   // One mention in a long log is a banner or a summary.
-  if (held_.size() == 1 && most >= kRarer / 2 && !Has(held_[0], kStepRole)) held_.clear();
-
-  // Two programs may write the same steps. The lines that say most are the ones to read.
-  std::vector<const Held*> all;
-  std::vector<const Held*> full;
-  for (const Held& entry : held_) {
-    all.push_back(&entry);
-    if (Has(entry, kStepRole) && Has(entry, kLossRole) && Has(entry, kNormRole)) {
-      full.push_back(&entry);
-    }
+  if (training.empty() || (training.size() == 1 && !stepped(training[0]) && most >= 10)) {
+    return ChooseColumns(rows_.names, choice_).status();
   }
-  absl::StatusOr<ColumnChoice> keys = ChooseBy(3 * full.size() > all.size() ? full : all);
-  if (!keys.ok()) keys = ChooseBy(all);
-  if (!keys.ok() && all.empty()) return ChooseColumns(rows_.names, choice_).status();
+  const absl::StatusOr<ColumnChoice> keys = ChooseKeys(training, choice_);
   GW_RETURN_IF_ERROR(keys.status());
-  keys_ = *keys;
-  // The step is the one beside the loss.
-  std::erase_if(all, [&](const Held* entry) {
-    return std::ranges::none_of(entry->pairs, [&](auto& p) { return p.first == keys_[kLossRole]; });
-  });
-  if (keys = ChooseBy(all); keys.ok() && !(*keys)[kStepRole].empty()) {
-    keys_[kStepRole] = (*keys)[kStepRole];
-  }
-  rows_.account.columns = keys_;
+  rows_.account.columns = keys_ = *keys;
   rows_.account.adversarial_or_rl = LooksAdversarialOrRl(rows_.names, keys_[kLossRole]);
-  for (const Held& held : std::exchange(held_, {})) {
-    GW_RETURN_IF_ERROR(Emit(held.Pairs(), held.where, held.incomplete));
+  for (const KeptEntry& entry : std::exchange(sample_, {})) {
+    GW_RETURN_IF_ERROR(Emit(entry.Pairs(), entry.where, entry.incomplete));
   }
   return absl::OkStatus();
+}
+
+// The keys that fit best in this entry alone.
+ColumnChoice KeyedRows::OwnKeys(const std::vector<Pair>& pairs, RowBuilder::Cells& values) {
+  ColumnChoice keys;
+  std::array<int, kRoles> best{};
+  for (const Pair& pair : pairs) {
+    const Key& key = KeyOf(pair.key);
+    for (size_t role = 0; role < kRoles; ++role) {
+      if (key.fits[role] <= best[role] || pair.value.empty()) continue;
+      best[role] = key.fits[role];
+      keys[role] = pair.key;
+      values[role] = pair.value;
+    }
+  }
+  return keys;
 }
 
 absl::Status KeyedRows::Emit(const std::vector<Pair>& pairs, uint64_t where, bool incomplete) {
   RowBuilder::Cells cells;
   for (const Pair& pair : pairs) {
     for (size_t role = 0; role < kRoles; ++role) {
-      if (pair.key == keys_[role] && cells[role].empty()) cells[role] = pair.value;
+      if (pair.key == keys_[role] && !pair.key.empty() && cells[role].empty())
+        cells[role] = pair.value;
     }
   }
-  const bool measures = !cells[kLossRole].empty() || !cells[kNormRole].empty();
-  if (!measures || (cells[kStepRole].empty() && !keys_[kStepRole].empty())) {
-    rows_.account.stepless += cells[kLossRole].empty() ? 0 : 1;
-    return TryOtherKeys(pairs, where, incomplete);
-  }
-  stranger_.reset();
-  return rows_.Add(cells, where, incomplete);
-}
-
-absl::Status KeyedRows::TryOtherKeys(const std::vector<Pair>& pairs, uint64_t where,
-                                     bool incomplete) {
-  if (keys_[kStepRole].empty() || keys_[kLossRole].empty()) return absl::OkStatus();
-  ColumnChoice other;
-  for (const Pair& pair : pairs) {
-    const Key& key = KeyOf(pair.key);
-    for (size_t role = 0; role < kRoles; ++role) {
-      const int enough = role <= kLossRole && choice_[role].empty() ? kPlainFit : 1;
-      if (key.fits[role] >= enough && other[role].empty() && !pair.value.empty()) {
-        other[role] = pair.key;
-      }
-    }
-  }
-  if (other[kStepRole].empty() || other[kLossRole].empty()) return absl::OkStatus();
-  if (!stranger_ || stranger_->second != other) {
-    stranger_.emplace(Held(pairs, where, incomplete), other);
+  if (has_evaluations_ && IsEvaluation(pairs)) {
+    rows_.account.evaluations += cells[kLossRole].empty() ? 0 : 1;
     return absl::OkStatus();
   }
-  const Held earlier = std::exchange(stranger_, std::nullopt)->first;
-  if (other[kLossRole] == keys_[kLossRole]) {
-    rows_.account.stepless -= std::min<uint64_t>(rows_.account.stepless, 2);
-  } else if (other[kLossRole] != rows_.account.columns[kLossRole]) {
-    rows_.account.later_loss = other[kLossRole];
+  const auto has_step = [&] { return !cells[kStepRole].empty() || keys_[kStepRole].empty(); };
+  if (!cells[kLossRole].empty() && has_step()) {
+    stranger_.reset();
+    return rows_.Add(cells, where, incomplete);
   }
-  keys_ = other;
+  RowBuilder::Cells values;
+  const ColumnChoice other = OwnKeys(pairs, values);
+  const auto is_plain = [&](size_t role) {
+    return !choice_[role].empty() ? !values[role].empty()
+                                  : KeyOf(other[role]).fits[role] >= kPlainFit;
+  };
+  // Another program's line may have the norm, under its own name for the step.
+  if (cells[kLossRole].empty() && !has_step() && is_plain(kStepRole))
+    cells[kStepRole] = values[kStepRole];
+  if (is_plain(kLossRole) && is_plain(kStepRole) && !keys_[kStepRole].empty() &&
+      !keys_[kLossRole].empty()) {
+    if (stranger_ && stranger_->second == other) return ChangeKeys(pairs, where, incomplete);
+    stranger_.emplace(KeptEntry(pairs, where, incomplete), other);
+  }
+  if (!has_step() && (!cells[kLossRole].empty() || !cells[kNormRole].empty())) {
+    ++rows_.account.stepless;
+  } else if (!other[kLossRole].empty()) {
+    ++rows_.account.misnamed;
+    rows_.account.other_name = other[kLossRole];
+  }
+  return has_step() ? rows_.Add(cells, where, incomplete) : absl::OkStatus();
+}
+
+absl::Status KeyedRows::ChangeKeys(const std::vector<Pair>& pairs, uint64_t where,
+                                   bool incomplete) {
+  const auto [earlier, keys] = *std::exchange(stranger_, std::nullopt);
+  LogAccount& account = rows_.account;
+  --(keys[kLossRole] == keys_[kLossRole] ? account.stepless : account.misnamed);  // For `earlier`.
+  if (keys[kLossRole] != account.columns[kLossRole]) account.later_loss = keys[kLossRole];
+  keys_ = keys;
   GW_RETURN_IF_ERROR(Emit(earlier.Pairs(), earlier.where, earlier.incomplete));
   return Emit(pairs, where, incomplete);
 }

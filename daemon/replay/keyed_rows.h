@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "daemon/replay/key_choice.h"
 #include "daemon/replay/log_reader.h"
 #include "daemon/replay/pairs.h"
 
@@ -21,14 +22,6 @@ class KeyedRows {
   absl::Status Finish() { return chosen_ ? absl::OkStatus() : Choose(); }
 
  private:
-  struct Held {
-    std::vector<std::pair<std::string, std::string>> pairs;
-    uint64_t where;
-    bool incomplete;
-
-    Held(const std::vector<Pair>& from, uint64_t where, bool incomplete);
-    std::vector<Pair> Pairs() const;
-  };
   struct Key {
     std::array<int, kRoles> fits{};  // For the user's choice, or else by its name.
     bool measures = false;           // It may be a loss or a norm.
@@ -36,21 +29,25 @@ class KeyedRows {
   };
 
   Key& KeyOf(std::string_view name);
-  bool Has(const Held& entry, size_t role);
+  const std::vector<Pair>& WithEpoch(const std::vector<Pair>& pairs);
   absl::Status Choose();
-  absl::StatusOr<ColumnChoice> ChooseBy(const std::vector<const Held*>& entries) const;
+  ColumnChoice OwnKeys(const std::vector<Pair>& pairs, RowBuilder::Cells& values);
   absl::Status Emit(const std::vector<Pair>& pairs, uint64_t where, bool incomplete);
-  absl::Status TryOtherKeys(const std::vector<Pair>& pairs, uint64_t where, bool incomplete);
+  absl::Status ChangeKeys(const std::vector<Pair>& pairs, uint64_t where, bool incomplete);
 
   const ColumnChoice& choice_;
   RowBuilder& rows_;
   std::map<std::string, Key, std::less<>> known_;
+  std::string epoch_;  // The last that any entry named.
+  std::vector<Pair> with_epoch_;
   bool chosen_ = false;
   ColumnChoice keys_;
-  std::vector<Held> held_;
-  size_t held_bytes_ = 0;
+  std::vector<KeptEntry> sample_;
+  size_t sample_bytes_ = 0;
+  size_t training_entries_ = 0;  // In the sample.
+  bool has_evaluations_ = false;
   // An entry with other names for the step and the loss. With one more, a new stage has begun.
-  std::optional<std::pair<Held, ColumnChoice>> stranger_;
+  std::optional<std::pair<KeptEntry, ColumnChoice>> stranger_;
 };
 
 }  // namespace gradwatch::daemon

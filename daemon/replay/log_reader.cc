@@ -88,8 +88,52 @@ std::optional<int64_t> RowBuilder::StepOf(const Cells& cells) {
   return number;
 }
 
+void RowBuilder::AddWithoutMeasure(const Cells& cells) {
+  if (cells[kStepRole].empty()) return;
+  if (cells[kStepRole] != held_step_ && ParseStep(cells[kStepRole], decimal_mark)) {
+    for (Gap& gap : gaps_) ++gap.lines;
+  }
+  if (cells[kScaleRole].empty() && cells[kRateRole].empty()) return;
+  if (cells[kStepRole] != early_step_) early_ = {};
+  early_step_ = cells[kStepRole];
+  for (const size_t role : {kScaleRole, kRateRole}) {
+    if (!early_.values[role]) early_.values[role] = ParseNumber(cells[role], decimal_mark);
+  }
+  if (held_ && early_step_ == held_step_) Merge(early_);
+}
+
+void RowBuilder::Count(const LogRow& row) {
+  for (size_t role = kLossRole; role < kEpochRole; ++role) {
+    Gap& gap = gaps_[role];
+    account.has_values[role] |= row.values[role].has_value();
+    if (row.values[role]) {
+      gap = {row.step, 0, std::max(gap.longest, gap.lines)};
+    } else if (row.step != gap.after_step) {
+      ++gap.lines;
+    }
+  }
+}
+
+// The first value for a step counts, unless a later one is not finite.
+void RowBuilder::Merge(const LogRow& row) {
+  for (size_t role = kLossRole; role < kEpochRole; ++role) {
+    const std::optional<double>& value = row.values[role];
+    std::optional<double>& held = held_->values[role];
+    if (!value) continue;
+    account.has_values[role] = true;
+    if (!held || !std::isfinite(*value)) {
+      held = value;
+    } else if (role == kLossRole && *value != *held) {
+      ++account.repeats;
+    }
+  }
+}
+
 absl::Status RowBuilder::Add(const Cells& cells, uint64_t where, bool incomplete) {
-  if (cells[kLossRole].empty() && cells[kNormRole].empty()) return absl::OkStatus();
+  if (cells[kLossRole].empty() && cells[kNormRole].empty()) {
+    AddWithoutMeasure(cells);
+    return absl::OkStatus();
+  }
   const std::optional<int64_t> step = StepOf(cells);
   absl::StatusOr<LogRow> row = Parse(cells, where);
   if (incomplete && (!row.ok() || !step || LooksCut(cells) || (held_ && *step < held_->step))) {
@@ -97,6 +141,7 @@ absl::Status RowBuilder::Add(const Cells& cells, uint64_t where, bool incomplete
     return absl::OkStatus();
   }
   if (!step) {
+    ++account.stepless;
     deferred_.Update(absl::InvalidArgumentError(
         absl::StrCat(unit, " ", where, ": ", Quoted(cells[kStepRole]), " in ",
                      Quoted(account.columns[kStepRole]), " is not a step")));
@@ -104,31 +149,36 @@ absl::Status RowBuilder::Add(const Cells& cells, uint64_t where, bool incomplete
   }
   GW_RETURN_IF_ERROR(deferred_);
   GW_RETURN_IF_ERROR(row.status());
-  if (!row->values[kLossRole] && !row->values[kNormRole]) return absl::OkStatus();
   row->step = *step;
-  for (size_t role = 0; role < kRoles; ++role) account.values[role] += row->values[role] ? 1 : 0;
+  Count(*row);
+  if (!row->values[kLossRole] && !row->values[kNormRole]) return absl::OkStatus();
   for (const size_t role : {kLossRole, kNormRole}) had_exponent_[role] = HasExponent(cells[role]);
 
   if (held_ && held_->step == *step) {
-    for (size_t role = kLossRole; role < kRoles; ++role) {
-      const std::optional<double>& value = row->values[role];
-      if (value && (!held_->values[role] || !std::isfinite(*value))) held_->values[role] = value;
-    }
+    Merge(*row);
     return absl::OkStatus();
   }
   // A restart goes back now and then; a file that is sorted some other way does all the time.
-  if (held_ && *step < held_->step && ++steps_back_ > 2 + account.rows / 5) {
-    return absl::InvalidArgumentError(
-        absl::StrCat(unit, " ", where, ": the rows are not in order of ",
-                     Quoted(account.columns[kStepRole]), "; sort them"));
+  if (held_ && *step < held_->step && ++account.steps_back > 2 + account.rows / 5) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        unit, " ", where, ": the rows are not in order of ", Quoted(account.columns[kStepRole]),
+        "; sort them, or give --epoch if steps start again in each epoch, or --step none"));
   }
   if (held_) GW_RETURN_IF_ERROR(sink_(*held_));
   held_ = *row;
+  held_step_ = cells[kStepRole];
+  if (held_step_ == early_step_) Merge(early_);
   ++account.rows;
   return absl::OkStatus();
 }
 
 absl::Status RowBuilder::Finish() {
+  for (const size_t role : {kLossRole, kNormRole}) {
+    const Gap& gap = gaps_[role];
+    if (account.has_values[role] && gap.lines > 2 + 3 * gap.longest) {
+      account.stops_at[role] = gap.after_step;
+    }
+  }
   if (held_) return sink_(*held_);
   GW_RETURN_IF_ERROR(deferred_);
   if (account.stepless > 0) {

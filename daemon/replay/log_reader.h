@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "daemon/replay/account.h"
 #include "daemon/replay/columns.h"
 #include "daemon/replay/epochs.h"
 #include "daemon/replay/source.h"
@@ -20,21 +21,6 @@ struct LogRow {
   int64_t step = 0;
   bool adversarial_or_rl = false;                    // By the log's names.
   std::array<std::optional<double>, kRoles> values;  // That of kStepRole is unused.
-};
-
-// What a reader made of the file, to be told to the user.
-struct LogAccount {
-  std::string format;
-  ColumnChoice columns;  // Empty for a role that has none.
-  uint64_t rows = 0;
-  uint64_t not_available = 0;             // Cells such as "NA", read as empty.
-  std::array<uint64_t, kRoles> values{};  // How many each column has.
-  uint64_t stepless = 0;                  // Lines with a loss and no step, which are left out.
-  uint64_t blank_end = 0;                 // The last rows, whose empty cells are read as NaN.
-  std::string later_loss;                 // The name that the loss changes to, if it does.
-  bool by_epoch = false;
-  bool adversarial_or_rl = false;
-  bool cut_off = false;
 };
 
 using RowSink = std::function<absl::Status(const LogRow&)>;
@@ -60,16 +46,30 @@ class RowBuilder {
   const char* unit = "line";
 
  private:
+  // How long a column has gone without a value.
+  struct Gap {
+    int64_t after_step = 0;
+    uint64_t lines = 0;
+    uint64_t longest = 0;
+  };
+
   absl::StatusOr<LogRow> Parse(const Cells& cells, uint64_t where);
   std::optional<int64_t> StepOf(const Cells& cells);
   bool LooksCut(const Cells& cells) const;
+  void AddWithoutMeasure(const Cells& cells);
+  void Count(const LogRow& row);
+  void Merge(const LogRow& row);
 
   const RowSink& sink_;
   std::optional<LogRow> held_;
+  std::string held_step_;  // As it was written.
+  // A learning rate or a loss scale on a line of its own, which may come before its step's loss.
+  LogRow early_;
+  std::string early_step_;
+  std::array<Gap, kRoles> gaps_;
   std::array<bool, kRoles> had_exponent_{};
   Epochs epochs_;
   bool plain_steps_ = false;
-  uint64_t steps_back_ = 0;
   // A line with no step may be a footer. It is an error only if rows follow it.
   absl::Status deferred_;
 };

@@ -33,7 +33,25 @@ std::optional<std::string> Ungrouped(std::string_view whole, char decimal_mark) 
   return digits;
 }
 
+// The 0.5 of "tensor(0.5, device='cuda:0')", "array([0.5])" or "[0.5]".
+std::optional<double> Unwrapped(std::string_view text) {
+  const size_t open = text.find('(');
+  if (open != std::string_view::npos && IsWrapper(text.substr(0, open)) && text.ends_with(')')) {
+    text.remove_prefix(open + 1);
+    text = text.substr(0, text.starts_with('[') ? text.find(']') + 1 : text.find_first_of(",)"));
+    if (!text.starts_with('[')) return ParsePlain(text);
+  }
+  if (!text.starts_with('[') || !text.ends_with(']')) return std::nullopt;
+  return ParsePlain(Trimmed(text.substr(1, text.size() - 2)));
+}
+
 }  // namespace
+
+bool IsWrapper(std::string_view name) {
+  return name.starts_with("np.") || name.starts_with("tf.") || name.starts_with("float") ||
+         name == "tensor" || name == "metatensor" || name == "array" || name == "Array" ||
+         name == "DeviceArray";
+}
 
 std::string_view Trimmed(std::string_view text) {
   for (const std::string_view space : {"\xC2\xA0", "\xA0"}) {
@@ -49,7 +67,7 @@ std::string_view Trimmed(std::string_view text) {
 }
 
 bool IsMissing(std::string_view text) {
-  if (text.empty()) return true;
+  if (text.empty() || text == "No log") return true;  // The Trainer's table in a notebook.
   if (text.size() > 4 || absl::ascii_isdigit(text.back())) return false;
   const std::string lower = absl::AsciiStrToLower(std::string(text));
   return lower == "na" || lower == "n/a" || lower == "#n/a" || lower == "null" || lower == "none" ||
@@ -61,6 +79,7 @@ std::optional<double> ParseNumber(std::string_view text, char decimal_mark) {
   if (text.size() > kLongestNumber) return std::nullopt;
   if (decimal_mark == '.') {
     if (const std::optional<double> plain = ParsePlain(text)) return plain;
+    if (const std::optional<double> inner = Unwrapped(text)) return inner;
   }
   std::string tidy = absl::AsciiStrToLower(absl::StrReplaceAll(
       std::string(text),

@@ -12,6 +12,9 @@ std::string_view Trimmed(std::string_view text);
 // Empty, "NA", "null" and the like: no value was logged. That is not NaN, which is a value.
 bool IsMissing(std::string_view text);
 
+// "tensor", "np.float64": what Python prints before a number in brackets.
+bool IsWrapper(std::string_view name);
+
 // `decimal_mark` is '.' or ','. The other one, spaces and apostrophes may group digits in threes.
 std::optional<double> ParseNumber(std::string_view text, char decimal_mark);
 

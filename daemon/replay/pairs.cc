@@ -6,6 +6,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "daemon/replay/columns.h"
 #include "daemon/replay/numbers.h"
 
 namespace gradwatch::daemon {
@@ -39,11 +40,91 @@ bool IsFlag(std::string_view token) {
   return std::find(std::begin(kFlags), std::end(kFlags), token) != std::end(kFlags);
 }
 
-// "np.float64(0.5)", "array([0.5])": a number as Python prints its object.
-bool IsWrapper(std::string_view token, std::string_view rest) {
-  return rest.starts_with('(') &&
-         (token.starts_with("np.") || token.starts_with("tf.") || token.starts_with("float") ||
-          token == "tensor" || token == "array" || token == "Array");
+bool MentionsLoss(std::string_view text) {
+  return text.find("loss") != std::string_view::npos || text.find("Loss") != std::string_view::npos;
+}
+
+// "50/500".
+bool IsCounter(std::string_view value) { return std::ranges::count(value, '/') == 1; }
+
+// The last words before a number, which are its key.
+class KeyWords {
+ public:
+  void AddWord(std::string_view word) {
+    if (std::exchange(closed_, false)) Clear();
+    starts_[count_++ % kMost] = word.data();
+    end_ = word.data() + word.size();
+  }
+
+  void AddMark(char c) {
+    closed_ |= c == ':' || c == '=';
+    if (c == '(' || c == '[') before_bracket_ = count_;
+    if (c == ')') before_bracket_ = 0;
+    if (c == '|' || c == ',' || c == ';' || c == ']' || c == '{') Clear();
+  }
+
+  // In "Loss (Wed Jan 15", the words outside the bracket do not name the number.
+  std::string_view Take() {
+    const size_t words = count_ > before_bracket_ ? count_ - before_bracket_ : count_;
+    const char* const start =
+        words == 0 ? end_ : starts_[(count_ - std::min(words, kMost)) % kMost];
+    Clear();
+    closed_ = false;
+    return {start, end_};
+  }
+
+  void Clear() { count_ = before_bracket_ = 0; }
+  bool closed() const { return closed_; }
+
+ private:
+  static constexpr size_t kMost = 3;
+
+  std::array<const char*, kMost> starts_{};
+  const char* end_ = nullptr;
+  size_t count_ = 0;
+  size_t before_bracket_ = 0;  // How many words come before a bracket that is still open.
+  bool closed_ = false;        // By ':' or '='; a word after that begins another key.
+};
+
+// Finds the word that marks a line as an evaluation's: one before the first loss, and outside its
+// key.
+class Label {
+ public:
+  void AddWord(std::string_view word) {
+    if (!past_loss_ && word_.empty() && IsEvaluationLabel(word)) word_ = word;
+  }
+
+  // Empty, except at the first loss of a line that has such a word.
+  std::string_view Before(std::string_view key, std::string_view value) {
+    if (key == word_ && value.find('.') != std::string_view::npos) word_ = {};  // "val 2.5".
+    if (past_loss_ || !MentionsLoss(key)) return {};
+    past_loss_ = true;
+    return !word_.empty() && word_.data() < key.data() ? word_ : std::string_view();
+  }
+
+ private:
+  std::string_view word_;
+  bool past_loss_ = false;
+};
+
+// The number after "Loss at step" is a step. Other keys come back whole, in second place.
+std::pair<std::string_view, std::string_view> SplitAtPreposition(std::string_view key) {
+  for (const std::string_view word : {" at ", " after "}) {
+    const size_t at = key.find(word);
+    if (at == std::string_view::npos || !MentionsLoss(key.substr(0, at))) continue;
+    return {key.substr(0, at), key.substr(at + word.size())};
+  }
+  return {{}, key};
+}
+
+// A comma between digits is part of a number: 12,000.
+size_t EndOfToken(std::string_view line, size_t i) {
+  while (i < line.size() && (IsWordPart(line[i]) || (line[i] == ',' && i + 1 < line.size() &&
+                                                     absl::ascii_isdigit(line[i - 1]) &&
+                                                     absl::ascii_isdigit(line[i + 1])))) {
+    ++i;
+  }
+  return i;
 }
 
 // The position of the quote that ends the string which begins at `open`.
@@ -76,18 +157,35 @@ bool PairFinder::FindWholeLinePair(std::string_view line) {
   return true;
 }
 
-// "Epoch [3][50/500]": `value` is in a second bracket, right after the last pair's.
-bool PairFinder::AddEpochAndStep(std::string_view before, std::string_view value) {
-  if (pairs_.empty() || value.find('/') == std::string_view::npos) return true;
-  Pair& last = pairs_.back();
-  std::string between(before.substr(last.value.data() + last.value.size() - before.data()));
-  std::erase(between, ' ');
-  if (between != "][" && between != "](") return true;
-  const std::string label = absl::AsciiStrToLower(std::string(last.key));
-  if (absl::StrContains(label, "val") || absl::StrContains(label, "test")) return false;
-  last.key = "epoch";
-  pairs_.push_back({"iter", value});
-  return true;
+// "Epoch [3][50/500]", "Train: 3 [50/500", "[3/9][50/500]": an epoch, and then a step with no key.
+void PairFinder::AddCounter(std::string_view last_value, std::string_view value) {
+  const std::string_view between(last_value.data() + last_value.size(), value.data());
+  if (!IsCounter(value) || between.find_first_not_of(" \t[](),:|-") != std::string_view::npos)
+    return;
+  if (!pairs_.empty() && pairs_.back().value.data() == last_value.data()) {
+    const std::string label = absl::AsciiStrToLower(std::string(pairs_.back().key));
+    if (!absl::StrContains(label, "epoch") && !label.ends_with("train")) return;
+    if (Fit(label, kStepRole, {}) > 0) return;
+    pairs_.pop_back();
+  } else if (between != "][" || !IsCounter(last_value)) {
+    return;
+  }
+  pairs_.push_back({"epoch", last_value});
+  pairs_.push_back({"bracketed step", value});
+}
+
+// "10%|#   | 50/500 [00:05<00:45, 9.9it/s, loss=2.5]". The count is the step of the values in the
+// bar's own brackets, and of no others. Returns the position after the count.
+size_t PairFinder::SkipProgressBar(std::string_view line, size_t percent) {
+  const size_t bar_end = line.find('|', percent + 2);
+  const size_t open = line.find('[', bar_end);
+  if (open == std::string_view::npos) return percent;
+  const std::string_view count = Trimmed(line.substr(bar_end + 1, open - bar_end - 1));
+  if (!IsCounter(count) || !IsValue(count)) return percent;
+  if (MentionsLoss(line.substr(open, line.find(']', open) - open))) {
+    pairs_.push_back({"progress bar step", count});
+  }
+  return open;
 }
 
 const std::vector<Pair>& PairFinder::InText(std::string_view line) {
@@ -98,43 +196,43 @@ const std::vector<Pair>& PairFinder::InText(std::string_view line) {
     line = scratch_;
   }
   if (FindWholeLinePair(line)) return pairs_;
-  constexpr size_t kKeyWords = 3;
-  std::array<size_t, kKeyWords> starts{};  // Of the last words.
-  size_t words = 0;
-  size_t key_end = 0;
-  bool key_closed = false;  // By ':' or '='; a word after that begins another.
+  KeyWords words;
+  std::string_view last_value;
+  std::string_view subject;  // The "Loss" of "Loss at step 5: 2.5".
+  Label label;
+  bool past_bar = false;
   for (size_t i = 0; i < line.size();) {
     if (!IsWordPart(line[i])) {
-      const char c = line[i++];
-      key_closed |= c == ':' || c == '=';
-      if (c == '|' || c == ',' || c == ';' || c == ']' || c == '{') words = 0;
+      words.AddMark(line[i++]);
       continue;
     }
-    const size_t start = i;
-    // A comma between digits is part of the number: 12,000.
-    while (i < line.size() && (IsWordPart(line[i]) || (line[i] == ',' && i + 1 < line.size() &&
-                                                       absl::ascii_isdigit(line[i - 1]) &&
-                                                       absl::ascii_isdigit(line[i + 1])))) {
-      ++i;
-    }
+    const size_t start = std::exchange(i, EndOfToken(line, i));
     std::string_view token = line.substr(start, i - start);
     if (token.size() > 1 && token.back() == '.') token.remove_suffix(1);
     if (IsValue(token)) {
-      if (words > 0) {
-        const size_t first = starts[(words - std::min(words, kKeyWords)) % kKeyWords];
-        pairs_.push_back({line.substr(first, key_end - first), token});
-      } else if (!AddEpochAndStep(line.substr(0, start), token)) {
-        pairs_.clear();
-        break;
+      const std::string_view key = words.Take();
+      if (line.substr(i).starts_with("%|") && !std::exchange(past_bar, true)) {
+        i = SkipProgressBar(line, i);
+      } else if (!key.empty()) {
+        if (const std::string_view word = label.Before(key, token); !word.empty()) {
+          pairs_.push_back({"label", word});
+        }
+        const auto [before, name] = SplitAtPreposition(key);
+        pairs_.push_back({name, token});
+        subject = before;
+      } else if (!subject.empty() && line.substr(0, start).ends_with(": ")) {
+        pairs_.push_back({std::exchange(subject, {}), token});
+      } else if (!last_value.empty()) {
+        AddCounter(last_value, token);
       }
-      words = 0;
-      key_closed = false;
-    } else if (token == "-" || token == "--" || (key_closed && IsFlag(token))) {
-      words = 0;
-    } else if (token != "tensor" && !(key_closed && IsWrapper(token, line.substr(i)))) {
-      if (std::exchange(key_closed, false)) words = 0;
-      starts[words++ % kKeyWords] = start;
-      key_end = i;
+      last_value = token;
+    } else if (token == "-" && line.substr(i).starts_with('>')) {
+      words.AddMark('=');
+    } else if (token == "-" || token == "--" || (words.closed() && IsFlag(token))) {
+      words.Clear();
+    } else if (!line.substr(i).starts_with('(') || !IsWrapper(token)) {
+      label.AddWord(token);
+      words.AddWord(token);
     }
   }
   return pairs_;
@@ -178,13 +276,19 @@ const std::vector<Pair>& PairFinder::InJson(std::string_view object) {
       if (c == '{' && depth == 2) parent = key;
       key = {};
     } else if (c == '[' || c == ']') {
+      // A list of one number is that number.
+      const size_t end = c == '[' ? object.find_first_of("[]{,", i + 1) : std::string_view::npos;
+      if (end != std::string_view::npos && object[end] == ']') {
+        const std::string_view only = object.substr(i, end + 1 - i);
+        if (ParseNumber(only, '.')) add(only);
+      }
       lists += c == '[' ? 1 : -1;
       key = {};
     } else if (IsWordPart(c)) {
       const size_t start = i;
       while (i + 1 < object.size() && IsWordPart(object[i + 1])) ++i;
       const std::string_view token = object.substr(start, i + 1 - start);
-      if (!IsWrapper(token, object.substr(i + 1))) add(token);
+      if (!object.substr(i + 1).starts_with('(') || !IsWrapper(token)) add(token);
     }
   }
   return pairs_;

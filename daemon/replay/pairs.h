@@ -17,6 +17,7 @@ struct Pair {
 class PairFinder {
  public:
   // "iteration 5/ 500 | lm loss: 1.2E+01", "s:5 trl:10.4": up to three words before each number.
+  // A word such as "[eval]" before the loss is given as a value, as JSON's "mode": "eval" is.
   const std::vector<Pair>& InText(std::string_view line);
 
   // {"step": 5, "train": {"loss": NaN}}. A nested key keeps its parent's: "train/loss".
@@ -27,8 +28,8 @@ class PairFinder {
 
  private:
   bool FindWholeLinePair(std::string_view line);
-  // Returns false if the line is an evaluation's.
-  bool AddEpochAndStep(std::string_view before, std::string_view value);
+  void AddCounter(std::string_view last_value, std::string_view value);
+  size_t SkipProgressBar(std::string_view line, size_t percent);
 
   std::vector<Pair> pairs_;
   std::string scratch_;

@@ -41,7 +41,12 @@ TEST_CASE("damaged logs are read or refused", "[fuzz]") {
       "step;loss;note\n1;2,5;\"a\nb\"\n1.000;1.002,5;\n",
       "{\"step\": 1, \"t\": {\"loss\": 2.5}, \"l\": [1]}\n{'step': 2, 't': {'loss': NaN}}\n",
       R"({"log_history": [{"step": 1, "loss": 2, "s": "\"}"}, {"step": 2, "loss": 3}]})",
-      "\x1b[31mstep: 1/9 | loss: 1.2E+01 | grad norm: 3\ns:2 trl:4\nstep: 1,000 | loss: nan\n"};
+      "\x1b[31mstep: 1/9 | loss: 1.2E+01 | grad norm: 3\ns:2 trl:4\nstep: 1,000 | loss: nan\n",
+      "Epoch 1\nTrain: [1][5/9] loss (x 1) loss tensor(2)\n[val] loss 3\nTrain: [2][5/9] loss 1\n",
+      "Steps: 5%|# | 1/20 [00:01, loss=2]\rSteps: 10%|## | 2/20 [00:02, loss=1]\n",
+      "| loss | 2 |\n| step | 1 |\n--\n| loss | 1 |\n| step | 2 |\n",
+      R"({"loss": {"start_step": 1, "values": [2, NaN]}, "grad_norm": {"1": 3, "2": null}})",
+      R"([{"stream_name": "stdout", "data": "{'loss': [2]}\n{'loss': np.float32(1)}"}])"};
   const char* const more = std::getenv("GRADWATCH_FUZZ_ROUNDS");
   std::mt19937 random(6);
   const Settings settings;
@@ -129,6 +134,8 @@ TEST_CASE("numbers as they are written") {
               .value() == -1.5e-3);
   REQUIRE(std::isnan(ParseNumber("-nan(ind)", '.').value()));
   REQUIRE(ParseStep("12.000/50.000", ',').value() == 12'000);
+  REQUIRE(ParseNumber("tensor([2.5], device='cuda:0')", '.').value() == 2.5);
+  REQUIRE_FALSE(ParseNumber("tensor([2.5, 3.5])", '.').has_value());
   REQUIRE_FALSE(ParseNumber("0,125", '.').has_value());
   REQUIRE_FALSE(ParseNumber("1.25", ',').has_value());
   REQUIRE_FALSE(DecimalMarkOf("1,250").has_value());

@@ -7,7 +7,7 @@ import random
 import pytest
 
 from harness import ROOT
-from harness.daemon import gradwatch, strict_json
+from harness.daemon import gradwatch, refusal, strict_json
 
 
 def run():
@@ -110,6 +110,14 @@ def test_every_form_gives_the_same_incidents(folder, form):
         (table("step,a - loss,b - loss"), "both 'a - loss' and 'b - loss'"),
         ("step,loss\n" + "".join(f"{99 - i},1\n" for i in range(99)), "not in order"),
         pytest.param("x" * (3 << 20), "line 1 is longer than 1 MiB", id="long line"),
+        pytest.param('[{"a": "' + "x" * (3 << 20), "entry 1 is larger than 1 MiB", id="long entry"),
+        pytest.param('{"loss": [' + "1, " * (6 << 20), "more than 16 MiB", id="long series"),
+        ('{"loss": [3, 2, 1', "its JSON is damaged or cut off"),
+        pytest.param(
+            "step,loss\n" + "".join(f"{i % 6},1\n" for i in range(60_006)),
+            "more than 10000 restarts",
+            id="restarts",
+        ),
     ],
 )
 def test_what_cannot_be_read_rightly_is_refused_with_its_cause(folder, content, cause):
@@ -127,6 +135,29 @@ def test_flags_name_the_columns(folder):
 
 def losses(values):
     return "step,loss\n" + "".join(f"{step},{value}\n" for step, value in enumerate(values))
+
+
+def test_a_file_over_the_limit_is_refused_before_it_is_read(folder):
+    with (folder / "log").open("w") as file:
+        file.truncate((16 << 30) + 1)
+    assert "larger than 16 GiB" in refusal("replay", folder / "log")
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "pages"),
+    [
+        ("loss", [], True),
+        ("loss", ["--objective", "other"], False),
+        ("policy_loss", [], False),
+        ("policy_loss", ["--objective", "minimize"], True),
+    ],
+)
+def test_a_rise_pages_only_if_the_loss_is_meant_to_fall(folder, name, flags, pages):
+    rng = random.Random(0)
+    values = [2 + abs(i - 500) / 200 + rng.gauss(0, 0.02) for i in range(1500)]
+    done = replay(folder, losses(values).replace("loss", name), *flags)
+    assert any(severity == "critical" for _, severity, _ in found(done)) == pages
+    assert ("RL or a GAN" in done.stderr) == (name == "policy_loss" and not flags)
 
 
 SHAPES = {
