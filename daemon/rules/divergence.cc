@@ -54,7 +54,7 @@ bool Departure::Diverged(const LossTrend& trend) {
     if (excess <= std::fabs(trend.best()) && trend.noise() > 0) calm_noise_ = trend.noise();
   }
   // A loss that hovers around zero with nothing gained, as in policy gradients, has no best level.
-  const bool has_best = std::max({std::fabs(trend.best()), trend.progress(), excess / 50}) >
+  const bool has_best = std::max({std::fabs(trend.best()), trend.progress(), excess / 10}) >
                         2 * std::min(trend.noise(), 4 * calm_noise_);
   // One that drops at each epoch creeps up in between, and is still below where it was.
   const bool on_a_stair = excess < 3 * margin && level < levels_.front().second - margin;

@@ -19,6 +19,7 @@ constexpr Setting kLayerFactor{"layer_spike_factor", 20, 1};
 
 constexpr size_t kRecentSteps = 128;
 constexpr size_t kStepsForBaseline = 10;
+constexpr size_t kYoungSteps = 100;
 constexpr int kStepsOverLimit = 3;
 // A climb is a row of steps that each grow by kClimbStep. It is an explosion once it has lasted
 // kClimbSteps, grown by kClimbTotal, and left the usual range a tenth as far behind.
@@ -79,7 +80,9 @@ class GradientRule final : public Rule {
   Answer Check(const ClosedStep& step) override {
     if (!step.grad_norm || !std::isfinite(*step.grad_norm)) return Unknown{};
     const double norm = *step.grad_norm;
-    const TensorSpikes::Spike tensor = tensors_.Check(step, settings_);
+    TensorSpikes::Spike tensor = tensors_.Check(step, settings_);
+    // Some gradients, such as those of queries and keys, start tiny and come alive all at once.
+    if (recent_.size() < kYoungSteps && norm < recent_.Median()) tensor = {};
     Follow(step, norm);
 
     const bool known = recent_.size() >= kStepsForBaseline && recent_.Median() > 0;
@@ -167,8 +170,9 @@ class GradientRule final : public Rule {
         .advice =
             "nothing if the loss stays down; if such spikes keep coming, check their batches"};
     if (!e.tensor.empty()) {
-      absl::StrAppend(&finding.began, ", most of all in ", Quoted(e.tensor), " (",
-                      Number(e.tensor_factor), " times its usual gradient)");
+      absl::StrAppend(&finding.began, ", most of all in ", Quoted(e.tensor));
+      finding.evidence = absl::StrCat(Quoted(e.tensor), " had ", Number(e.tensor_factor),
+                                      " times its usual gradient; ", finding.evidence);
     }
     if (e.exploded) {
       finding.kind = IncidentKind::kGradExplosion;
