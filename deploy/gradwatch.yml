@@ -17,8 +17,20 @@ layer_spike_factor: 20
 divergence_margin: 0.1
 # How many steps the loss must stay that high.
 divergence_steps: 30
+# Whether the loss is meant to fall: minimize, or other for RL and GANs. Left out, it is inferred.
+# objective: minimize
 
-# Steps in a row with all gradients zero, or with no update applied.
+# A block's output has grown when its RMS is above this limit, and this many times its earlier size.
+activation_rms_limit: 30
+activation_growth_factor: 20
+# Attention logits have grown when their bound is above this, and four times its first value.
+attention_logit_limit: 1000
+# Adam's second moment is out of date when the gradient is this many times what it expects.
+update_surprise_limit: 2.3
+# A router has collapsed when it leaves this share of its experts idle.
+idle_expert_share: 0.125
+
+# Steps in a row with all gradients zero, with no update applied, or with a learning rate of zero.
 not_learning_steps: 25
 # Steps in a row with one tensor's gradient absent, zero or vanishing.
 dead_gradient_steps: 30
@@ -37,7 +49,7 @@ loss_scale_fall: 1024
 severity: {}
 # Kinds that are never raised: [headroom]
 silence: []
-# Tensors that raise no grad_spike, dead_gradient or headroom of their own: ["pooler.*"]
+# Tensors and modules that raise no warning of their own: ["pooler.*"]
 silence_tensors: []
 
 # Changes for the jobs whose name matches a glob. The first match counts.

@@ -78,7 +78,7 @@ groups:
         labels: *own-namespace
         annotations:
           summary: *summary
-          description: All gradients are zero, or no update is applied.
+          description: All gradients are zero, no update is applied, or no weight moves.
           runbook_url: docs/runbook.md#not_learning
 
       - alert: GradwatchDeadGradient
@@ -152,6 +152,60 @@ groups:
           summary: *summary
           description: The job goes on, but gradwatch does not see all of it.
           runbook_url: docs/runbook.md#unwatched
+
+      - alert: GradwatchStuckWeights
+        expr: origin:gradwatch_incident_first_step:max{kind="stuck_weights", severity!="info"}
+        keep_firing_for: 5m
+        labels: *own-namespace
+        annotations:
+          summary: *summary
+          description: Some weights get gradients and do not change.
+          runbook_url: docs/runbook.md#stuck_weights
+
+      - alert: GradwatchUnclearedGradients
+        expr: origin:gradwatch_incident_first_step:max{kind="uncleared_gradients", severity!="info"}
+        keep_firing_for: 5m
+        labels: *own-namespace
+        annotations:
+          summary: *summary
+          description: Each step's gradients are added to those of the steps before.
+          runbook_url: docs/runbook.md#uncleared_gradients
+
+      - alert: GradwatchActivationGrowth
+        expr: origin:gradwatch_incident_first_step:max{kind="activation_growth", severity!="info"}
+        keep_firing_for: 5m
+        labels: *own-namespace
+        annotations:
+          summary: *summary
+          description: A block's output has grown far above its earlier size.
+          runbook_url: docs/runbook.md#activation_growth
+
+      - alert: GradwatchAttentionLogits
+        expr: origin:gradwatch_incident_first_step:max{kind="attention_logits", severity!="info"}
+        keep_firing_for: 5m
+        labels: *own-namespace
+        annotations:
+          summary: *summary
+          description: A block's attention logits have grown very large.
+          runbook_url: docs/runbook.md#attention_logits
+
+      - alert: GradwatchUpdateSpike
+        expr: origin:gradwatch_incident_first_step:max{kind="update_spike", severity!="info"}
+        keep_firing_for: 5m
+        labels: *own-namespace
+        annotations:
+          summary: *summary
+          description: Adam's update of a weight jumped.
+          runbook_url: docs/runbook.md#update_spike
+
+      - alert: GradwatchRouterCollapse
+        expr: origin:gradwatch_incident_first_step:max{kind="router_collapse", severity!="info"}
+        keep_firing_for: 5m
+        labels: *own-namespace
+        annotations:
+          summary: *summary
+          description: A router leaves experts idle.
+          runbook_url: docs/runbook.md#router_collapse
 
   - name: gradwatch-health
     rules:

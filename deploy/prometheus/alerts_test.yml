@@ -102,7 +102,79 @@ tests:
         values: 0
       - series: gradwatch_incident_precedence{instance="a", training_job="llama", kind="unwatched", severity="warning"}
         values: 1
+      - series: gradwatch_incident_first_step{instance="a", training_job="llama", kind="stuck_weights", severity="warning"}
+        values: 0
+      - series: gradwatch_incident_precedence{instance="a", training_job="llama", kind="stuck_weights", severity="warning"}
+        values: 1
+      - series: gradwatch_incident_first_step{instance="a", training_job="llama", kind="uncleared_gradients", severity="warning"}
+        values: 0
+      - series: gradwatch_incident_precedence{instance="a", training_job="llama", kind="uncleared_gradients", severity="warning"}
+        values: 1
+      - series: gradwatch_incident_first_step{instance="a", training_job="llama", kind="activation_growth", severity="warning"}
+        values: 0
+      - series: gradwatch_incident_precedence{instance="a", training_job="llama", kind="activation_growth", severity="warning"}
+        values: 1
+      - series: gradwatch_incident_first_step{instance="a", training_job="llama", kind="attention_logits", severity="warning"}
+        values: 0
+      - series: gradwatch_incident_precedence{instance="a", training_job="llama", kind="attention_logits", severity="warning"}
+        values: 1
+      - series: gradwatch_incident_first_step{instance="a", training_job="llama", kind="update_spike", severity="warning"}
+        values: 0
+      - series: gradwatch_incident_precedence{instance="a", training_job="llama", kind="update_spike", severity="warning"}
+        values: 1
+      - series: gradwatch_incident_first_step{instance="a", training_job="llama", kind="router_collapse", severity="warning"}
+        values: 0
+      - series: gradwatch_incident_precedence{instance="a", training_job="llama", kind="router_collapse", severity="warning"}
+        values: 1
     alert_rule_test:
+      - eval_time: 1m
+        alertname: GradwatchStuckWeights
+        exp_alerts:
+          - exp_labels: { training_job: llama, namespace: gradwatch/llama, kind: stuck_weights, severity: warning }
+            exp_annotations:
+              summary: stuck_weights in llama at step 0
+              description: Some weights get gradients and do not change.
+              runbook_url: docs/runbook.md#stuck_weights
+      - eval_time: 1m
+        alertname: GradwatchUnclearedGradients
+        exp_alerts:
+          - exp_labels: { training_job: llama, namespace: gradwatch/llama, kind: uncleared_gradients, severity: warning }
+            exp_annotations:
+              summary: uncleared_gradients in llama at step 0
+              description: Each step's gradients are added to those of the steps before.
+              runbook_url: docs/runbook.md#uncleared_gradients
+      - eval_time: 1m
+        alertname: GradwatchActivationGrowth
+        exp_alerts:
+          - exp_labels: { training_job: llama, namespace: gradwatch/llama, kind: activation_growth, severity: warning }
+            exp_annotations:
+              summary: activation_growth in llama at step 0
+              description: A block's output has grown far above its earlier size.
+              runbook_url: docs/runbook.md#activation_growth
+      - eval_time: 1m
+        alertname: GradwatchAttentionLogits
+        exp_alerts:
+          - exp_labels: { training_job: llama, namespace: gradwatch/llama, kind: attention_logits, severity: warning }
+            exp_annotations:
+              summary: attention_logits in llama at step 0
+              description: A block's attention logits have grown very large.
+              runbook_url: docs/runbook.md#attention_logits
+      - eval_time: 1m
+        alertname: GradwatchUpdateSpike
+        exp_alerts:
+          - exp_labels: { training_job: llama, namespace: gradwatch/llama, kind: update_spike, severity: warning }
+            exp_annotations:
+              summary: update_spike in llama at step 0
+              description: Adam's update of a weight jumped.
+              runbook_url: docs/runbook.md#update_spike
+      - eval_time: 1m
+        alertname: GradwatchRouterCollapse
+        exp_alerts:
+          - exp_labels: { training_job: llama, namespace: gradwatch/llama, kind: router_collapse, severity: warning }
+            exp_annotations:
+              summary: router_collapse in llama at step 0
+              description: A router leaves experts idle.
+              runbook_url: docs/runbook.md#router_collapse
       - eval_time: 1m
         alertname: GradwatchLossScaleCollapse
         exp_alerts:
@@ -149,7 +221,7 @@ tests:
           - exp_labels: { training_job: llama, namespace: gradwatch/llama, kind: not_learning, severity: critical }
             exp_annotations:
               summary: not_learning in llama at step 0
-              description: All gradients are zero, or no update is applied.
+              description: All gradients are zero, no update is applied, or no weight moves.
               runbook_url: docs/runbook.md#not_learning
       - eval_time: 1m
         alertname: GradwatchDeadGradient
