@@ -133,6 +133,47 @@ TEST_CASE("a harmless incident after a harmful one does not say that all is well
   REQUIRE(Next(told.incidents[1]).starts_with("restart from step 2"));
 }
 
+TEST_CASE("spikes that keep coming are one incident, which says so") {
+  const Part spike = Norm(1, 9);
+  const Told told = Tell({{200}, spike, {150}, spike, {150}, spike, {300}, spike, {20}});
+  REQUIRE(told.Text() ==
+          "warning grad_spike 200 healed safe 501; warning grad_spike 803 healed safe 802");
+  REQUIRE(Evidence(told.incidents[0]).starts_with("spikes keep coming: 3 spikes since step 200"));
+  REQUIRE(Next(told.incidents[0]).starts_with("lower the learning rate"));
+  REQUIRE(Next(told.incidents[1]).starts_with("nothing"));
+}
+
+TEST_CASE("a critical incident tells what led up to it, and its safe step lies before that") {
+  const auto last = [](const std::vector<Part>& story) { return Tell(story).incidents.back(); };
+  const auto odd = [](uint32_t rank) {
+    return Part{21,
+                [=](Draft& draft) { draft.Fill(Draft::kOwnGrad, draft.rank == rank ? 1 : 0.01); }};
+  };
+  const Part bad_data{1, [](Draft& draft) {
+                        draft.Overflow();
+                        if (draft.origin)
+                          draft.origin = {Basis::kReceived, Phase::kForward, "input"};
+                      }};
+  const Part spike = Norm(1, 9);
+  const Part grown = Output(100, 60);
+
+  const Incident after_growth = last({{50}, grown, kNan, kPoisoned});
+  CHECK(after_growth.safe.step == 48);
+  CHECK(Evidence(after_growth)
+            .ends_with("before it came activation_growth in \"block\" from step 49"));
+  CHECK(last({{50}, grown, {300}, kNan, kPoisoned}).safe.step == 449);
+  CHECK(last({{50}, grown, bad_data, kPoisoned}).safe.step == 149);
+  CHECK(!SafeStepOf(Tell({{50}, grown}).incidents, nullptr));
+
+  const Incident after_outlier = last({{50}, odd(1), {30}, kNan, kPoisoned});
+  CHECK(after_outlier.safe.step == 49);
+  CHECK(Evidence(after_outlier).ends_with("rank_outlier on rank 1 from step 50"));
+  CHECK(last({{50}, odd(2), {30}, kNan, kPoisoned}).safe.step == 100);
+
+  CHECK(Evidence(last({{200}, spike, {150}, spike, {150}, spike, {50}, kNan, kPoisoned}))
+            .ends_with("before it came 3 spikes from step 200"));
+}
+
 Past After(const std::vector<Told>& attempts) {
   Past past;
   for (const Told& attempt : attempts) past.Add(attempt.incidents);

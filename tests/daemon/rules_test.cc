@@ -1,32 +1,8 @@
 // What each rule answers, step by step.
-#include "daemon/rules/rules.h"
-
-#include "tests/catch.h"
-#include "tests/daemon/answers.h"
-#include "tests/daemon/story.h"
+#include "tests/daemon/rule_cases.h"
 
 namespace gradwatch::daemon {
 namespace {
-
-struct Case {
-  const char* name;
-  std::vector<Part> story;
-  std::string answers;
-};
-
-void Check(const RuleEntry& entry, const std::vector<Case>& cases, const Settings& settings = {}) {
-  for (const Case& each : cases) {
-    const std::unique_ptr<Rule> rule = entry.make(settings);
-    const Story story(each.story);
-    std::vector<Answer> answers;
-    for (const ClosedStep& step : story.steps()) {
-      rule->Resolve(step.previous_applied);
-      answers.push_back(rule->Check(step));
-    }
-    INFO(each.name);
-    CHECK(InRuns(answers) == each.answers);
-  }
-}
 
 void Skipped(Draft& draft) {
   draft.Overflow();
@@ -85,6 +61,14 @@ TEST_CASE("the gradient's rule") {
         {{"under 6 times", {usual, Norm(1, 1.4), {5}}, "66 clear"},
          {"one huge step", {usual, Norm(1, 1e20), {5}}, "60 clear, 1 warning grad_spike, 5 clear"},
          {"one layer", {usual, one_layer, {5}}, "60 clear, 1 warning grad_spike, 5 clear"},
+         {"a young layer that comes alive",
+          {usual,
+           {1,
+            [](Draft& draft) {
+              draft.Fill(Draft::kOtherGrad, 0.5);
+              draft.vote->grad_norm = 0.2;
+            }}},
+          "61 clear"},
          {"three steps over the limit",
           {usual, Norm(5, 5e4)},
           "60 clear, 2 warning grad_spike, 3 critical grad_explosion"},

@@ -13,6 +13,8 @@ namespace gradwatch::daemon {
 // One rank's record, to change before it is merged. Each tensor has 100 equal elements.
 struct Draft : StepRecord {
   enum Tensor { kGrad, kOtherGrad, kOwnGrad, kActivation, kWeight };
+  // These are read only where a test adds them.
+  enum Sampled : uint32_t { kOtherWeight = kWeight + 1, kLogits, kLoad, kLeftover, kUpdate };
 
   uint32_t rank = 0;
 
@@ -20,6 +22,11 @@ struct Draft : StepRecord {
 
   void Fill(Tensor tensor, double value) {
     Of(tensor) = {.count = 100, .mean = value, .abs_mean = value, .min = value, .max = value};
+  }
+
+  Observation& Add(Sampled tensor, double value) {
+    const Summary summary{.count = 8, .mean = value, .abs_mean = value, .min = value, .max = value};
+    return observations.emplace_back(Observation{.tensor = tensor, .summary = summary});
   }
 
   // A NaN that rank 1 made.
@@ -51,6 +58,10 @@ inline Part Norm(int steps, double norm) {
   return {steps, [=](Draft& draft) { draft.vote->grad_norm = norm; }};
 }
 
+inline Part Output(int steps, double rms) {
+  return {steps, [=](Draft& draft) { draft.Fill(Draft::kActivation, rms); }};
+}
+
 class Story {
  public:
   static constexpr uint32_t kRanks = 3;
@@ -63,7 +74,12 @@ class Story {
                                        {"v", Kind::kGrad, 0, kRanks, true},
                                        {"w", Kind::kLocalGrad, number},
                                        {"block", Kind::kActivation, number},
-                                       {"w", Kind::kParam, 0, kRanks, true}}) {
+                                       {"w", Kind::kParam, 0, kRanks, true},
+                                       {"v", Kind::kParam, 0, kRanks, true},
+                                       {"block", Kind::kAttentionLogit, number},
+                                       {"block", Kind::kExpertLoad, number},
+                                       {"w", Kind::kLeftoverGrad, 0, kRanks, true},
+                                       {"w", Kind::kUpdate, 0, kRanks, true}}) {
         roster_.AddTensor(rank, tensor);
       }
     }
@@ -90,6 +106,7 @@ class Story {
         draft.observations.push_back({tensor});
         draft.Fill(static_cast<Draft::Tensor>(tensor), 0.01);
       }
+      draft.Of(Draft::kWeight).fingerprint = sequence;
       part.change(draft);
       records.push_back({&rank, draft});
     }
