@@ -122,7 +122,9 @@ std::string_view Section(std::string_view name) { return name.substr(0, name.rfi
 }  // namespace
 
 bool IsEvaluationLabel(std::string_view word) {
-  if (word.empty() || !absl::ascii_isalpha(word[0])) return false;
+  // It is asked of every word of a log, and most fail here.
+  const char first = word.empty() ? ' ' : absl::ascii_tolower(word[0]);
+  if (first != 'v' && first != 'e' && first != 't') return false;
   constexpr absl::string_view kLabels[] = {"val",        "valid", "validation", "validate",
                                            "validating", "eval",  "evaluation", "evaluate",
                                            "evaluating", "test",  "testing"};

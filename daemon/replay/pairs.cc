@@ -109,10 +109,12 @@ class Label {
 
 // The number after "Loss at step" is a step. Other keys come back whole, in second place.
 std::pair<std::string_view, std::string_view> SplitAtPreposition(std::string_view key) {
-  for (const std::string_view word : {" at ", " after "}) {
-    const size_t at = key.find(word);
-    if (at == std::string_view::npos || !MentionsLoss(key.substr(0, at))) continue;
-    return {key.substr(0, at), key.substr(at + word.size())};
+  if (std::ranges::count(key, ' ') == 2) {
+    const std::string_view before = key.substr(0, key.find(' '));
+    const std::string_view rest = key.substr(before.size());
+    if (MentionsLoss(before) && (rest.starts_with(" at ") || rest.starts_with(" after "))) {
+      return {before, key.substr(key.rfind(' ') + 1)};
+    }
   }
   return {{}, key};
 }
