@@ -52,10 +52,8 @@ class CpuBackend final : public Backend {
   }
 
   absl::Status MeasureUpdates(std::span<const UpdateReading> readings, uint32_t first,
-                              Stream /*stream*/) override {
-    rows_.resize(std::max(rows_.size(), first + readings.size()));
-    std::transform(readings.begin(), readings.end(), rows_.begin() + first, MeasureUpdate);
-    return absl::OkStatus();
+                              Stream stream) override {
+    return Write(cpu::MeasureUpdates(readings, threads_), first, stream);
   }
 
   absl::Status Vote(std::span<const Task> tasks, uint32_t rows, double* ballot, uint64_t mark,

@@ -1,12 +1,11 @@
 #include "kernels/cpu/summarize.h"
 
 #include <algorithm>
-#include <atomic>
-#include <future>
 
 #include "kernels/chunk.h"
 #include "kernels/cpu/reader.h"
 #include "kernels/cpu/scan.h"
+#include "kernels/cpu/threads.h"
 
 namespace gradwatch::cpu {
 namespace {
@@ -57,22 +56,11 @@ std::vector<Summary> SummarizeOnThreads(std::span<const Reading> readings, int t
     }
   }
 
-  std::atomic<size_t> next = 0;
-  const auto work = [&] {
-    for (size_t i = next++; i < segments.size(); i = next++) {
-      const Reading& reading = readings[segments[i].reading];
-      Reader reader(reading.view, reading.any_order);
-      segments[i].summary =
-          ScanSegment(reading, reading.scale.Divisor(), reader, segments[i].start);
-    }
-  };
-  std::vector<std::future<void>> workers;
-  for (int i = 1; i < threads; ++i) {
-    // With both policies, a thread that cannot be started is no error.
-    workers.push_back(std::async(std::launch::async | std::launch::deferred, work));
-  }
-  work();
-  for (std::future<void>& worker : workers) worker.get();
+  ForEachOnThreads(segments.size(), threads, [&](size_t i) {
+    const Reading& reading = readings[segments[i].reading];
+    Reader reader(reading.view, reading.any_order);
+    segments[i].summary = ScanSegment(reading, reading.scale.Divisor(), reader, segments[i].start);
+  });
 
   std::vector<Summary> summaries(readings.size());
   for (const Segment& segment : segments) {

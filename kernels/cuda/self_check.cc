@@ -1,5 +1,6 @@
 // A known-answer check of a device: whole steps on it against the same on the CPU, with tensors
 // that take every path through the kernels.
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <map>
@@ -18,6 +19,8 @@ namespace {
 
 enum Region { kAnyBits, kNearOne, kTiny, kOrdinary, kRegions };
 
+constexpr DType kFormats[] = {DType::kFloat32, DType::kBFloat16,   DType::kFloat16,
+                              DType::kFloat64, DType::kFloat8E4M3, DType::kFloat8E5M2};
 constexpr int64_t kRegionBytes = 3 * kTileSlots * kSlotBytes + 208;
 
 // All but the first region are finite in every format. The tiny values are subnormal in most.
@@ -47,8 +50,7 @@ std::vector<Task> KnownTasks(const uint8_t* bytes, bool bad) {
     add({TensorView::Contiguous(bytes, DType::kFloat32, 100)}, Role::kNone);
     return tasks;
   }
-  for (const DType dtype : {DType::kFloat32, DType::kBFloat16, DType::kFloat16, DType::kFloat64,
-                            DType::kFloat8E4M3, DType::kFloat8E5M2}) {
+  for (const DType dtype : kFormats) {
     const int size = SizeOf(dtype);
     for (int region = 0; region < kRegions; ++region) {
       const uint8_t* const data = bytes + region * kRegionBytes + size;
@@ -109,6 +111,40 @@ std::string FirstDifference(const Frame& got, const Frame& expected) {
   return HistogramIn(&got.rows[tasks]) == HistogramIn(&expected.rows[tasks]) ? "" : "the histogram";
 }
 
+// A step with the update of one weight in each format.
+absl::Status EnqueueUpdates(Backend& backend, const uint8_t* bytes, double* ballot, Stream stream) {
+  const uint8_t* const any = bytes + kOrdinary * kRegionBytes;
+  const uint8_t* const positive = bytes + kNearOne * kRegionBytes;
+  std::vector<UpdateReading> readings;
+  for (const DType dtype : kFormats) {
+    readings.push_back({.data = {positive, any, any + 8, positive},
+                        .dtypes = {DType::kFloat32, dtype, dtype, dtype},
+                        .count = (kRegionBytes - 8) / 8,
+                        .beta1 = 0.9,
+                        .beta2 = 0.99,
+                        .epsilon = 1e-3,
+                        .rate = {.host = 0.5},
+                        .steps = {.host = 3}});
+  }
+  GW_RETURN_IF_ERROR(backend.MeasureUpdates(readings, 0, stream));
+  GW_RETURN_IF_ERROR(backend.Vote({}, readings.size(), ballot, 2, stream));
+  return backend.Publish(7, readings.size(), ballot, {}, stream);
+}
+
+bool UpdatesAgree(const Row& got, const Row& expected) {
+  const auto close = [&](double UpdateSums::*sum) {
+    const double right = UpdateIn(expected).*sum;
+    return std::fabs(UpdateIn(got).*sum - right) <= 1e-4 * right;
+  };
+  return close(&UpdateSums::update) && close(&UpdateSums::change) && close(&UpdateSums::surprise) &&
+         close(&UpdateSums::weight);
+}
+
+absl::Status Failure(int device, const std::string& wrong) {
+  return absl::InternalError(absl::StrCat("the CUDA kernels failed their self-check on device ",
+                                          device, " (", wrong, ")"));
+}
+
 absl::Status Check(int device) {
   const DeviceScope scope(device);
   GW_RETURN_IF_ERROR(scope.status());
@@ -123,22 +159,31 @@ absl::Status Check(int device) {
   const std::unique_ptr<Backend> trusted = cpu::MakeBackend(1);
   std::array<double, kVoteSize> trusted_ballot{};
 
+  Frame got;
+  Frame expected;
+  const auto collect = [&] {
+    GW_CUDA(cudaStreamSynchronize(cudaStreamPerThread));
+    got = expected = {};
+    (*checked)->Collect(got);
+    trusted->Collect(expected);
+    return absl::OkStatus();
+  };
   for (const bool bad : {false, true}) {
     GW_RETURN_IF_ERROR(
         EnqueueStep(**checked, KnownTasks(on_device, bad), ballot, cudaStreamPerThread));
     GW_RETURN_IF_ERROR(
         EnqueueStep(*trusted, KnownTasks(bytes.data(), bad), trusted_ballot.data(), nullptr));
-    GW_CUDA(cudaStreamSynchronize(cudaStreamPerThread));
-    Frame got;
-    Frame expected;
-    (*checked)->Collect(got);
-    trusted->Collect(expected);
+    GW_RETURN_IF_ERROR(collect());
     if (const std::string wrong = FirstDifference(got, expected); !wrong.empty()) {
-      return absl::InternalError(absl::StrCat("the CUDA kernels failed their self-check on device ",
-                                              device, " (", wrong, ")"));
+      return Failure(device, wrong);
     }
   }
-  return absl::OkStatus();
+  GW_RETURN_IF_ERROR(EnqueueUpdates(**checked, on_device, ballot, cudaStreamPerThread));
+  GW_RETURN_IF_ERROR(EnqueueUpdates(*trusted, bytes.data(), trusted_ballot.data(), nullptr));
+  GW_RETURN_IF_ERROR(collect());
+  return std::ranges::equal(got.rows, expected.rows, UpdatesAgree)
+             ? absl::OkStatus()
+             : Failure(device, "an optimizer's update");
 }
 
 }  // namespace

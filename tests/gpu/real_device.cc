@@ -6,6 +6,7 @@
 
 #include "kernels/cuda/cuda.h"
 #include "tests/catch.h"
+#include "tests/kernels/cuda/updates.h"
 #include "tests/kernels/device.h"
 
 namespace gradwatch::testing {
@@ -38,18 +39,38 @@ std::shared_ptr<void> Upload(TensorView& view) {
   return {memory, cudaFree};
 }
 
+std::vector<Summary> Summarize(std::span<const Reading> on_host) {
+  std::vector<Reading> readings(on_host.begin(), on_host.end());
+  std::vector<std::shared_ptr<void>> memory;
+  memory.reserve(readings.size());
+  for (Reading& reading : readings) memory.push_back(Upload(reading.view));
+  const auto summaries = cuda::Summarize(0, readings, nullptr);
+  REQUIRE_OK(summaries.status());
+  return *summaries;
+}
+
+std::vector<Row> MeasureUpdates(std::span<const UpdateReading> on_host) {
+  std::vector<UpdateReading> readings(on_host.begin(), on_host.end());
+  std::vector<std::shared_ptr<void>> memory;
+  const auto upload = [&](const void* data, DType dtype, int64_t count) {
+    TensorView view = TensorView::Contiguous(data, dtype, count);
+    memory.push_back(Upload(view));
+    return view.data;
+  };
+  for (UpdateReading& reading : readings) {
+    for (int part = 0; part < UpdateReading::kParts; ++part) {
+      reading.data[part] = upload(reading.data[part], reading.dtypes[part], reading.count);
+    }
+    for (Scale* const scale : {&reading.rate, &reading.steps}) {
+      if (scale->device == nullptr) continue;
+      scale->device = static_cast<const float*>(upload(scale->device, DType::kFloat32, 1));
+    }
+  }
+  return MeasureUpdatesWithCuda(readings);
+}
+
 }  // namespace
 
-std::vector<Device> Devices() {
-  return {{"cuda:0", [](std::span<const Reading> on_host) {
-             std::vector<Reading> readings(on_host.begin(), on_host.end());
-             std::vector<std::shared_ptr<void>> memory;
-             memory.reserve(readings.size());
-             for (Reading& reading : readings) memory.push_back(Upload(reading.view));
-             const auto summaries = cuda::Summarize(0, readings, nullptr);
-             REQUIRE_OK(summaries.status());
-             return *summaries;
-           }}};
-}
+std::vector<Device> Devices() { return {{"cuda:0", Summarize, MeasureUpdates}}; }
 
 }  // namespace gradwatch::testing

@@ -1,6 +1,7 @@
 #include "hwy/targets.h"
 #include "kernels/cpu/scan.h"
 #include "kernels/cpu/summarize.h"
+#include "kernels/cpu/update.h"
 #include "tests/catch.h"
 #include "tests/kernels/device.h"
 
@@ -16,12 +17,19 @@ std::vector<Device> Devices() {
   }
   devices.reserve(targets.size());
   for (const int64_t target : targets) {
-    devices.push_back({hwy::TargetName(target), [target](std::span<const Reading> readings) {
-                         hwy::SetSupportedTargetsForTest(target);
-                         REQUIRE(std::string(cpu::TargetName()) == hwy::TargetName(target));
-                         std::vector<Summary> summaries = cpu::Summarize(readings);
-                         hwy::SetSupportedTargetsForTest(0);
-                         return summaries;
+    const auto on_target = [target](auto work) {
+      hwy::SetSupportedTargetsForTest(target);
+      REQUIRE(std::string(cpu::TargetName()) == hwy::TargetName(target));
+      auto result = work();
+      hwy::SetSupportedTargetsForTest(0);
+      return result;
+    };
+    devices.push_back({hwy::TargetName(target),
+                       [on_target](std::span<const Reading> readings) {
+                         return on_target([&] { return cpu::Summarize(readings); });
+                       },
+                       [on_target](std::span<const UpdateReading> readings) {
+                         return on_target([&] { return cpu::MeasureUpdates(readings); });
                        }});
   }
   return devices;

@@ -9,12 +9,14 @@
 #include <vector>
 
 #include "kernels/task.h"
+#include "kernels/update.h"
 
 namespace gradwatch::testing {
 
 struct Device {
   std::string name;
   std::function<std::vector<Summary>(std::span<const Reading>)> summarize;
+  std::function<std::vector<Row>(std::span<const UpdateReading>)> measure_updates;
   // An emulated device takes one in this many of the cases of a sweep.
   int thinning = 1;
 };

@@ -36,6 +36,9 @@ StepRecord SampleRecord() {
                                      Sample(1, 1 << 30, 1e-60), Observation{3}},
                     .absent = {4},
                     .origin = RankOrigin{Basis::kMade, Phase::kBackward, "blocks.1", 9, 2, 0}};
+  record.updates = {{4, {1000, 0.5, 1e-90, 1e90, 2}}, {0, {}}};
+  record.obstacles = {.no_optimizer = {1, 4}, .zero_rate = {2}, .indirect = {0, 3}};
+  record.objective = Objective::kLikelyOther;
   record.observations[1].summary.nan = 2;
   record.observations[1].summary.first_nonfinite = 0;
   return record;
@@ -70,6 +73,43 @@ TEST_CASE("a step survives the wire, with values beyond a float's range") {
   REQUIRE_FALSE(DecodeStep(EncodeStep(sent), 4).ok());
 }
 
+TEST_CASE("updates, obstacles and the objective survive the wire") {
+  StepRecord sent = SampleRecord();
+  const StepRecord got = DecodeStep(EncodeStep(sent), 5).value();
+  REQUIRE(got.updates.size() == 2);
+  REQUIRE(got.updates[0].tensor == 4);
+  REQUIRE((got.updates[0].sums == sent.updates[0].sums));
+  REQUIRE(got.obstacles->no_optimizer == sent.obstacles->no_optimizer);
+  REQUIRE(got.obstacles->zero_rate == sent.obstacles->zero_rate);
+  REQUIRE(got.obstacles->indirect == sent.obstacles->indirect);
+  REQUIRE(got.objective == Objective::kLikelyOther);
+
+  sent.updates[0].sums.surprise = NAN;
+  REQUIRE(std::isnan(DecodeStep(EncodeStep(sent), 5)->updates[0].sums.surprise));
+  // Having found no obstacle is not the same as not having looked.
+  sent.obstacles.emplace();
+  REQUIRE(DecodeStep(EncodeStep(sent), 5)->obstacles.has_value());
+  sent.obstacles.reset();
+  REQUIRE_FALSE(DecodeStep(EncodeStep(sent), 5)->obstacles.has_value());
+  sent.objective = static_cast<Objective>(99);  // From a later release.
+  REQUIRE(DecodeStep(EncodeStep(sent), 5)->objective == Objective::kUnknown);
+}
+
+TEST_CASE("updates and obstacles that no rank could have sent are refused") {
+  const auto refused = [](auto damage) {
+    StepRecord record = SampleRecord();
+    damage(record);
+    return !DecodeStep(EncodeStep(record), 5).ok();
+  };
+  REQUIRE(refused([](StepRecord& record) { record.updates[0].tensor = 5; }));
+  REQUIRE(refused([](StepRecord& record) { record.updates[0].sums.count = -1; }));
+  REQUIRE(refused([](StepRecord& record) { record.updates.resize(6); }));
+  for (const auto ids : {&Obstacles::no_optimizer, &Obstacles::zero_rate, &Obstacles::indirect}) {
+    REQUIRE(refused([&](StepRecord& record) { *record.obstacles.*ids = {5}; }));
+    REQUIRE(refused([&](StepRecord& record) { (*record.obstacles.*ids).resize(6); }));
+  }
+}
+
 TEST_CASE("a row takes at most 64 bytes, even with every count at its widest") {
   StepRecord record;
   for (uint32_t i = 0; i < 1000; ++i) record.observations.push_back(Sample(60'000 + i, 1 << 28, 1));
@@ -91,6 +131,9 @@ TEST_CASE("a damaged step is refused, or else is sound") {
       REQUIRE(observation.tensor < 5);
       REQUIRE(observation.summary.finite() >= 0);
       REQUIRE(std::isfinite(observation.summary.norm()));
+    }
+    for (const Update& update : record->updates) {
+      REQUIRE((update.tensor < 5 && update.sums.count >= 0));
     }
   }
   REQUIRE(refused > 1000);

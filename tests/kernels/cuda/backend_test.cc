@@ -57,6 +57,22 @@ TEST_CASE("gradients may move at every step, while the device is many steps behi
   REQUIRE(TakeCounts() == CallCounts{.launches = 3, .copies_to_host = 1, .other_copies = 1});
 }
 
+TEST_CASE("updates take a launch for every 32 weights, or for each two of the largest") {
+  Trainer trainer;
+  const auto launches = [&](size_t weights, int64_t count) {
+    const std::vector<UpdateReading> readings(weights, {.count = count});
+    TakeCounts();
+    REQUIRE_OK(trainer.backend()->MeasureUpdates(readings, 0, nullptr));
+    return TakeCounts();
+  };
+  gradwatch_double_set_pace(Pace::kCountOnly);
+  const CallCounts small = launches(65, 1000);
+  const CallCounts large = launches(5, int64_t{1} << 33);
+  gradwatch_double_set_pace(Pace::kLate);
+  REQUIRE(small == CallCounts{.launches = 3});
+  REQUIRE(large == CallCounts{.launches = 3});
+}
+
 TEST_CASE("a bucket of transient tensors is one launch, which waits for nothing") {
   const uint32_t tensors = GENERATE(uint32_t{cuda::SummarizeLaunch::kCarried}, 60U);
   Trainer trainer;

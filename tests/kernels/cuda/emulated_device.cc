@@ -1,5 +1,6 @@
 #include "kernels/cuda/cuda.h"
 #include "tests/catch.h"
+#include "tests/kernels/cuda/updates.h"
 #include "tests/kernels/device.h"
 
 namespace gradwatch::testing {
@@ -11,7 +12,7 @@ std::vector<Device> Devices() {
     return *summaries;
   };
   // A prime, so that a thinned sweep still meets every offset and format.
-  return {{"emulated CUDA", summarize, 5}};
+  return {{"emulated CUDA", summarize, MeasureUpdatesWithCuda, 5}};
 }
 
 }  // namespace gradwatch::testing

@@ -100,7 +100,8 @@ template <class Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Arguments),
                                const Arguments& arguments) {
   constexpr bool kReadsTensors = std::is_same_v<Arguments, gradwatch::cuda::SummarizeLaunch> ||
-                                 std::is_same_v<Arguments, gradwatch::cuda::HistogramLaunch>;
+                                 std::is_same_v<Arguments, gradwatch::cuda::HistogramLaunch> ||
+                                 std::is_same_v<Arguments, gradwatch::cuda::UpdateLaunch>;
   return gradwatch::testing::EnqueueKernel(*config, kReadsTensors,
                                            [kernel, arguments] { kernel(arguments); });
 }

@@ -35,7 +35,8 @@ TEST_CASE("the self-check runs the kernels that make the flag and the norm") {
   TakeCounts();
   REQUIRE_OK(cuda::SelfCheck(1));
   // A good step and a bad one: transient, voted, ballot, histogram, conditional and seal.
-  REQUIRE(TakeCounts().launches == 2 * 6);
+  // Then one with updates, ballot and seal.
+  REQUIRE(TakeCounts().launches == 2 * 6 + 3);
 }
 
 TEST_CASE("an old driver is named with both versions, and can still hold a ballot") {
