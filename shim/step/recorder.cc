@@ -131,7 +131,11 @@ StepRecord Recorder::Record(std::span<const TensorInfo> catalog, const Frame& fr
   if (plan.finished) record.vote = ReadTally(header.tally);
 
   record.histograms = ReadRows(catalog, frame, plan);
-  record.updates = UpdatesIn(catalog, frame, plan);
+  // A fused optimizer is called in a step that overflows, and then leaves its state as it was.
+  if (facts.previous != Outcome::kAppliedUnlessOverflow ||
+      record.previous_applied != Applied::kNo) {
+    record.updates = UpdatesIn(catalog, frame, plan);
+  }
   record.lost_observations += DropPacked(catalog);
   // After their update, weights do not show what they were when the step began.
   const bool weights_tell = !facts.updated || record.sequence == 0;

@@ -213,8 +213,6 @@ class GradwatchCallback(*_CALLBACKS):  # type: ignore[misc]
         self._writes = None
         if self._watch is not None:
             self._watch._follow(trainer.optimizers)
-            if len(trainer.optimizers) > 1:
-                self._watch._session.updates.note_rival()
             self._watch._end_step(trainer.global_step)
 
     def _after_training(self, original: Callable[[], None]) -> None:

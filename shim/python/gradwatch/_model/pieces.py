@@ -133,13 +133,17 @@ def _fsdp1_pieces(fsdp: Any, names: dict[int, str]) -> Iterator[Piece]:
                 functools.partial(_part_of, flat, "data", part),
                 functools.partial(_part_of, flat, "grad", part),
                 sharing,
-                master=functools.partial(tuple, (flat, part)),
+                master=functools.partial(_run_of, flat, part),
             )
         if not shard.in_shard:
             # Nothing to report, which is not the same as a gradient that went missing.
             empty = torch.empty(0, dtype=flat.dtype, device=flat.device)
             piece.grad = piece.value = empty.detach
         yield piece
+
+
+def _run_of(flat: Tensor, part: slice) -> Master:
+    return flat, part
 
 
 def _part_of(flat: Tensor, attribute: str, part: slice) -> Tensor | None:

@@ -59,7 +59,6 @@ def _in_backward() -> bool:
     return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
 
 
-
 class Updates:
     """Adapters subclass it, for frameworks that scale and step in their own way."""
 
@@ -69,7 +68,6 @@ class Updates:
         self.optimizers = optimizers
         self.scaler = scaler
         self._guarded = guarded or scaler is not None
-        self._has_rival = False
         self._outcome = Outcome.unknown
         self._handles: list[Any] = []
         self._on_step_in_backward: Callable[[Optimizer], None] | None = None
@@ -87,14 +85,6 @@ class Updates:
     def guarded(self) -> bool:
         """Whether something skips the update of a step that overflows."""
         return self._guarded
-
-    @property
-    def has_rival(self) -> bool:
-        """Whether another network is trained beside this one, as in a GAN or an actor-critic."""
-        return self._has_rival
-
-    def note_rival(self) -> None:
-        self._has_rival = True
 
     def note_guard(self) -> None:
         self._guarded = True

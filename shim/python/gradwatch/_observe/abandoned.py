@@ -26,6 +26,8 @@ _LOOK_AT_LAST = 5
 # Finite ones may be an evaluation with gradients on, so it takes more of them.
 _FEWEST_FINITE = 100
 
+_graph_task_id = torch._C._current_graph_task_id
+
 
 @dataclasses.dataclass(slots=True)
 class _Pass:
@@ -47,6 +49,8 @@ class Ticket:
 
     def redeem(self) -> None:
         """From a gradient hook."""
+        if _graph_task_id() != self._ledger.backward_task:
+            self._ledger.begin_backward()
         if not self._pass.got_gradient:
             self._pass.got_gradient = True
             self._ledger.note_backward()
@@ -81,6 +85,7 @@ class Ledger:
         self._passes: list[_Pass] = []
         self._ticket: Ticket | None = None
         self._discarded = False
+        self.backward_task = -1  # Autograd's id of the latest backward pass.
         self.paused = False
         self.saw_backward = False  # In this step.
         self._backward_since = False  # The latest pass began.
@@ -145,6 +150,7 @@ class Ledger:
 
     def note_compiled_gradient(self) -> None:
         """One of the compiled passes has got its gradient. It is taken to be the latest."""
+        self.begin_backward()
         for each in reversed(self._passes):
             if each.compiled and not each.got_gradient:
                 each.got_gradient = True
@@ -153,11 +159,15 @@ class Ledger:
     def note_abandoned(self) -> None:
         self._in_a_row += not self.paused
 
-    def note_backward(self) -> None:
-        self.saw_backward = self._backward_since = True
+    def begin_backward(self) -> None:
+        """One forward pass may have several, as a GAN's has."""
+        self.backward_task = _graph_task_id()
         if self._before_backward is not None:
             self._before_backward()
-        if self._witnesses and torch._C._current_graph_task_id() != -1:
+
+    def note_backward(self) -> None:
+        self.saw_backward = self._backward_since = True
+        if self._witnesses and _graph_task_id() != -1:
             torch.autograd.Variable._execution_engine.queue_callback(self._after_backward)
 
     def _after_backward(self) -> None:
@@ -168,7 +178,9 @@ class Ledger:
 
     def gradients_were_cleared(self) -> bool:
         """Whether the last backward pass's gradients have gone, with no optimizer step since."""
-        return self._left_gradients_at == self._updates.steps_seen and not any_gradient(self._witnesses)
+        return self._left_gradients_at == self._updates.steps_seen and not any_gradient(
+            self._witnesses
+        )
 
     def inspect(self, name: str, tensor: Tensor) -> None:
         """Call it for each value of a forward pass, while `inspecting`."""

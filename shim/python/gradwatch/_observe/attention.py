@@ -1,7 +1,6 @@
 """The size of attention's logits, for each head, from what an attention call was given."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,30 +19,31 @@ def attends(module: nn.Module) -> bool:
 
 
 def _largest_of_each_head(values: Tensor, dims_in_head: int) -> Tensor:
-    """`values` is [..., head, ...]. With no batch before it, that dimension may not be the heads."""
+    """`values` is [..., head, ...]. With no batch before it, that may not be the heads."""
     head = values.dim() - 1 - dims_in_head
     if head < 1:
         return values.amax().reshape(1)
     return values.amax([dim for dim in range(values.dim()) if dim != head])
 
 
-def _whole_heads(tensor: Any) -> Tensor | None:
-    """This rank's heads, unless it has only a part of each, as under context parallelism."""
-    for placement in getattr(tensor, "placements", ()):
-        if not placement.is_replicate() and not (
-            placement.is_shard() and placement.dim < tensor.dim() - 2
-        ):
-            return None
-    tensor = local(tensor)
-    return tensor if type(tensor) is Tensor and not tensor.is_nested and tensor.numel() else None
+def has_whole_heads(*tensors: Tensor) -> bool:
+    """Under context parallelism, a rank has only a part of each head."""
+    for tensor in tensors:
+        for placement in getattr(tensor, "placements", ()):
+            by_head = placement.is_shard() and placement.dim < tensor.dim() - 2
+            if not (by_head or placement.is_replicate()):
+                return False
+        own = local(tensor)
+        if type(own) not in (Tensor, nn.Parameter) or own.is_nested or own.numel() == 0:
+            return False
+    return True
 
 
-def logit_bound(query: Tensor, key: Tensor, scale: float | None) -> Tensor | None:
+def logit_bound(query: Tensor, key: Tensor, scale: float | None) -> Tensor:
     """The longest query, times the longest key, times the scale. No logit is larger."""
     longest = []
     for tensor in (query, key):
-        if (rows := _whole_heads(tensor)) is None:
-            return None
+        rows = local(tensor)
         dtype = torch.promote_types(rows.dtype, torch.float32)
         norms = torch.linalg.vector_norm(rows, dim=-1, dtype=dtype)
         longest.append(_largest_of_each_head(norms, 1))
@@ -55,7 +55,6 @@ def logit_bound(query: Tensor, key: Tensor, scale: float | None) -> Tensor | Non
     return (queries.view(len(keys), -1) * (keys[:, None] * factor)).flatten()
 
 
-def largest_logits(logits: Tensor) -> Tensor | None:
+def largest_logits(logits: Tensor) -> Tensor:
     """Where attention is written out, its softmax is given the logits themselves."""
-    rows = _whole_heads(logits)
-    return None if rows is None else _largest_of_each_head(rows, 2).float()
+    return _largest_of_each_head(local(logits), 2).float()

@@ -6,8 +6,8 @@ where it has found something, and never around compiled code.
 """
 
 import contextlib
-import dataclasses
 import sys
+import threading
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -15,7 +15,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode, _get_current_function_mode
+from torch.overrides import TorchFunctionMode
 
 from gradwatch._core import Kind
 from gradwatch._model import devices
@@ -27,10 +27,14 @@ from gradwatch._observe.reporter import Reporter
 _FIRST_SEARCHES = 2
 _SEARCH_EVERY = 100
 
+_KINDS = (Kind.attention_logit, Kind.expert_load)
+_MODEL = "model"  # The name of what is found outside the observed modules.
+
 _SOFTMAXES = (F.softmax, torch.softmax, Tensor.softmax)
 _TOP_K = (torch.topk, Tensor.topk)
-_TOP_ONE = (torch.argmax, Tensor.argmax, torch.max, Tensor.max)
-_WATCHED = frozenset((F.scaled_dot_product_attention, *_SOFTMAXES, *_TOP_K, *_TOP_ONE))
+_MAXIMA = (torch.max, Tensor.max, torch.amax, Tensor.amax)
+_CHOICES = (*_TOP_K, torch.argmax, Tensor.argmax, torch.max, Tensor.max)
+_WATCHED = frozenset((F.scaled_dot_product_attention, *_SOFTMAXES, *_MAXIMA, *_CHOICES))
 
 _Listener = Callable[[Any, Sequence[Any], dict[str, Any], Any], None]
 
@@ -38,16 +42,6 @@ _Listener = Callable[[Any, Sequence[Any], dict[str, Any], Any], None]
 def _graphs_compiled() -> int:
     dynamo = sys.modules.get("torch._dynamo.utils")
     return dynamo.counters["stats"]["unique_graphs"] if dynamo else 0
-
-
-def _takes_no_mode(module: nn.Module) -> bool:
-    """A mode would also take an attention layer in eval mode off its fast path."""
-    return any(
-        "_orig_mod" in each._modules
-        or each._compiled_call_impl is not None
-        or (isinstance(each, nn.MultiheadAttention) and not each.training)
-        for each in module.modules()
-    )
 
 
 @contextlib.contextmanager
@@ -59,6 +53,10 @@ def _unseen() -> Iterator[None]:
 
 def _argument(args: Sequence[Any], kwargs: dict[str, Any], position: int, name: str) -> Any:
     return args[position] if position < len(args) else kwargs.get(name)
+
+
+def _is_last(dim: object, tensor: Tensor) -> bool:
+    return isinstance(dim, int) and dim in (-1, tensor.dim() - 1)
 
 
 class _Mode(TorchFunctionMode):
@@ -78,6 +76,16 @@ class _Mode(TorchFunctionMode):
             self._listener(func, args, kwargs, result)
         return result
 
+    def remove(self) -> None:
+        """From this thread's stack, also from under a mode that the job has entered since."""
+        stack = torch._C
+        modes = [
+            stack._pop_torch_function_stack() for _ in range(stack._len_torch_function_stack())
+        ]
+        for mode in reversed(modes):
+            if mode is not self:
+                stack._push_on_torch_function_stack(mode)
+
     def _look_inside(self, func: Any, args: Any, kwargs: Any) -> Any:
         """Runs its body under the mode, without the first lines that hand it over to the mode."""
         names = func.__globals__ | {"has_torch_function": lambda arguments: False}
@@ -91,17 +99,35 @@ class _Mode(TorchFunctionMode):
             self.in_attention_layer = False
 
 
-@dataclasses.dataclass
 class _Place:
     """An observed module, or the model."""
 
-    name: str
-    attends: bool
-    expert_counts: set[int]
-    avoided: bool
-    found: set[Kind] = dataclasses.field(default_factory=set)
-    load: routing.Load = dataclasses.field(default_factory=routing.Load)
-    uses_top_k: bool = False
+    def __init__(self, name: str, module: nn.Module, reported: bool) -> None:
+        self.name = name
+        self.reported = reported
+        self.modules = list(module.modules())
+        self.attends = attention.attends(module)
+        self.expert_counts = routing.expert_counts(module)
+        self.found: set[Kind] = set()
+        self.load = routing.Load()
+        self.uses_top_k = False
+        self.shifted: torch.Size | None = None  # The shape of logits whose maximum has been taken.
+        self.has_run = False  # With no mode, which shows whether it compiles anything.
+
+    def takes_mode(self, compiling: set[type]) -> bool:
+        """A mode would also take an attention layer in eval mode off its fast path."""
+        return self.has_run and not any(
+            type(each) in compiling
+            or "_orig_mod" in each._modules
+            or each._compiled_call_impl is not None
+            or (not each.training and isinstance(each, nn.MultiheadAttention))
+            for each in self.modules
+        )
+
+    def suspects(self) -> set[type]:
+        """Of having compiled a graph. Other modules of these classes will run the same graph."""
+        inner = (type(each) for each in self.modules[1:] if self.name)
+        return {type(self.modules[0]), *(c for c in inner if not c.__module__.startswith("torch."))}
 
 
 class Calls:
@@ -110,65 +136,84 @@ class Calls:
         self._reports = reports
         self._mode = _Mode(self._after_call)
         self._places: dict[str, _Place] = {}
-        # The places that the pass is in, outermost first, each with the number of graphs by then.
-        self.path: list[tuple[_Place, int]] = []
+        self.path: list[_Place] = []  # The places that the pass is in, outermost first.
+        self._thread = 0  # Of that pass. A mode belongs to a thread.
         self._mode_depth = 0  # The length of `path` when the mode went on, or 0.
+        self._graphs = 0  # Compiled by the time that `path` last changed.
+        self._compiling: set[type] = set()
+        self._in_modules: set[Kind] = set()  # What has been found in a place other than the model.
         self._due: set[Kind] = set()
         self._samples = 0
         self.silent: list[int] = []  # What a module seems to have, and has not shown.
-        self.active = True  # Whether it wants `enter`. The first step shows what gets compiled.
+        self.active = True  # Whether it wants `enter`.
 
     def follow(self, modules: dict[str, nn.Module]) -> None:
-        self.close()
+        self._leave_all()
+        earlier = self._places
         self._places = {
-            name: _Place(
-                name, attention.attends(each), routing.expert_counts(each), _takes_no_mode(each)
-            )
+            name: _Place(name, each, self._reports(name or _MODEL))
             for name, each in modules.items()
         }
+        for name, place in self._places.items():
+            if name in earlier and earlier[name].modules == place.modules:
+                self._places[name] = earlier[name]
         self._samples = 0
+        self.active = True
 
     def begin_step(self) -> None:
         """Of each step but the first."""
-        self.close()
+        if self.path:
+            self._leave_all()
         if self._due:
-            self._samples += 1
-            if self._samples <= _FIRST_SEARCHES or self._samples % _SEARCH_EVERY == 1:
+            if self._searches():
                 self.silent = self._find_silent()
-        sends = self._reporter.collector.sends
-        self._due = {kind for kind in (Kind.attention_logit, Kind.expert_load) if sends(kind)}
+            self._samples += 1
+        self._due = set(filter(self._reporter.collector.sends, _KINDS))
         self.active = bool(self._due)
 
-    def enter(self, name: str, module: nn.Module) -> None:
-        if (place := self._places.get(name)) is None:
+    def _searches(self) -> bool:
+        return self._samples < _FIRST_SEARCHES or self._samples % _SEARCH_EVERY == 0
+
+    def enter(self, name: str) -> None:
+        place = self._places.get(name)
+        if place is None or (self.path and self._thread != threading.get_ident()):
             return
-        self.path.append((place, _graphs_compiled()))
-        searches = self._samples < _FIRST_SEARCHES or self._samples % _SEARCH_EVERY == 0
-        if self._mode_depth or not self._due or not (searches or place.found):
+        if self.path and self.path[0] is place:  # A KeyboardInterrupt ends a pass with no hook.
+            self._leave_all()
+        self._note_graphs()
+        self._thread = threading.get_ident()
+        self.path.append(place)
+        if self._mode_depth or not self._due or not (place.found or self._searches()):
             return
-        if searches:
-            place.avoided |= _takes_no_mode(module)
-        if not place.avoided and not devices.capturing():
-            self._mode.__enter__()  # type: ignore[no-untyped-call]
+        if place.takes_mode(self._compiling) and not devices.capturing():
+            self._mode.__enter__()
             self._mode_depth = len(self.path)
 
     def leave(self, name: str) -> None:
-        place, graphs = self.path[-1]
-        if place.name != name:
+        if self._thread != threading.get_ident() or self.path[-1].name != name:
             return
         if self._mode_depth == len(self.path):
             self._end_mode()
-        self.path.pop()
-        place.avoided |= _graphs_compiled() != graphs
+        self._note_graphs()
+        self.path.pop().has_run = True
 
-    def close(self) -> None:
+    def _note_graphs(self) -> None:
+        before, self._graphs = self._graphs, _graphs_compiled()
+        if self.path and self._graphs != before:
+            self._compiling |= self.path[-1].suspects()
+
+    def _leave_all(self) -> None:
         self._end_mode()
         self.path.clear()
 
     def _end_mode(self) -> None:
-        if self._mode_depth and _get_current_function_mode() is self._mode:  # type: ignore[no-untyped-call]
-            self._mode.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+        if self._mode_depth:
+            self._mode.remove()
         self._mode_depth = 0
+
+    def close(self) -> None:
+        self._leave_all()
+        self._places = {}
 
     def _find_silent(self) -> list[int]:
         finders = [place for place in self._places.values() if place.found]
@@ -179,63 +224,79 @@ class Calls:
         return [
             self._reporter.id_of(kind, place.name)
             for place in self._places.values()
-            for kind, has in (
-                (Kind.attention_logit, place.attends),
-                (Kind.expert_load, place.expert_counts),
-            )
+            for kind, has in zip(_KINDS, (place.attends, place.expert_counts), strict=True)
             if has and place.name and kind in self._due and not shown(place, kind)
         ]
 
     def _after_call(
         self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any
     ) -> None:
+        """Never raises."""
         if not self.path or torch._C._current_graph_task_id() != -1:
             return
-        place = self.path[-1][0]
+        fused = func is F.scaled_dot_product_attention
+        first = _argument(args, kwargs, 0, "query" if fused else "input")
+        if not isinstance(first, Tensor):  # A tracer's stand-in.
+            return
         try:
             with _unseen():
-                if func in _TOP_K or func in _TOP_ONE:
-                    kind, values = Kind.expert_load, self._load(place, func, args, kwargs, result)
-                else:
-                    kind, values = Kind.attention_logit, self._logits(place, func, args, kwargs)
-        except RuntimeError:  # One observation is lost, and no more.
+                if fused:
+                    self._see_attention(first, _argument(args, kwargs, 1, "key"), kwargs)
+                    return
+                position = 2 if func in _TOP_K else 1
+                dim = _argument(args, kwargs, position, "dim")
+                if not _is_last(-1 if dim is None and func in _TOP_K else dim, first):
+                    return
+                if func in _SOFTMAXES:
+                    self._see_logits(first, is_softmax=True)
+                elif func in _MAXIMA and _argument(args, kwargs, 2, "keepdim"):
+                    self._see_logits(first, is_softmax=False)
+                if func in _CHOICES and _argument(args, kwargs, 3, "largest") is not False:
+                    self._see_choices(first, result, func in _TOP_K)
+        except Exception:  # One observation is lost, and no more.
             self._reporter.collector.count_lost(1)
-            return
-        if values is not None and kind in self._due and self._reports(place.name):
+
+    def _wants(self, kind: Kind, place: _Place) -> bool:
+        """What the model does beside its modules, as in a balancing loss, repeats what they did."""
+        if place.name:
+            self._in_modules.add(kind)
+        elif kind in self._in_modules:
+            return False
+        if place.reported:
             place.found.add(kind)
-            self._reporter.observe(self._reporter.id_of(kind, place.name or "model"), values)
+        return place.reported and kind in self._due
 
-    def _logits(
-        self, place: _Place, func: Any, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> Tensor | None:
-        if func is F.scaled_dot_product_attention:
-            query, key = _argument(args, kwargs, 0, "query"), _argument(args, kwargs, 1, "key")
-            return attention.logit_bound(query, key, kwargs.get("scale"))
-        logits = _argument(args, kwargs, 0, "input")
-        dims = 3 if self._mode.in_attention_layer else 4
-        fits = logits.dim() >= dims and _argument(args, kwargs, 1, "dim") in (-1, logits.dim() - 1)
-        return attention.largest_logits(logits) if place.attends and fits else None
+    def _report(self, kind: Kind, place: _Place, values: Tensor | None) -> None:
+        if values is not None:
+            self._reporter.observe(self._reporter.id_of(kind, place.name or _MODEL), values)
 
-    def _load(
-        self, place: _Place, func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any
-    ) -> Tensor | None:
-        scores, top_k = _argument(args, kwargs, 0, "input"), func in _TOP_K
-        if scores.dim() < 2 or scores.shape[-1] not in place.expert_counts:
-            return None
-        dim = _argument(args, kwargs, 2 if top_k else 1, "dim")
-        dim = -1 if dim is None and top_k else dim
-        if not isinstance(dim, int) or dim not in (-1, scores.dim() - 1):
-            return None
+    def _see_attention(self, query: Tensor, key: Tensor, kwargs: dict[str, Any]) -> None:
+        place, kind = self.path[-1], Kind.attention_logit
+        if attention.has_whole_heads(query, key) and self._wants(kind, place):
+            self._report(kind, place, attention.logit_bound(query, key, kwargs.get("scale")))
+
+    def _see_logits(self, logits: Tensor, is_softmax: bool) -> None:
+        """Some subtract each row's maximum first, so that their softmax sees nothing above zero."""
+        place = next((each for each in reversed(self.path) if each.attends), None)
+        if place is None or logits.dim() < (3 if self._mode.in_attention_layer else 4):
+            return
+        shifted, place.shifted = place.shifted, None if is_softmax else logits.shape
+        if is_softmax and shifted == logits.shape:
+            return
+        if attention.has_whole_heads(logits) and self._wants(Kind.attention_logit, place):
+            self._report(Kind.attention_logit, place, attention.largest_logits(logits))
+
+    def _see_choices(self, scores: Tensor, result: Any, top_k: bool) -> None:
+        experts = scores.shape[-1] if scores.dim() > 1 else 0
+        place = next((each for each in reversed(self.path) if experts in each.expert_counts), None)
         # A balancing loss may take the argmax of what `topk` has chosen from.
-        if place.uses_top_k and not top_k:
-            return None
+        if place is None or (place.uses_top_k and not top_k):
+            return
         indices = local(result[1] if isinstance(result, tuple) else result)
-        if type(indices) is not Tensor:
-            return None
-        place.uses_top_k = top_k
-        place.found.add(Kind.expert_load)
-        place.load.add(indices, scores.shape[-1])
-        return place.load.take()
+        if type(indices) is Tensor and self._wants(Kind.expert_load, place):
+            place.uses_top_k = top_k
+            place.load.add(indices, experts)
+            self._report(Kind.expert_load, place, place.load.take())
 
 
 def _nested(one: str, other: str) -> bool:

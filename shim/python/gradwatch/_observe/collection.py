@@ -85,8 +85,8 @@ class Collection:
             placed = list(zip(pieces, placements, strict=True))
             self._optimizers.place(placed)
             reported = [each for each in placed if self._options.reports(each[0].name)]
-            self._leftovers = Leftovers(reported, self.reporter, self._updates)
-            self.passes.ledger.call_before_backward(self._leftovers.before_backward)
+            self._leftovers = Leftovers(reported, self.reporter, self._updates, self._optimizers)
+            self.passes.ledger.call_before_backward(self._before_backward)
         except Exception as error:
             self.reporter.fail(error)
 
@@ -181,9 +181,17 @@ class Collection:
         except Exception as error:
             reporter.fail(error)
 
+    def _before_backward(self) -> None:
+        try:
+            self._optimizers.before_backward()
+            if self._leftovers is not None:
+                self._leftovers.before_backward()
+        except Exception as error:
+            self.reporter.fail(error)
+
     def _objective(self) -> Objective:
         given = self._options.objective
-        inferred = given is Objective.unknown and self._updates.has_rival
+        inferred = given is Objective.unknown and self._optimizers.has_rival
         return Objective.likely_other if inferred else given
 
     def _before_update(

@@ -228,7 +228,7 @@ class Passes:
                     self._guarded(self._begin_pass, None)
                 self._see(site, (args, kwargs))
                 if self._calls.active:
-                    self._guarded(self._enter_calls, "", model)
+                    self._guarded(self._enter_calls, "")
 
         def leave(module: nn.Module, args: object, output: object) -> None:
             if not torch.compiler.is_compiling() and module is model:
@@ -270,11 +270,11 @@ class Passes:
         outside_model = self._in_training_pass is None
         return outside_model and (not self.ledger.has_pass or name == self._first_module)
 
-    def _enter_calls(self, name: str, module: nn.Module) -> None:
+    def _enter_calls(self, name: str) -> None:
         if self._is_first_forward() and not _is_tracing():
-            self._calls.enter(name, module)
+            self._calls.enter(name)
 
-    def _enter_module(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+    def _enter_module(self, name: str, args: Any, kwargs: Any) -> None:
         if self._begins_pass(name) and self._is_first_forward():
             self._begin_pass(name)
         if self._inner.asks:
@@ -282,7 +282,7 @@ class Passes:
         if self._sees_branches:
             self._branches.enter(name, args, kwargs)
         if self._calls.active:
-            self._enter_calls(name, module)
+            self._enter_calls(name)
 
     def _hook_module(self, name: str, target: nn.Module) -> tuple[nn.Module, int, Hooks]:
         outputs = self._site(name, self._outputs)
@@ -292,7 +292,7 @@ class Passes:
         # quantization makes calls them without `kwargs`.
         def enter(module: nn.Module, args: object, kwargs: object = None) -> None:
             if not torch.compiler.is_compiling() and module is target:
-                self._guarded(self._enter_module, name, module, args, kwargs)
+                self._guarded(self._enter_module, name, args, kwargs)
 
         def after(module: nn.Module, args: object, output: object) -> None:
             if torch.compiler.is_compiling():

@@ -18,12 +18,16 @@ def expert_counts(module: nn.Module) -> set[int]:
         keys = " ".join([name, type(each).__name__, *each._parameters]).lower()
         if "expert" in keys or "moe" in keys:
             has_experts = True
-            counts |= {len(each._modules), *(parameter.shape[0] for parameter in stacked)}
+            counts |= {parameter.shape[0] for parameter in stacked}
+            # Any other number could be that of the groups, which some routers choose from first.
+            if isinstance(each, (nn.ModuleList, nn.ModuleDict)):
+                counts.add(len(each))
         # Under expert parallelism, only the router knows how many there are.
         if "router" in path.lower() or name in ("gate", "gating"):
             has_experts |= "router" in name
-            counts |= {min(p.shape) for p in each.parameters() if p.dim() == 2}
-            counts.add(getattr(each, "out_features", None))
+            for layer in each.modules():
+                own = (min(p.shape) for p in layer.parameters(recurse=False) if p.dim() == 2)
+                counts |= {layer.out_features} if hasattr(layer, "out_features") else {*own}
         counts.add(getattr(each, "num_experts", None))
     found = {count for count in counts if isinstance(count, int) and 2 <= count <= _MOST_EXPERTS}
     return found if has_experts else set()
