@@ -9,7 +9,7 @@ import torch
 
 import gradwatch
 from harness.models import Model, batch, break_backward, loss_of, place
-from harness.oracle import assert_close, total_norm
+from harness.oracle import adam_update, assert_close, assert_updates, total_norm
 from harness.pauses import dawdle, start_impatient
 from harness.ranks import run_ranks
 
@@ -59,23 +59,76 @@ def holds(root, target, besides):
     return False
 
 
+def gathered_partitions(optimizer, keys):
+    """In stages 1 and 2, a weight lies in its group's flat tensor as its master does in theirs."""
+    state = {}
+    for group, master in zip(
+        optimizer.bit16_groups, optimizer.single_partition_of_fp32_groups, strict=True
+    ):
+        own = torch.stack([master.detach(), *map(optimizer.optimizer.state[master].get, keys)])
+        parts = [None, None]
+        torch.distributed.all_gather_object(parts, own)
+        state |= {p: torch.cat(parts, 1).narrow(1, p.storage_offset(), p.numel()) for p in group}
+    return state
+
+
+def whole_state(engine):
+    """By name: the master weight and its two moments."""
+    from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
+
+    optimizer, keys = engine.optimizer, ("exp_avg", "exp_avg_sq")
+    named = dict(engine.module.named_parameters())
+    if hasattr(optimizer, "bit16_groups_flat"):
+        state = gathered_partitions(optimizer, keys)
+        return {name: state[p] for name, p in named.items()}
+    if engine.zero_optimization_stage() > 0:
+        return {
+            name: [
+                safe_get_full_fp32_param(p),
+                *(safe_get_full_optimizer_state(p, k) for k in keys),
+            ]
+            for name, p in named.items()
+        }
+    masters = {p: p for p in named.values()}
+    if hasattr(optimizer, "fp32_groups"):
+        for weights, copies in zip(optimizer.fp16_groups, optimizer.fp32_groups, strict=True):
+            masters.update(zip(weights, copies, strict=True))
+    return {
+        name: [each.clone() for each in (masters[p], *map(optimizer.state[masters[p]].get, keys))]
+        for name, p in named.items()
+    }
+
+
+def last_update(before, after, group, steps):
+    """The gradient is gone by then, but the change in the momentum gives it."""
+    beta = group["betas"][0]
+    return {
+        name: adam_update(w, (m.double() - beta * before[name][1]) / (1 - beta), m, v, group, steps)
+        for name, (w, m, v) in after.items()
+    }
+
+
 def training(rank, stage, precision, round_robin):
     engine = make_engine(stage, precision, round_robin_gradients=round_robin)
-    every = {"param": 1, "optimizer_state": 1}
+    every = {"param": 1, "optimizer_state": 1, "update": 1}
     watch = gradwatch.deepspeed.attach(engine, skip_overflow=True, every=every)
     theirs = [engine.optimizer, *engine.module.modules(), *engine.module.parameters()]
     assert not holds(watch, engine, theirs)
-    applied = []
+    applied, states = [], []
     for step in range(5):
         fault = break_backward(engine.module.blocks[1].up) if (rank, step) == (1, 2) else None
         for micro in range(2):
             engine.backward(loss_of(engine, batch(2 * step + micro, rank)))
             engine.step()
         applied.append(engine.was_step_applied())
+        if step < 2:
+            states.append(whole_state(engine))
+            # Some of its optimizers have taken a step of their own, to make their state.
+            steps = float(next(iter(engine.optimizer.state.values()))["step"])
         if fault:
             fault.remove()
     watch.close()
-    return applied
+    return applied, last_update(*states, engine.optimizer.param_groups[0], steps)
 
 
 @pytest.mark.parametrize(
@@ -92,8 +145,9 @@ def test_norms_are_right_and_a_planted_nan_is_traced_and_skipped(
 ):
     if precision == "bf16-fp32-sums" and importlib.metadata.version("deepspeed")[:5] == "0.18.":
         pytest.skip("in this release the ranks' gradients differ, even with no Watch")
-    applied = run_ranks(training, 2, stage, precision, round_robin)
-    assert applied == [[True, True, False, True, True]] * 2
+    results = run_ranks(training, 2, stage, precision, round_robin)
+    assert [applied for applied, _ in results] == [[True, True, False, True, True]] * 2
+    assert_updates(daemon, 2, results[0][1])
     model = Model().double()
     loss = sum(loss_of(model, batch(micro, rank)) for micro in range(2) for rank in range(2)) / 4
     loss.backward()
@@ -119,6 +173,23 @@ def test_norms_are_right_and_a_planted_nan_is_traced_and_skipped(
     ]
     (incident,) = daemon.incidents()
     assert (incident["severity"], *place(incident)) == ("info", 3, 1, "backward", "blocks.1")
+
+
+def until_the_rate_is_zero(rank, stage):
+    engine = make_engine(stage, "bf16")
+    with gradwatch.deepspeed.attach(engine, every={"param": 10}):
+        for micro in range(2 * 75):
+            for group in engine.optimizer.param_groups:
+                group["lr"] = 1e-5 * (micro < 2 * 35)
+            engine.backward(loss_of(engine, batch(micro)))
+            engine.step()
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_bf16_weights_with_masters_are_not_stuck_until_the_rate_is_zero(daemon, stage):
+    run_ranks(until_the_rate_is_zero, 1, stage)
+    (incident,) = daemon.incidents()
+    assert incident["kind"] == "not_learning" and "rate is zero" in incident["message"]
 
 
 def offloading(rank):

@@ -227,6 +227,28 @@ def test_manual_optimization_is_read_before_it_clips(daemon, clip, caplog):
     assert "gradwatch" not in caplog.text and inspect.isfunction(torch.nn.utils.clip_grad_value_)
 
 
+class InTurn(Manual):
+    """As in a GAN, each optimizer has a backward pass of its own."""
+
+    def training_step(self, tokens, index):
+        for optimizer in lightning.LightningModule.optimizers(self):
+            optimizer.zero_grad()
+            self.manual_backward(loss_of(self.net, tokens))
+            optimizer.step()
+
+
+@pytest.mark.parametrize(("task", "expected"), [(Manual, "unknown"), (InTurn, "likely_other")])
+def test_only_optimizers_that_take_turns_look_like_a_gan(daemon, task, expected):
+    seen, callback = [], Recording()
+
+    class Asks(lightning.Callback):
+        def on_train_batch_end(self, *arguments):
+            seen.append(callback._watch._session.collection._objective().name)
+
+    fit(task("none"), callback, others=[Asks()], batches=12, gradient_clip_val=None)
+    assert seen[-1] == expected and daemon.incidents() == []
+
+
 def test_clipping_that_cannot_be_seen_coming_is_named_once(daemon, caplog):
     fit(Manual("by hand"), Recording(), gradient_clip_val=None)
     assert caplog.text.count("the gradients were changed after manual_backward") == 1

@@ -9,7 +9,7 @@ from torch import nn
 
 import gradwatch
 from harness.models import Model, batch, break_backward, loss_of, place
-from harness.oracle import assert_close, total_norm
+from harness.oracle import adam_updates, assert_close, assert_updates, total_norm
 from harness.pauses import dawdle, start_impatient
 from harness.ranks import run_ranks
 
@@ -101,7 +101,9 @@ def training(rank, tensor_parallel, distributed, layer_wise, fault):
         inner = split_model(config)
         (model,), optimizer = prepare(config, [inner], distributed, layer_wise)
         norms = []
-        with gradwatch.megatron.attach([model], optimizer, every={"param": 1}) as watch:
+        with gradwatch.megatron.attach(
+            [model], optimizer, every={"param": 1, "update": 1}
+        ) as watch:
             for step in range(3):
                 model.zero_grad_buffer()
                 optimizer.zero_grad()
@@ -115,6 +117,18 @@ def training(rank, tensor_parallel, distributed, layer_wise, fault):
                     inner.norm.weight.main_grad.mul_(2)
                 norms.append(float(optimizer.step()[1]))
     return norms
+
+
+def second_update():
+    model = Model().double()
+    groups = [{"params": [p], "weight_decay": 0.01 * (p.ndim - 1)} for p in model.parameters()]
+    optimizer = torch.optim.AdamW(groups)
+    for step in range(2):
+        optimizer.zero_grad()
+        (sum(loss_of(model, batch(step, rank)) for rank in range(2)) / 2).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+        optimizer.step()
+    return adam_updates(model, optimizer)
 
 
 @pytest.mark.parametrize(
@@ -132,6 +146,7 @@ def test_the_norm_is_megatrons_own_and_a_planted_nan_is_traced(
     merged = daemon.tensors("grad")
     for name, parameter in model.named_parameters():
         assert_close(merged[name], parameter.grad)
+    assert_updates(daemon, 1, second_update())
     assert place(daemon.incidents("critical")[0]) == (2, 1, "backward", "blocks.2")
     assert [each for each in daemon.incidents() if each["first_step"] < 2] == []
 

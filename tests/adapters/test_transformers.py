@@ -137,6 +137,13 @@ def test_a_wrong_option_is_refused_at_once(folder, option):
         gradwatch.transformers.attach(make_trainer(folder), **option)
 
 
+@pytest.mark.parametrize("given", [{}, {"objective": "minimize"}])
+def test_an_rl_trainers_loss_is_not_meant_to_fall(folder, given):
+    trainer = make_trainer(folder, type("GRPOTrainer", (transformers.Trainer,), {}))
+    gradwatch.transformers.attach(trainer, **given)
+    assert trainer.callback_handler.callbacks[-1]._options == (given or {"objective": "other"})
+
+
 class TrialPruned(Exception):
     """Named as Optuna's."""
 

@@ -19,6 +19,7 @@ SANITIZER = shutil.which("compute-sanitizer") or shutil.which(f"{TOOLKIT}/bin/co
 
 def assert_both_steps_were_observed(daemon):
     assert len(daemon.tensors("activation", 1)) == 20
+    assert len(daemon.steps("--updates")) == 12
     assert [incident["first_step"] for incident in daemon.overflows()] == [1]
 
 

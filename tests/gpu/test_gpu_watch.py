@@ -1,4 +1,4 @@
-"""Statistics, streams and the off switch."""
+"""Statistics, signals, streams and the off switch."""
 
 import contextlib
 import math
@@ -8,8 +8,27 @@ import torch
 
 import gradwatch
 from harness.accelerator import DEVICE, ON_GPU, needs_device, runtime, the_rest_needs_a_gpu
-from harness.models import Model, at, batch, break_backward, break_forward, loss_of, place
-from harness.oracle import assert_matches, total_norm
+from harness.models import (
+    Model,
+    at,
+    batch,
+    break_backward,
+    break_forward,
+    large_batch,
+    loss_of,
+    place,
+    routed_model,
+)
+from harness.oracle import (
+    EVERY_SIGNAL,
+    adam_updates,
+    assert_matches,
+    assert_reading,
+    assert_updates,
+    expert_loads,
+    logit_bounds,
+    total_norm,
+)
 
 pytestmark = needs_device
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
@@ -115,6 +134,30 @@ def test_the_guard_with_a_fused_optimizer_never_syncs(daemon, caplog):
                 guard.step()
             assert model.head.weight.equal(before) == (step == 2)
     assert caplog.messages == []
+    the_rest_needs_a_gpu("streams to wait for")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_signals_match_float64_and_never_sync(dtype, daemon, caplog):
+    model = routed_model().to(DEVICE, dtype)
+    block = model.blocks[1]
+    block.keeps = True
+    rate = torch.tensor(0.01, device=DEVICE)
+    optimizer = torch.optim.AdamW(model.parameters(), rate, fused=True)
+    tokens = large_batch(0).to(DEVICE)
+    with gradwatch.Watch(model, optimizer, every=EVERY_SIGNAL) as watch:
+        for step in range(3):
+            optimizer.zero_grad(set_to_none=False)
+            with host_must_not_wait() if step else contextlib.nullcontext():
+                model(tokens).float().square().mean().backward()
+                watch.step()
+                optimizer.step()
+    assert caplog.messages == []
+    query, key, chosen = block.kept
+    assert_updates(daemon, 2, adam_updates(model, optimizer))
+    assert_reading(daemon.tensors("attention_logit", 2)["blocks.1"], logit_bounds(query, key))
+    assert_reading(daemon.tensors("expert_load", 2)["blocks.1"], expert_loads(chosen, 4))
+    assert {row["norm"] for row in daemon.tensors("leftover_grad", 2).values()} == {0}
     the_rest_needs_a_gpu("streams to wait for")
 
 

@@ -18,7 +18,20 @@ model = torch.nn.ParameterList(values(dtype, n) for dtype in DTYPES for n in (0,
 for parameter in model:
     parameter.grad = values(parameter.dtype, len(parameter))
 
-with gradwatch.Watch(model, histogram_every=1) as watch:
+
+class Idle(torch.optim.Optimizer):
+    """It has Adam's state, and runs no kernel."""
+
+    def step(self):
+        pass
+
+
+optimizer = Idle(model.parameters(), {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8})
+for parameter in model:
+    moment = torch.rand(len(parameter)).to(parameter)
+    optimizer.state[parameter].update(step=1, exp_avg=parameter.grad, exp_avg_sq=moment)
+
+with gradwatch.Watch(model, histogram_every=1, every={"update": 1}) as watch:
     for bad in (False, True):
         for dtype in DTYPES:
             x = values(dtype, 300, 336)
@@ -28,3 +41,5 @@ with gradwatch.Watch(model, histogram_every=1) as watch:
             for number, view in enumerate([x, x.t(), x[:, :333], x[:, ::2], x.flatten()[1:]]):
                 watch.probe(f"{dtype} {number}", view)
         assert bool(watch.step().overflow) == bad
+        if not bad:
+            optimizer.step()

@@ -34,6 +34,39 @@ class Model(nn.Module):
         return self.head(self.norm(x))
 
 
+class RoutedBlock(nn.Module):
+    """Attention with four heads, and then two of four experts for each token."""
+
+    def __init__(self):
+        super().__init__()
+        self.attn = nn.ModuleDict({key: nn.Linear(WIDTH, WIDTH, bias=False) for key in "qkvo"})
+        self.router = nn.Linear(WIDTH, 4, bias=False)
+        self.experts = nn.Parameter(torch.randn(4, WIDTH, WIDTH) / WIDTH)
+        self.keeps = False  # Whether a pass keeps its queries, keys and choices in `kept`.
+
+    def forward(self, x):
+        q, k, v = (self.attn[key](x).unflatten(-1, (-1, 4)).transpose(1, 2) for key in "qkv")
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + self.attn["o"](mixed.transpose(1, 2).flatten(2))
+        scores = self.router(x).softmax(-1)
+        gates, chosen = scores.topk(2)
+        if self.keeps:
+            self.kept = q.detach(), k.detach(), chosen
+        gates = torch.zeros_like(scores).scatter(-1, chosen, gates)
+        return x + torch.einsum("bte,btw,ewv->btv", gates, x, self.experts)
+
+
+def routed_model(depth=2):
+    model = Model(depth=0)
+    model.blocks.extend(RoutedBlock() for _ in range(depth))
+    return model
+
+
+def large_batch(step, rank=0):
+    """Enough tokens for a reading of the load on a RoutedBlock's experts."""
+    return torch.cat([batch(3 * step + part, rank) for part in range(3)])
+
+
 def batch(step, rank=0):
     generator = torch.Generator().manual_seed(1000 * step + rank)
     return torch.randint(VOCABULARY, (4, 6), generator=generator)

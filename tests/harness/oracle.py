@@ -69,3 +69,66 @@ def assert_close(got, tensor):
 def total_norm(tensors):
     squares = (t.detach().to_dense().double().square().sum() for t in tensors if t is not None)
     return float(sum(squares)) ** 0.5
+
+
+# For `Watch(every=...)`. No attention or routing is read in the first step, all the same.
+EVERY_SIGNAL = dict.fromkeys(("update", "attention_logit", "expert_load", "leftover_grad"), 1)
+
+
+def adam_update(weight, grad, momentum, variance, group, steps):
+    """A row of `export --updates`, from the tensors as they are after the update."""
+    w, g, m, v = (each.detach().cpu().double() for each in (weight, grad, momentum, variance))
+    beta1, beta2 = group["betas"]
+    root = (v / (1 - beta2**steps)).sqrt() + group["eps"]
+    update = m / (1 - beta1**steps) / root
+    return {
+        "count": w.numel(),
+        "update": statistics(update)["rms"],
+        "relative": float(group["lr"]) * float(update.norm() / w.norm()),
+        "surprise": statistics(g / root)["rms"],
+    }
+
+
+def adam_updates(model, optimizer):
+    """What the optimizer has just done, by name."""
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    return {
+        names[p]: adam_update(
+            p,
+            p.grad,
+            state["exp_avg"],
+            state.get("max_exp_avg_sq", state["exp_avg_sq"]),
+            group,
+            float(state["step"]),
+        )
+        for group in optimizer.param_groups
+        for p in group["params"]
+        if (state := optimizer.state.get(p))
+    }
+
+
+def assert_updates(daemon, step, expected):
+    rows = {row["tensor"]: row for row in daemon.steps("--updates") if row["step"] == step}
+    assert rows.keys() == expected.keys() and rows
+    for name, right in expected.items():
+        assert {key: rows[name][key] for key in right} == pytest.approx(right, 1e-4, 0), name
+
+
+def logit_bounds(query, key, scale=None):
+    """For each head of [batch, head, token, width]."""
+    query, key = query.detach().cpu().double(), key.detach().cpu().double()
+    key = key.repeat_interleave(query.shape[1] // key.shape[1], 1)
+    scale = query.shape[-1] ** -0.5 if scale is None else abs(scale)
+    return scale * query.norm(dim=-1).amax((0, 2)) * key.norm(dim=-1).amax((0, 2))
+
+
+def expert_loads(chosen, experts):
+    return chosen.flatten().cpu().bincount(minlength=experts).double() * experts / chosen.numel()
+
+
+def assert_reading(got, values, copies=1):
+    """`got` is a row of a few `values` that were worked out in float32."""
+    expected = statistics(values)
+    assert got["count"] == copies * expected["count"]
+    for name in ("min", "max", "mean", "rms"):
+        assert got[name] == pytest.approx(expected[name], rel=1e-4, abs=0), name

@@ -23,8 +23,17 @@ spec.loader.exec_module(sys.modules[spec.name])
 import gradwatch  # noqa: E402
 from gpt import GPT  # noqa: E402
 from gradwatch._model import devices  # noqa: E402
-from harness.models import Model, at, batch, break_backward, loss_of, train  # noqa: E402
-from harness.oracle import total_norm  # noqa: E402
+from harness.models import (  # noqa: E402
+    Model,
+    at,
+    batch,
+    break_backward,
+    large_batch,
+    loss_of,
+    routed_model,
+    train,
+)
+from harness.oracle import EVERY_SIGNAL, adam_updates, total_norm  # noqa: E402
 from harness.ranks import join  # noqa: E402
 
 PROMPT, COUNT_ONLY = 1, 2
@@ -53,19 +62,46 @@ def nan(rank):
         return train(model, optimizer, watch, 3, rank, fault), calls()
 
 
+class Idle(torch.optim.Optimizer):
+    def step(self):
+        pass
+
+
 def gpt2(rank):
     model = DDP(GPT())
+    optimizer = Idle(model.parameters(), {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8})
+    for parameter in model.parameters():
+        moment = parameter.detach()  # Nothing reads it.
+        optimizer.state[parameter].update(step=1, exp_avg=moment, exp_avg_sq=moment)
     counts = []
-    with gradwatch.Watch(model) as watch:
+    every = {"attention_logit": 2, "leftover_grad": 2, "update": 2}
+    with gradwatch.Watch(model, optimizer, every=every) as watch:
         double.gradwatch_double_set_pace(COUNT_ONLY)
-        for _ in range(3):
+        for step in range(3):
             before = calls()
             loss = model(torch.zeros(1, 2, dtype=torch.long)).mean()
             loss.backward()
             watch.step(loss)
-            model.zero_grad()
             counts.append(calls_since(before))
+            if step == 1:
+                before = calls()
+                optimizer.step()
+                counts.append(calls_since(before))
+            model.zero_grad()
     return counts
+
+
+def signals(rank):
+    model = routed_model()
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    with gradwatch.Watch(model, optimizer, every=EVERY_SIGNAL) as watch:
+        before = calls()
+        for step in range(2):
+            optimizer.zero_grad(set_to_none=False)
+            loss_of(model, large_batch(step)).backward()
+            watch.step()
+            optimizer.step()
+        return adam_updates(model, optimizer), calls_since(before)
 
 
 def llama_8b(rank):

@@ -31,6 +31,7 @@ from harness.oracle import total_norm
         ({"group": [0]}, "group"),
         ({"replicas": {"*": 0}}, "replicas"),
         ({"timeout": -1}, "timeout"),
+        ({"objective": "maximize"}, "objective"),
     ],
 )
 def test_a_wrong_argument_raises_at_once_and_is_named(arguments, named):

@@ -11,6 +11,7 @@ import pytest
 
 from harness import ROOT
 from harness.models import place
+from harness.oracle import EVERY_SIGNAL, assert_updates
 
 MODULES = list(ROOT.glob("build/double/_core*.so"))
 pytestmark = pytest.mark.skipif(not MODULES, reason="built without nvcc")
@@ -52,8 +53,18 @@ def test_a_gpt2_step_under_ddp_takes_at_most_60_launches(folder):
         print(counts)
         assert all("daemon" in line for line in said)
         # At the least, each of 16 modules' outputs and their gradients.
-        assert all(32 < step["launches"] <= 60 for step in counts)
+        first, plain, update, sampled = (each["launches"] for each in counts)
+        assert 32 < plain <= first <= 60
+        assert update == math.ceil(148 / 32)
+        assert sampled == plain + 12 + 1  # Each block's attention, and the leftover gradients.
         assert all(step["allocations"] == step["syncs"] == 0 for step in counts)
+
+
+def test_the_cuda_kernel_reads_the_update_and_no_signal_waits_or_allocates(daemon, folder):
+    (((expected, calls), said),) = on_double("signals", 1, folder)
+    assert calls["allocations"] == calls["syncs"] == 0 and said == []
+    assert_updates(daemon, 1, expected)
+    assert all(daemon.tensors(kind, 1) for kind in EVERY_SIGNAL.keys() - {"update"})
 
 
 def test_an_8b_model_allocates_nothing_from_the_watch_to_step_200(folder):
