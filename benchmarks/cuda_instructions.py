@@ -76,6 +76,9 @@ def measure_architecture(board: Scoreboard, sm: str) -> None:
     board.at_most(f"{sm}: spill instructions", len(re.findall(r"\b(?:LDL|STL)\b", sass)), 0)
     atomics = re.findall(r"\b(?:ATOM|RED)\w*\.\S*F(?:16|32|64)", sass)
     board.at_most(f"{sm}: float atomics", len(atomics), 0)
+    board.holds(
+        f"{sm}: that covers the update kernel", "UpdateKernel" in usage and "UpdateKernel" in sass
+    )
     (function,) = [part for part in sass.split("Function :") if "SummarizeKernel" in part[:300]]
     loops = hot_loops(function)
     narrow = sum(

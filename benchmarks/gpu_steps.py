@@ -22,7 +22,8 @@ from resnet import ResNet
 
 MOST_PERCENT = 2
 FIRST_STEPS = 3
-ROUNDS, STEPS_IN_A_ROUND = sized((15, 4), (2, 1))
+# A round is a whole cycle of what is sampled, which a median of shorter ones would pass over.
+ROUNDS, STEPS_IN_A_ROUND = sized((5, 20), (2, 1))
 
 
 @dataclasses.dataclass

@@ -1,5 +1,6 @@
 """What watching costs the host: many tiny tensors, alone and under DDP; and the kernels off."""
 
+import contextlib
 import functools
 import os
 import tempfile
@@ -20,6 +21,7 @@ from harness.ranks import Ranks, run_ranks
 from training import stepper
 
 ROUNDS = 400
+CYCLE = 20  # Steps in which everything is sampled, with the default intervals.
 
 
 def tiny() -> GPT:
@@ -61,12 +63,31 @@ def added_time(rank: int) -> tuple[float, float, float]:
     return race.extra("watched", "plain"), race.extra("hooked", "plain"), race.seconds("clip")
 
 
+def added_by_sampling(rank: int) -> float:
+    """The seconds that the sampled signals add to a step with AdamW, averaged over a cycle."""
+    off = dict.fromkeys(("update", "attention_logit", "expert_load", "leftover_grad"), 0)
+    tokens = torch.randint(8, (1, 4))
+
+    def cycle(stack: contextlib.ExitStack, job: str, every: dict[str, int]) -> Callable[[], object]:
+        model = tiny()
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        watch = stack.enter_context(gradwatch.Watch(model, optimizer, job=job, every=every))
+        step = stepper(model, tokens, watch.step)
+        return lambda: [(step(), optimizer.step()) for _ in range(CYCLE)]
+
+    with contextlib.ExitStack() as stack:
+        entrants = {"on": cycle(stack, "on", {}), "off": cycle(stack, "off", off)}
+        return Race(entrants, ROUNDS // CYCLE).extra("on", "off") / CYCLE
+
+
 def tiny_blocks(board: Scoreboard) -> None:
     for name, size, target in (("one process", 1, 2), ("DDP", 2, 1)):
         added, hooks, clip = max(run_ranks(added_time, size))
         board.note(f"{name}, 32 blocks, 292 parameters: microseconds added", 1e6 * added)
         board.at_most(f"{name}: that over one clip_grad_norm_", added / clip, target)
         board.note(f"{name}: the same for empty hooks and a bare vote", hooks / clip)
+    (sampling,) = run_ranks(added_by_sampling, 1)
+    board.note("one process: microseconds more for sampled signals, on average", 1e6 * sampling)
 
 
 def time_without_kernels(rank: int) -> dict[str, float]:

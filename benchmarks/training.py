@@ -21,6 +21,13 @@ from gpt import GPT
 from harness.daemon import Daemon
 from harness.ranks import run_ranks
 
+# How many steps of each kind come in a cycle of 20, with the default intervals.
+PLAIN, SAMPLED, UPDATE = "a plain step", "a step that reads attention", "one that reads the update"
+CYCLE = {PLAIN: 17, SAMPLED: 2, UPDATE: 1}
+# The first two sampled steps search the whole model, which a long run hardly ever does.
+WARM_UPS = (0, 1, 10, 19, 20, 27)
+MEASURED = {28: PLAIN, 29: PLAIN, 30: SAMPLED, 31: PLAIN, 39: UPDATE, 40: SAMPLED}
+
 
 class Idle(torch.optim.Optimizer):
     """Takes no time, so that only the check, the unscaling and the clipping count."""
@@ -62,31 +69,51 @@ def stepper(
     return step
 
 
-def gpt2_under_ddp(rank: int, watched: bool) -> tuple[float, int]:
-    """gradwatch's share of a step, from a profile of its own calls; and the peak memory."""
+def gpt2_under_ddp(rank: int, watched: bool) -> tuple[dict[str, float], int]:
+    """gradwatch's share of each kind of step and of a whole cycle; and the peak memory.
+
+    Its time comes from a profile of its own calls. Steps with no pass hurry the count along.
+    """
     model = DDP(GPT())
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     watch = gradwatch.Watch(model, optimizer) if watched else None
-    step = stepper(model, torch.randint(50257, (1, 512)), watch.step if watch else id)
-    profile = cProfile.Profile()
-    for number in range(5):
-        if number == 2:
-            started, background = time.perf_counter(), sender_seconds()
-            profile.enable()
-        step()
-        optimizer.step()
-    profile.disable()
+    passes = stepper(model, torch.randint(50257, (1, 512)), watch.step if watch else id)
+    spent: dict[str, list[tuple[float, float]]] = {kind: [] for kind in CYCLE}
+    for number in range(max(MEASURED) + 1 if watch else 5):
+        if watch and number in MEASURED:
+            spent[MEASURED[number]].append(profiled(passes, optimizer.step))
+        elif not watch or number in WARM_UPS:
+            passes()
+            optimizer.step()
+        else:
+            watch.step()
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    if not watch:
+        return {}, peak
+    means = {kind: torch.tensor(times).mean(0) for kind, times in spent.items()}
+    means["cycle"] = torch.stack([CYCLE[kind] * means[kind] for kind in CYCLE]).sum(0)
+    return {kind: float(ours / whole) for kind, (ours, whole) in means.items()}, peak
+
+
+def profiled(*parts: Callable[[], object]) -> tuple[float, float]:
+    """The seconds that gradwatch takes of them, and all their seconds."""
+    started, background = time.perf_counter(), sender_seconds()
+    with cProfile.Profile() as profile:
+        for part in parts:
+            part()
     elapsed = time.perf_counter() - started
-    # The time in every call that enters the package from outside it.
-    inside = sum(
+    timings = pstats.Stats(profile).stats  # type: ignore[attr-defined]
+    # The time in every call that enters the package from outside it. The function mode is left
+    # out, since it runs the job's own operations; what it does with their results is counted.
+    ours = {each for each in timings if "python/gradwatch/" in each[0]}
+    mode = {each for each in ours if each[2] == "__torch_function__"}
+    inside = sum(timings[each][2] for each in mode) + sum(
         timing[3]
-        for function, (*_, callers) in pstats.Stats(profile).stats.items()  # type: ignore[attr-defined]
-        if "python/gradwatch/" in function[0]
-        for caller, timing in callers.items()
-        if "python/gradwatch/" not in caller[0]
+        for function in ours - mode
+        for caller, timing in timings[function][4].items()
+        if caller not in ours - mode
     )
-    share = (inside + sender_seconds() - background) / elapsed
-    return share, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return inside + sender_seconds() - background, elapsed
 
 
 def sender_seconds() -> float:
@@ -99,8 +126,11 @@ def real_step(board: Scoreboard) -> None:
     watched = run_ranks(gpt2_under_ddp, 2, True)
     plain = run_ranks(gpt2_under_ddp, 2, False)
     # The faster rank also waits for the slower one in the vote, as it would have soon after.
-    board.at_most("GPT-2 124M under DDP: percent of a step", 100 * min(s for s, _ in watched), 2)
-    board.note("the same on the rank that waits for the other", 100 * max(s for s, _ in watched))
+    shares, waiting = sorted((each for each, _ in watched), key=lambda each: each["cycle"])
+    board.at_most("GPT-2 124M under DDP: percent of a step, over 20", 100 * shares["cycle"], 2)
+    for kind in CYCLE:
+        board.note(f"percent of {kind}", 100 * shares[kind])
+    board.note("over 20 steps, on the rank that waits for the other", 100 * waiting["cycle"])
     added = max(peak for _, peak in watched) - max(peak for _, peak in plain)
     board.at_most("GPT-2 124M under DDP: MiB added to a rank", added / 2**20, 64)
 
