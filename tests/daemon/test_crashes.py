@@ -66,7 +66,8 @@ def test_no_acknowledged_step_or_incident_is_lost_or_counted_twice(stopped_daemo
         closed = min(acknowledged)
         assert [row["step"] for row in victim.steps()][:closed] == list(range(closed))
         incidents = victim.incidents()
-        onsets = [number for number in range(closed) if number % 150 in (60, 100)]
+        # The spikes are one series.
+        onsets = [number for number in range(closed) if number == 60 or number % 150 == 100]
         assert [each["first_step"] for each in incidents][: len(onsets)] == onsets
         killed_while_open += any(each["open"] for each in incidents)
 

@@ -126,3 +126,17 @@ def test_a_gan_is_inferred_and_its_gradients_count_as_cleared(daemon, watched):
             watch.step(drifting_loss(step))
             makers.step()
     assert kinds(daemon) == []
+
+
+def test_gradients_that_are_assigned_need_no_clearing(daemon):
+    model = Model(depth=1)
+    model.head = nn.LazyLinear(model.head.out_features)  # It has no shape yet.
+    optimizer = torch.optim.AdamW(model.parameters())
+    with gradwatch.Watch(model, optimizer, every=OFTEN) as watch:
+        for step in range(10):
+            gradients = torch.autograd.grad(loss_of(model, batch(step)), list(model.parameters()))
+            for parameter, gradient in zip(model.parameters(), gradients, strict=True):
+                parameter.grad = gradient
+            watch.step()
+            optimizer.step()
+    assert kinds(daemon) == [] and len(daemon.steps()) == 10

@@ -60,6 +60,8 @@ class Leftovers:
 
     def before_backward(self) -> None:
         """With no update since the last backward pass, the loop is adding up on purpose."""
+        if not torch.autograd._is_checkpoint_valid():
+            return  # This is `autograd.grad`, which adds to no gradient.
         before, self._steps_seen = self._steps_seen, self._updates.steps_seen
         if before == self._steps_seen:
             return

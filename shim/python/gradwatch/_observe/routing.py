@@ -8,17 +8,21 @@ _FEWEST_CHOICES = 32
 _MOST_EXPERTS = 1 << 16
 
 
+def _own_shapes(module: nn.Module, dims: int) -> list[torch.Size]:
+    built = (each for each in module.parameters(recurse=False) if not nn.parameter.is_lazy(each))
+    return [each.shape for each in built if each.dim() == dims]
+
+
 def expert_counts(module: nn.Module) -> set[int]:
     """How many experts a router inside `module` may choose from. Empty if it has no experts."""
     counts: set[object] = set()
     has_experts = False
     for path, each in module.named_modules():
         name = path.rpartition(".")[2].lower()
-        stacked = [p for key, p in each.named_parameters(recurse=False) if p.dim() == 3]
         keys = " ".join([name, type(each).__name__, *each._parameters]).lower()
         if "expert" in keys or "moe" in keys:
             has_experts = True
-            counts |= {parameter.shape[0] for parameter in stacked}
+            counts |= {shape[0] for shape in _own_shapes(each, 3)}
             # Any other number could be that of the groups, which some routers choose from first.
             if isinstance(each, (nn.ModuleList, nn.ModuleDict)):
                 counts.add(len(each))
@@ -26,7 +30,7 @@ def expert_counts(module: nn.Module) -> set[int]:
         if "router" in path.lower() or name in ("gate", "gating"):
             has_experts |= "router" in name
             for layer in each.modules():
-                own = (min(p.shape) for p in layer.parameters(recurse=False) if p.dim() == 2)
+                own = map(min, _own_shapes(layer, 2))
                 counts |= {layer.out_features} if hasattr(layer, "out_features") else {*own}
         counts.add(getattr(each, "num_experts", None))
     found = {count for count in counts if isinstance(count, int) and 2 <= count <= _MOST_EXPERTS}
