@@ -1,7 +1,7 @@
 """Trains small models, healthy and not, and prints how early the warnings come, and how often wrongly.
 
 The peer is `gradwatch replay` of the same run's loss and norm. The limits were chosen on seeds
-below 100, so the default seeds are held out. `--seed N` starts from another.
+below 2000, so the default seeds are held out. `--seed N` starts from another.
 """
 
 import argparse
@@ -187,7 +187,7 @@ def judge(daemon: Daemon, run: Run, seed: int, added: dict[str, list[float]]) ->
 
 def measure(board: Scoreboard) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, default=1000)
+    parser.add_argument("--seed", type=int, default=2000)
     parser.add_argument("--keep", type=Path, help="keep the daemon's data in this folder")
     parser.add_argument("--no-pretrained", action="store_true", help="download nothing")
     arguments = parser.parse_args()

@@ -1,4 +1,4 @@
-// The least that any statistic must do: read the memory once. kernels.py loads it.
+// The least that any statistic must do: read the memory once. cpu_kernels.py loads it.
 #include <cstddef>
 #include <cstdint>
 

@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 
 BENCHMARKS = [
-    "kernels.py",
-    "kernels.py --avx2",
+    "cpu_kernels.py",
+    "cpu_kernels.py --avx2",
     "layouts.py",
     "wire.py",
     "cuda_instructions.py",

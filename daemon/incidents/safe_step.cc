@@ -16,7 +16,7 @@ bool LedUpTo(const Incident& warning, const Incident& critical) {
   constexpr uint64_t kLeadSteps = 200;
   if (critical.severity != Severity::kCritical || &warning == &critical ||
       (FamilyOf(warning.kind) != Family::kOmen && !warning.recurs()) ||
-      warning.first.sequence > critical.raised.sequence ||
+      warning.first.sequence > critical.first.sequence ||
       warning.raised.sequence > critical.last.sequence ||
       (warning.healed && warning.last.sequence + kLeadSteps < critical.first.sequence)) {
     return false;

@@ -37,6 +37,7 @@ class Epochs {
  private:
   // A step that goes back less far is a restart from a checkpoint.
   bool StartsAgain(int64_t step) const {
+    if (!epoch_ && step == last_) return false;  // The same step, in a row that names its epoch.
     return step <= *first_ || (step < last_ && step <= *first_ + stride_);
   }
 

@@ -34,7 +34,7 @@ class AttentionLogitsRule final : public Rule {
       finding->kind = IncidentKind::kAttentionLogits;
       finding->began = "in the attention of " + Quoted(finding->origin.tensor);
       finding->evidence =
-          absl::StrCat("the bound on its largest logit has grown from ",
+          absl::StrCat("its largest logit, or a bound on it, has grown from ",
                        Number(growth_.episode().from), " to ", Number(growth_.episode().now),
                        "; at that size a head attends to one token, and stops learning");
       finding->advice = "normalise the queries and keys (QK-norm), or lower the learning rate";

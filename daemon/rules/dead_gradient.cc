@@ -47,9 +47,11 @@ class DeadGradientRule final : public Rule {
                               dead > 1 ? " and " + Counted(dead - 1, "other tensor") : ""),
         .evidence = absl::StrCat("its gradient has been ", first->how, " for ",
                                  Counted(first->steps, "step")),
-        .advice =
-            "look for a detach, or a reentrant checkpoint whose input needs no gradient; if it "
-            "is unused on purpose, freeze it"};
+        .advice = name.starts_with("optimizer") && name.find(".params.") != std::string::npos
+                      ? "the optimizer holds this weight and the model does not; build the "
+                        "optimizer after the model's last change"
+                      : "look for a detach, or a reentrant checkpoint whose input needs no "
+                        "gradient; if it is unused on purpose, freeze it"};
   }
 
  private:

@@ -12,6 +12,7 @@ constexpr double kRecovery = 0.3;
 constexpr uint64_t kWarmUpSteps = 200;
 
 constexpr uint64_t kStepsBetweenLooks = 20;
+constexpr uint64_t kStepsToComeBack = 150;
 constexpr uint64_t kStepsToLearn = 500;
 
 Finding DivergenceFrom(Point first, std::string began, std::string evidence) {
@@ -111,6 +112,8 @@ std::optional<Finding> BadStart::Check(const LossTrend& trend) {
     const bool far = level > 3 * first && trend.last_few().Quantile(0.1) > 2 * first;
     const bool falls = looked_at_ == 0 || level < 0.95 * looked_at_;
     stays_up_ |= far && (level > 100 * first || !falls);
+    stays_up_ |= trend.age() >= kStepsToComeBack && highest_level_ > 3 * first && level > first;
+    highest_level_ = std::max(highest_level_, level);
     looked_at_ = level;
   }
   const bool never_learnt = trend.age() >= kStepsToLearn && peak_ > 50 * std::max(first, level);

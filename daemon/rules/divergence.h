@@ -54,6 +54,7 @@ class BadStart {
  private:
   double peak_ = 0;
   double looked_at_ = 0;  // The level at the last look.
+  double highest_level_ = 0;
   bool stays_up_ = false;
 };
 

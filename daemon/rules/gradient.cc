@@ -19,6 +19,7 @@ constexpr Setting kLayerFactor{"layer_spike_factor", 20, 1};
 
 constexpr size_t kRecentSteps = 128;
 constexpr size_t kStepsForBaseline = 10;
+constexpr size_t kBumpySteps = 50;
 constexpr size_t kYoungSteps = 100;
 constexpr int kStepsOverLimit = 3;
 // A climb is a row of steps that each grow by kClimbStep. It is an explosion once it has lasted
@@ -91,7 +92,11 @@ class GradientRule final : public Rule {
     // An episode lasts until the norm is back, or has become the new normal.
     const bool lingers =
         episode_ && known && norm > 3 * std::max(recent_.Median(), episode_->usual);
-    const bool found = spike || lingers || tensor.factor > layer_spike_factor_ || Explodes(norm);
+    const bool high = spike || lingers || tensor.factor > layer_spike_factor_ || Explodes(norm);
+    // A healthy warm-up has a bump now and then.
+    const bool bump = !std::exchange(was_high_, high) && recent_.size() < kBumpySteps &&
+                      over_limit_ == 0 && norm < 2 * grad_spike_factor_ * recent_.Median();
+    const bool found = high && (episode_ || !bump);
     if (found) Extend(step, norm, tensor);
     if (episode_ && step.sequence >= episode_->last + clear_steps()) episode_.reset();
     recent_.Add(norm);
@@ -193,6 +198,7 @@ class GradientRule final : public Rule {
   bool always_over_ = true;  // Whether every step so far was over the limit.
   double previous_norm_ = 0;
   std::optional<int64_t> previous_step_;
+  bool was_high_ = false;
   int climb_ = 0;
   int over_limit_ = 0;
   Onset onset_;

@@ -88,7 +88,7 @@ class NotLearningRule final : public Rule {
     return {.kind = IncidentKind::kNotLearning,
             .severity = Severity::kCritical,
             .first = last.since,
-            .before = last.since.step - 1,
+            .before = last.since.sequence > 0 ? std::optional(last.since.step - 1) : std::nullopt,
             .baseline = weights_.still().size(),
             .began = absl::StrCat("at step ", last.since.step, ", or a little before"),
             .evidence = absl::StrCat("there are gradients, but the model has not changed for ",

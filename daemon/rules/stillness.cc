@@ -145,7 +145,8 @@ std::string Stillness::Cure(const Still& still) {
     case Cause::kNoOptimizer:
       return "build the optimizer after the model's last change, or use add_param_group";
     case Cause::kZeroRate:
-      return "check that the schedule is as long as the run, and each parameter group's rate";
+      return "check the schedule, which may have run out or may step too seldom, and each group's "
+             "rate";
     case Cause::kRounding:
       return "keep fp32 master weights, and compute in 16 bits under autocast";
     default:

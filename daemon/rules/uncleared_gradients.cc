@@ -28,6 +28,7 @@ class UnclearedRule final : public Rule {
     // A weight that only the loss uses has its gradient before a rank sees the backward pass begin.
     if (uncleared < std::min<size_t>(looked_at, 2)) {
       looks_ = 0;
+      cleared_at_ = step.step;
       return Clear{};
     }
     if (looks_++ == 0) since_ = PointOf(step);
@@ -37,7 +38,7 @@ class UnclearedRule final : public Rule {
         .kind = IncidentKind::kUnclearedGradients,
         .severity = Severity::kWarning,
         .first = since_,
-        .before = step.step,
+        .before = cleared_at_,
         .origin = {.phase = Phase::kBackward, .tensor = name},
         .began = absl::StrCat("in ", Quoted(name), uncleared > 1 ? " and others" : ""),
         .evidence = absl::StrCat("its gradient still had a norm of ", Number(*norm_),
@@ -54,6 +55,7 @@ class UnclearedRule final : public Rule {
  private:
   int64_t looks_ = 0;
   Point since_;
+  std::optional<int64_t> cleared_at_;
   std::optional<double> norm_;
 };
 

@@ -156,6 +156,7 @@ std::vector<std::string> FollowedCells(const ClosedStep& step, Kind kind, const 
   for (const Observation& seen : step.tensors) {
     if (!is_it(seen.tensor)) continue;
     const Summary& s = seen.summary;
+    if (s.nan + s.pos_inf > 0) return {absl::StrCat(step.step), "not finite", "-", "-"};
     return {absl::StrCat(step.step), Number(s.rms()), Number(s.min), Number(s.max)};
   }
   return {};

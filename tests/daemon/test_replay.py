@@ -218,3 +218,9 @@ def test_a_bad_config_is_refused_with_its_line(folder, config, cause):
 def test_the_shipped_config_is_the_defaults(folder):
     shipped = replay(folder, table(), "--config", ROOT / "deploy/gradwatch.yml")
     assert shipped.stdout == replay(folder, table()).stdout != ""
+
+
+def test_a_step_in_two_rows_of_which_one_names_the_epoch_is_no_new_epoch():
+    rows = "".join(f",,{step},1.5\n{step // 3},2.5,{step},\n" for step in range(9))
+    read = gradwatch("replay", "-", "--rows", input="epoch,loss,step,grad_norm\n" + rows).stdout
+    assert read.splitlines()[1:] == [f"1,{step},2.5,1.5" for step in range(9)]
