@@ -1,4 +1,4 @@
-"""Trains small models, healthy and not, and prints how early the warnings come, and how often wrongly.
+"""Trains small models, healthy and not, and prints how early warnings come, and how often wrongly.
 
 The peer is `gradwatch replay` of the same run's loss and norm. The limits were chosen on seeds
 below 2000, so the default seeds are held out. `--seed N` starts from another.
@@ -17,11 +17,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from foresight_models import CNN, DEPTH, Pretrained, Transformer
 from scoreboard import Scoreboard
 from torch import nn
 
 import gradwatch
+from foresight_models import CNN, DEPTH, Pretrained, Transformer
 from harness.daemon import Daemon
 from harness.daemon import gradwatch as command
 

@@ -112,7 +112,8 @@ std::optional<Finding> BadStart::Check(const LossTrend& trend) {
     const bool far = level > 3 * first && trend.last_few().Quantile(0.1) > 2 * first;
     const bool falls = looked_at_ == 0 || level < 0.95 * looked_at_;
     stays_up_ |= far && (level > 100 * first || !falls);
-    stays_up_ |= trend.age() >= kStepsToComeBack && highest_level_ > 3 * first && level > first;
+    const bool stuck = level > first && level > 0.98 * looked_at_;
+    stays_up_ |= trend.age() >= kStepsToComeBack && highest_level_ > 3 * first && stuck;
     highest_level_ = std::max(highest_level_, level);
     looked_at_ = level;
   }

@@ -99,7 +99,7 @@ class GradientRule final : public Rule {
     const bool found = high && (episode_ || !bump);
     if (found) Extend(step, norm, tensor);
     if (episode_ && step.sequence >= episode_->last + clear_steps()) episode_.reset();
-    recent_.Add(norm);
+    if (found || !high) recent_.Add(norm);  // A bump must not excuse the step after it.
     return found ? Answer(Describe()) : Clear{};
   }
 

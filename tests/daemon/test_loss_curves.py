@@ -50,7 +50,11 @@ HEALTHY = {
     "a KL term that starts at zero": ([0.0] * 40 + [4e-4 + i * 1e-5 for i in range(400)], 0.1),
     "rounding": ([-1e-8] * 60 + [0.0] * 200, 0.5),
     "a rise in the warm-up": ([8.6 + i / 100 for i in range(80)] + falling(400, 9.4), 0.005),
-    "a wild start that learns": ([2.3, 900, 40, 9] + falling(900, 2.3, 0.3), 0.05),
+    "a wild start that comes back slowly": (
+        [3.0, *(0.8 + 35 * math.exp(-i / 140) for i in range(900))],
+        0.02,
+    ),
+    "a wild start that learns": ([2.3, 900, 40, 9, *falling(900, 2.3, 0.3)], 0.05),
 }
 
 
