@@ -18,7 +18,7 @@ setup: configure
 demo: setup
 	@OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=lo "$(BIN)/gradwatch" run --data build/demo -- \
 	  "$(BIN)/python" -m torch.distributed.run --nproc-per-node 2 --standalone \
-	  --local-addr 127.0.0.1 examples/demo.py
+	  --local-addr 127.0.0.1 examples/demo.py build/checkpoints
 	@"$(BIN)/gradwatch" report --data build/demo -o build/report.html
 
 # Ubuntu has Chromium only as a snap; without it, the page's test says that it was skipped.

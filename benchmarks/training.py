@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -27,6 +28,7 @@ CYCLE = {PLAIN: 17, SAMPLED: 2, UPDATE: 1}
 # The first two sampled steps search the whole model, which a long run hardly ever does.
 WARM_UPS = (0, 1, 10, 19, 20, 27)
 MEASURED = {28: PLAIN, 29: PLAIN, 30: SAMPLED, 31: PLAIN, 39: UPDATE, 40: SAMPLED}
+WAY_BACK = ("note", "checkpoint", "stop")  # Beside all of `_act/`.
 
 
 class Idle(torch.optim.Optimizer):
@@ -69,16 +71,24 @@ def stepper(
     return step
 
 
-def gpt2_under_ddp(rank: int, watched: bool) -> tuple[dict[str, float], int]:
+def gpt2_under_ddp(rank: int, captures: str | None) -> tuple[dict[str, float], int]:
     """gradwatch's share of each kind of step and of a whole cycle; and the peak memory.
 
     Its time comes from a profile of its own calls. Steps with no pass hurry the count along.
     """
     model = DDP(GPT())
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    watch = gradwatch.Watch(model, optimizer) if watched else None
-    passes = stepper(model, torch.randint(50257, (1, 512)), watch.step if watch else id)
-    spent: dict[str, list[tuple[float, float]]] = {kind: [] for kind in CYCLE}
+    options: dict[str, Any] = {"stop_on": "critical", "on_incident": print, "capture": captures}
+    watch = gradwatch.Watch(model, optimizer, **options) if captures else None
+
+    def end(loss: Tensor) -> None:
+        if watch:
+            watch.note(id=torch.arange(32))
+            bool(watch.step(loss).stop)
+            watch.checkpoint("declared")
+
+    passes = stepper(model, torch.randint(50257, (1, 512)), end)
+    spent: dict[str, list[tuple[float, float, float]]] = {kind: [] for kind in CYCLE}
     for number in range(max(MEASURED) + 1 if watch else 5):
         if watch and number in MEASURED:
             spent[MEASURED[number]].append(profiled(passes, optimizer.step))
@@ -92,11 +102,12 @@ def gpt2_under_ddp(rank: int, watched: bool) -> tuple[dict[str, float], int]:
         return {}, peak
     means = {kind: torch.tensor(times).mean(0) for kind, times in spent.items()}
     means["cycle"] = torch.stack([CYCLE[kind] * means[kind] for kind in CYCLE]).sum(0)
-    return {kind: float(ours / whole) for kind, (ours, whole) in means.items()}, peak
+    shares = {kind: float(ours / whole) for kind, (ours, _, whole) in means.items()}
+    return shares | {"acting": float(means["cycle"][1] / means["cycle"][2])}, peak
 
 
-def profiled(*parts: Callable[[], object]) -> tuple[float, float]:
-    """The seconds that gradwatch takes of them, and all their seconds."""
+def profiled(*parts: Callable[[], object]) -> tuple[float, float, float]:
+    """The seconds that gradwatch takes of them, the part of those for the way back, and all."""
     started, background = time.perf_counter(), sender_seconds()
     with cProfile.Profile() as profile:
         for part in parts:
@@ -113,7 +124,14 @@ def profiled(*parts: Callable[[], object]) -> tuple[float, float]:
         for caller, timing in timings[function][4].items()
         if caller not in ours - mode
     )
-    return inside + sender_seconds() - background, elapsed
+    acting = {each for each in ours if "/_act/" in each[0] or each[2] in WAY_BACK}
+    for_acting = sum(
+        timing[3]
+        for function in acting
+        for caller, timing in timings[function][4].items()
+        if caller not in acting
+    )
+    return inside + sender_seconds() - background, for_acting, elapsed
 
 
 def sender_seconds() -> float:
@@ -122,15 +140,18 @@ def sender_seconds() -> float:
     return sum(int((task / "schedstat").read_text().split()[0]) for task in ours) / 1e9
 
 
-def real_step(board: Scoreboard) -> None:
-    watched = run_ranks(gpt2_under_ddp, 2, True)
-    plain = run_ranks(gpt2_under_ddp, 2, False)
+def real_step(board: Scoreboard, captures: Path) -> None:
+    watched = run_ranks(gpt2_under_ddp, 2, str(captures))
+    plain = run_ranks(gpt2_under_ddp, 2, None)
     # The faster rank also waits for the slower one in the vote, as it would have soon after.
     shares, waiting = sorted((each for each, _ in watched), key=lambda each: each["cycle"])
     board.at_most("GPT-2 124M under DDP: percent of a step, over 20", 100 * shares["cycle"], 2)
     for kind in CYCLE:
         board.note(f"percent of {kind}", 100 * shares[kind])
     board.note("over 20 steps, on the rank that waits for the other", 100 * waiting["cycle"])
+    acting = max(shares["acting"], waiting["acting"])
+    board.at_most("percent for stopping, notes, checkpoints and capture", 100 * acting, 0.5)
+    board.at_most("files that capture wrote", len(list(captures.glob("*"))), 0)
     added = max(peak for _, peak in watched) - max(peak for _, peak in plain)
     board.at_most("GPT-2 124M under DDP: MiB added to a rank", added / 2**20, 64)
 
@@ -190,7 +211,7 @@ def measure(board: Scoreboard) -> None:
         try:
             guard_against_stock(board)
             other_monitors(board, folder)
-            real_step(board)
+            real_step(board, Path(folder, "captures"))
         finally:
             daemon.stop()
 

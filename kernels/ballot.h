@@ -25,6 +25,8 @@ enum VoteEntry : int {
   // Zero modulo 2^32 when all copies agree.
   kDataParallelCheck,
   kOtherCopiesCheck,
+  // The number of ranks that have heard of an incident that stops the job. The host sets it.
+  kStop,
 };
 
 // Larger than the entries in use, so that releases can add one and still vote together.

@@ -3,6 +3,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/enums.h"
+#include "base/status.h"
 #include "base/text.h"
 #include "gradwatch/v1/ingest.pb.h"
 #include "proto/codec.h"
@@ -113,9 +114,51 @@ Goodbye DecodeGoodbye(const v1::Goodbye& in) {
   return goodbye;
 }
 
+void EncodeRemarks(const Batch& batch, v1::Batch& message) {
+  for (const auto& [path, step] : batch.checkpoints) {
+    v1::Checkpoint& out = *message.add_checkpoints();
+    out.set_path(path);
+    out.set_step(step);
+  }
+  for (const Rerun& rerun : batch.reruns) {
+    v1::Rerun& out = *message.add_reruns();
+    out.set_sequence(rerun.sequence);
+    out.set_outcome(static_cast<v1::Rerun::Outcome>(rerun.outcome));
+    out.set_operation(rerun.operation);
+    out.set_only_read(rerun.only_read);
+    out.set_module(rerun.module);
+    out.set_source(rerun.source);
+    out.set_rank(rerun.rank);
+  }
+}
+
+absl::Status DecodeRemarks(const v1::Batch& message, Batch& batch) {
+  if (static_cast<size_t>(std::max(message.checkpoints_size(), message.reruns_size())) >
+      kMaxRemarks) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("a batch can have at most ", kMaxRemarks, " checkpoints, and as many reruns"));
+  }
+  for (const v1::Checkpoint& in : message.checkpoints()) {
+    // A path must stay as it is, so it is made printable only where it is shown.
+    if (in.path().empty() || in.path().size() > kMaxPathBytes ||
+        in.path().find('\0') != std::string::npos) {
+      return absl::InvalidArgumentError("a checkpoint's path is empty, too long, or has a NUL");
+    }
+    batch.checkpoints.push_back({in.path(), in.step()});
+  }
+  for (const v1::Rerun& in : message.reruns()) {
+    batch.reruns.push_back(
+        {in.sequence(), KnownOrFirst<Rerun::Outcome>(in.outcome(), v1::Rerun::Outcome_ARRAYSIZE),
+         Printable(Shortened(in.operation())), in.only_read(), Printable(Shortened(in.module())),
+         Printable(Shortened(in.source())), in.rank()});
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 void EncodeBatch(const Batch& batch, v1::Batch& message) {
+  EncodeRemarks(batch, message);
   if (batch.hello) EncodeHello(*batch.hello, *message.mutable_hello());
   EncodeTensors(batch.tensors, message);
   for (const std::string& step : batch.steps) message.add_steps(step);
@@ -130,6 +173,7 @@ void EncodeBatch(const Batch& batch, v1::Batch& message) {
     out.set_abandoned(batch.heartbeat->abandoned);
     out.set_abandoned_origin(batch.heartbeat->abandoned_origin);
     out.set_unwatched(batch.heartbeat->unwatched);
+    out.set_stops_itself(batch.heartbeat->stops_itself);
   }
   if (batch.goodbye) EncodeGoodbye(*batch.goodbye, *message.mutable_goodbye());
   message.set_dropped(batch.dropped);
@@ -160,10 +204,33 @@ absl::StatusOr<Batch> DecodeBatch(v1::Batch& message) {
                        .paused = in.paused(),
                        .abandoned = in.abandoned(),
                        .abandoned_origin = Printable(Shortened(in.abandoned_origin())),
-                       .unwatched = Printable(Shortened(in.unwatched()))};
+                       .unwatched = Printable(Shortened(in.unwatched())),
+                       .stops_itself = in.stops_itself()};
   }
   if (message.has_goodbye()) batch.goodbye = DecodeGoodbye(message.goodbye());
+  GW_RETURN_IF_ERROR(DecodeRemarks(message, batch));
   return batch;
+}
+
+void EncodeAck(const Ack& ack, v1::Ack& message) {
+  for (const News& news : ack.incidents) {
+    v1::News& out = *message.add_incidents();
+    out.set_id(news.id);
+    out.set_json(news.json);
+    out.set_stops(news.stops);
+    out.set_pending(news.pending);
+    out.set_keeps(news.keeps);
+  }
+  if (ack.judged) message.set_judged(*ack.judged);
+}
+
+Ack DecodeAck(const v1::Ack& message) {
+  Ack ack;
+  for (const v1::News& in : message.incidents()) {
+    ack.incidents.push_back({in.id(), in.json(), in.stops(), in.pending(), in.keeps()});
+  }
+  if (message.has_judged()) ack.judged = message.judged();
+  return ack;
 }
 
 std::string EncodeCatalog(std::span<const TensorInfo> catalog) {

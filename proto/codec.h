@@ -13,8 +13,9 @@
 namespace gradwatch {
 
 namespace v1 {
+class Ack;
 class Batch;
-}
+}  // namespace v1
 
 std::string EncodeStep(const StepRecord& record);
 
@@ -25,6 +26,9 @@ void EncodeBatch(const Batch& batch, v1::Batch& message);
 
 // Moves the steps out of `message`, and leaves them encoded.
 absl::StatusOr<Batch> DecodeBatch(v1::Batch& message);
+
+void EncodeAck(const Ack& ack, v1::Ack& message);
+Ack DecodeAck(const v1::Ack& message);
 
 // A rank's catalog, as the store keeps it.
 std::string EncodeCatalog(std::span<const TensorInfo> catalog);

@@ -23,6 +23,9 @@ inline constexpr uint32_t kWireVersion = 1;
 inline constexpr size_t kMaxTensors = 1 << 18;  // In a rank's catalog, all kinds together.
 inline constexpr uint32_t kMaxWorldSize = 1 << 20;
 inline constexpr uint64_t kMaxSequence = uint64_t{1} << 53;
+inline constexpr size_t kMaxNoteBytes = 1024;  // In one step.
+inline constexpr size_t kMaxPathBytes = 4096;
+inline constexpr size_t kMaxRemarks = 256;  // Checkpoints in one batch, and reruns.
 inline constexpr size_t kMaxMessageBytes = size_t{16} << 20;
 
 enum class Phase : uint8_t { kUnknown, kParameter, kForward, kLoss, kBackward, kReduced };
@@ -84,6 +87,7 @@ struct Observation {
   bool scaled = false;  // As stored. The Summary is unscaled either way.
   Summary summary;
   bool known_dtype = true;  // False for a type from a later release; `dtype` then means nothing.
+  uint32_t leading = 0;     // The size of its first dimension, if known. This is not on the wire.
 };
 
 struct ExponentCounts {
@@ -122,6 +126,16 @@ struct Vote {
   bool compared_copies() const { return unmeasured == 0 && unchecked == 0 && bad_gradient == 0; }
 };
 
+// Where in the step's data an origin lies.
+struct BatchPlace {
+  std::optional<uint32_t> micro_batch;
+  uint32_t micro_batches = 0;
+  std::optional<uint32_t> sample;
+  std::string notes;
+
+  bool operator==(const BatchPlace&) const = default;
+};
+
 struct RankOrigin {
   Basis basis = Basis::kUnknown;
   Phase phase = Phase::kUnknown;
@@ -129,6 +143,7 @@ struct RankOrigin {
   uint32_t order = 0;
   uint64_t nan = 0;
   uint64_t inf = 0;
+  BatchPlace batch;
 };
 
 struct StepRecord {
@@ -150,6 +165,8 @@ struct StepRecord {
   std::vector<Update> updates;
   std::optional<Obstacles> obstacles;
   Objective objective = Objective::kUnknown;
+  std::string notes;
+  uint32_t random = 0;
 };
 
 struct Heartbeat {
@@ -162,6 +179,7 @@ struct Heartbeat {
   uint32_t abandoned = 0;
   std::string abandoned_origin;
   std::string unwatched;
+  bool stops_itself = false;
 
   bool operator==(const Heartbeat&) const = default;
 };
@@ -183,6 +201,32 @@ struct Goodbye {
   bool clean() const { return error.empty() && !crash && !interrupted; }
 };
 
+struct Checkpoint {
+  std::string path;
+  int64_t step = 0;
+
+  bool operator==(const Checkpoint&) const = default;
+};
+
+struct Rerun {
+  enum class Outcome : uint8_t { kUnclear, kPending, kSameBits, kRepeated, kNotRepeated };
+
+  uint64_t sequence = 0;
+  Outcome outcome = Outcome::kUnclear;
+  std::string operation;
+  bool only_read = false;
+  std::string module;
+  std::string source;
+  uint32_t rank = 0;
+
+  std::optional<bool> repeated() const {
+    if (outcome <= Outcome::kPending) return std::nullopt;
+    return outcome != Outcome::kNotRepeated;
+  }
+
+  bool operator==(const Rerun&) const = default;
+};
+
 struct Batch {
   std::optional<Hello> hello;
   std::vector<TensorInfo> tensors;
@@ -190,6 +234,21 @@ struct Batch {
   std::optional<Heartbeat> heartbeat;
   std::optional<Goodbye> goodbye;
   uint64_t dropped = 0;
+  std::vector<Checkpoint> checkpoints;
+  std::vector<Rerun> reruns;
+};
+
+struct News {
+  std::string id;
+  std::string json;
+  bool stops = false;
+  bool pending = false;
+  bool keeps = false;
+};
+
+struct Ack {
+  std::vector<News> incidents;
+  std::optional<uint64_t> judged;
 };
 
 }  // namespace gradwatch

@@ -151,7 +151,8 @@ void EncodeVote(const Vote& vote, v1::Vote& out) {
   out.set_other_copies_mismatch(vote.other_copies_mismatch);
 }
 
-std::optional<double> If(bool present, double value) {
+template <class T>
+std::optional<T> If(bool present, T value) {
   return present ? std::optional(value) : std::nullopt;
 }
 
@@ -175,6 +176,14 @@ void EncodeOrigin(const RankOrigin& origin, v1::Origin& out) {
   out.set_order(origin.order);
   out.set_nan(origin.nan);
   out.set_inf(origin.inf);
+  if (origin.batch.micro_batch) out.set_micro_batch(*origin.batch.micro_batch);
+  out.set_micro_batches(origin.batch.micro_batches);
+  if (origin.batch.sample) out.set_sample(*origin.batch.sample);
+  out.set_notes(origin.batch.notes);
+}
+
+std::string NotesFrom(const std::string& text) {
+  return Printable(std::string_view(text).substr(0, kMaxNoteBytes));
 }
 
 RankOrigin DecodeOrigin(const v1::Origin& in) {
@@ -183,7 +192,9 @@ RankOrigin DecodeOrigin(const v1::Origin& in) {
           .tensor = Printable(Shortened(in.tensor())),
           .order = in.order(),
           .nan = std::min(in.nan(), kMaxCount),
-          .inf = std::min(in.inf(), kMaxCount)};
+          .inf = std::min(in.inf(), kMaxCount),
+          .batch = {If(in.has_micro_batch(), in.micro_batch()), in.micro_batches(),
+                    If(in.has_sample(), in.sample()), NotesFrom(in.notes())}};
 }
 
 void EncodeOptimizing(const StepRecord& record, v1::Step& out) {
@@ -250,6 +261,8 @@ std::string EncodeStep(const StepRecord& record) {
   out.set_lost_observations(record.lost_observations);
   out.set_abandoned(record.abandoned);
   out.set_objective(static_cast<v1::Objective>(record.objective));
+  out.set_notes(record.notes);
+  out.set_random(record.random);
   EncodeOptimizing(record, out);
   for (const ExponentCounts& histogram : record.histograms) {
     v1::Histogram& encoded = *out.add_histograms();
@@ -282,7 +295,9 @@ absl::StatusOr<StepRecord> DecodeStep(std::string_view bytes, size_t tensors) {
       .absent = {in.absent().begin(), in.absent().end()},
       .lost_observations = in.lost_observations(),
       .abandoned = in.abandoned(),
-      .objective = KnownOrFirst<Objective>(in.objective(), v1::Objective_ARRAYSIZE)};
+      .objective = KnownOrFirst<Objective>(in.objective(), v1::Objective_ARRAYSIZE),
+      .notes = NotesFrom(in.notes()),
+      .random = in.random()};
   if (in.has_vote()) record.vote = DecodeVote(in.vote());
   if (in.has_origin()) record.origin = DecodeOrigin(in.origin());
   if (!InCatalog(record.absent, tensors)) {

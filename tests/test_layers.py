@@ -23,7 +23,7 @@ DAEMON = [
     "serve",
     "cli",
 ]
-PYTHON = ["_core", "_log", "_model", "_options", "_vote", "_observe"]  # And then all the rest.
+PYTHON = ["_core", "_log", "_model", "_options", "_vote", "_observe", "_act"]  # And then the rest.
 PACKAGE = ROOT / "shim/python/gradwatch"
 
 

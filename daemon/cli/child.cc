@@ -4,7 +4,11 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <cstring>
 #include <string_view>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
 
 namespace gradwatch::daemon {
 namespace {
@@ -36,13 +40,8 @@ std::vector<char*> Pointers(std::vector<std::string>& strings) {
 
 }  // namespace
 
-int Child::Start(std::vector<std::string> command, const std::string& address,
-                 const sigset_t& mask) {
-  std::vector<std::string> environment = {"GRADWATCH_ADDRESS=" + address};
-  for (char** entry = environ; *entry != nullptr; ++entry) {
-    if (!std::string_view(*entry).starts_with("GRADWATCH_ADDRESS="))
-      environment.emplace_back(*entry);
-  }
+int Spawn(std::vector<std::string> command, char* const* environment, const sigset_t& mask,
+          std::optional<Pipes> pipes, pid_t& pid) {
   // The command starts with the signals that it would have had without us.
   sigset_t ignored_here;
   sigemptyset(&ignored_here);
@@ -52,10 +51,37 @@ int Child::Start(std::vector<std::string> command, const std::string& address,
   posix_spawnattr_init(&attributes);
   posix_spawnattr_setsigmask(&attributes, &mask);
   posix_spawnattr_setsigdefault(&attributes, &ignored_here);
-  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF);
-  const int error = posix_spawnp(&pid_, command.front().c_str(), nullptr, &attributes,
-                                 Pointers(command).data(), Pointers(environment).data());
+  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF |
+                                            (pipes ? POSIX_SPAWN_SETPGROUP : 0));
+  posix_spawn_file_actions_t files;
+  posix_spawn_file_actions_init(&files);
+  if (pipes) {
+    posix_spawn_file_actions_adddup2(&files, pipes->input, STDIN_FILENO);
+    posix_spawn_file_actions_adddup2(&files, pipes->output, STDOUT_FILENO);
+    posix_spawn_file_actions_adddup2(&files, pipes->output, STDERR_FILENO);
+  }
+  const int error = posix_spawnp(&pid, command.front().c_str(), &files, &attributes,
+                                 Pointers(command).data(), environment);
+  posix_spawn_file_actions_destroy(&files);
   posix_spawnattr_destroy(&attributes);
+  return error;
+}
+
+std::string Child::Exit::Failure() const {
+  if (signal != 0)
+    return absl::StrCat("was killed by signal ", signal, " (", strsignal(signal), ")");
+  return code == 0 ? "" : absl::StrCat("exited with status ", code);
+}
+
+int Child::Start(std::vector<std::string> command, const std::string& address,
+                 const sigset_t& mask) {
+  std::vector<std::string> environment = {"GRADWATCH_ADDRESS=" + address};
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    if (!std::string_view(*entry).starts_with("GRADWATCH_ADDRESS="))
+      environment.emplace_back(*entry);
+  }
+  const int error =
+      Spawn(std::move(command), Pointers(environment).data(), mask, std::nullopt, pid_);
   if (error != 0) return error;
   started = *this;
   std::signal(SIGABRT, OutliveChild);

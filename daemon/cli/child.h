@@ -10,6 +10,15 @@
 
 namespace gradwatch::daemon {
 
+// Starts a program, with the signal mask `mask`. With pipes, those are its input and both its
+// outputs, and it leads a process group of its own. Returns 0, or an errno.
+struct Pipes {
+  int input;
+  int output;
+};
+int Spawn(std::vector<std::string> command, char* const* environment, const sigset_t& mask,
+          std::optional<Pipes> pipes, pid_t& pid);
+
 // The signals that it forwards must be blocked in every thread.
 class Child {
  public:
@@ -18,6 +27,7 @@ class Child {
     int signal = 0;  // That killed it, or 0.
 
     int status() const { return signal == 0 ? code : 128 + signal; }  // As a shell gives it.
+    std::string Failure() const;                                      // Empty if it succeeded.
   };
 
   // Returns 0, or an errno. `mask` is the child's signal mask. From then on, if the daemon aborts,
@@ -28,6 +38,8 @@ class Child {
   std::optional<Exit> Poll() const;
 
   void Forward(const siginfo_t& signal) const;
+
+  pid_t pid() const { return pid_; }
 
  private:
   pid_t pid_ = 0;

@@ -31,12 +31,18 @@ struct ServeOptions {
   std::vector<std::string> alertmanagers;
   std::vector<std::string> webhooks;
   std::string page_url;
+  std::string on_incident;
   std::string linger;
 
   std::string data;
   std::string config;
   std::string stall_after;
   uint64_t max_store_bytes = kDefaultStoreBytes;
+};
+
+struct StopOptions {
+  std::string on;  // A severity. Empty for never.
+  int status = 93;
 };
 
 // Which stored data a command reads.
@@ -81,10 +87,15 @@ struct ReplayOptions {
 absl::Status Serve(const ServeOptions& options);
 
 // Returns the command's exit status.
-absl::StatusOr<int> Run(ServeOptions options, const std::vector<std::string>& command);
+absl::StatusOr<int> Run(ServeOptions options, const StopOptions& stop,
+                        const std::vector<std::string>& command);
 
 absl::Status ListIncidents(const Selection& selection, bool json);
 absl::Status Explain(const Selection& selection, const std::string& id);
+absl::Status PrintCheckpoint(const Selection& selection);
+// Returns whether the runs are equal.
+absl::StatusOr<bool> Diff(const Selection& selection, const std::string& a, const std::string& b,
+                          bool json);
 absl::Status Show(const Selection& selection, const ShowOptions& options);
 absl::Status WriteReport(const Selection& selection, const std::string& output);
 absl::Status Replay(const ReplayOptions& options, bool json);

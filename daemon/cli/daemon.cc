@@ -58,6 +58,12 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const ServeOptions& option
   daemon->data_folder_ = http.data_folder;
   daemon->linger_ = checked->linger;
 
+  if (!options.on_incident.empty()) {
+    auto hook = Hook::For(options.on_incident, daemon->original_signal_mask());
+    if (!hook.ok()) return About("--on-incident", hook.status());
+    daemon->hook_ = *std::move(hook);
+  }
+
   auto store = daemon->OpenStore(options, defaults);
   if (!store.ok()) return store.status();
   daemon->node_ = std::make_unique<Node>(
@@ -100,6 +106,7 @@ std::optional<siginfo_t> Daemon::Wait() {
   ingest_->Tick(now);
   alertmanagers_->Tick(now);
   Announce(Now());
+  if (hook_) hook_->Tick(Now());
   return signal;
 }
 
@@ -107,7 +114,20 @@ void Daemon::Announce(Seconds now) {
   for (const auto& [sequence, incident] : announcer_.TakeDue(now)) {
     webhooks_->Announce(incident);
     terminal_.PrintIncident(incident);
+    if (hook_) RunHook(incident);
   }
+}
+
+void Daemon::RunHook(const Incident& incident) {
+  bool ours = true;
+  node_->Inspect([&](const Node::View& view) {
+    const auto job = view.jobs.find(incident.job);
+    if (job == view.jobs.end()) return;
+    for (const auto& attempt : job->second.attempts()) {
+      if (attempt->row().name == incident.attempt) ours = Hook::IsOurs(incident, attempt->roster());
+    }
+  });
+  if (ours) hook_->Add(incident);
 }
 
 void Daemon::StopIngest(JobIs job) {
@@ -133,7 +153,9 @@ void Daemon::Linger() {
   webhooks_->Hurry();
   const auto awaits = [&](Seconds waited) {
     const bool pushing = !alertmanagers_->idle() || !webhooks_->idle();
-    return (pushing && waited < std::max(kForPushes, linger_)) ||
+    if (hook_) hook_->Tick(Now());
+    return (hook_ && !hook_->idle() && waited < Hook::kPatience + 1) ||
+           (pushing && waited < std::max(kForPushes, linger_)) ||
            (http_->last_scrape() < start && waited < linger_);
   };
   while (awaits(Now() - start) && !IsImpatient(loop_.AwaitSignal())) {

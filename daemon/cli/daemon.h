@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "daemon/cli/commands.h"
+#include "daemon/cli/hook.h"
 #include "daemon/cli/terminal.h"
 #include "daemon/ingest/server.h"
 #include "daemon/live/announcer.h"
@@ -35,8 +36,8 @@ class Daemon {
   enum class JobIs { kOver, kGoingOn };
   void StopIngest(JobIs job);
 
-  // After StopIngest: gives pushes a few seconds, and Prometheus --linger for one more scrape.
-  // SIGINT cuts it short.
+  // After StopIngest: gives pushes a few seconds, --on-incident a minute, and Prometheus --linger
+  // for one more scrape. SIGINT cuts it short.
   void Linger();
 
   Node& node() { return *node_; }
@@ -48,6 +49,7 @@ class Daemon {
  private:
   absl::StatusOr<std::unique_ptr<Store>> OpenStore(const ServeOptions& options, Defaults defaults);
   void Announce(Seconds now);
+  void RunHook(const Incident& incident);
 
   MainLoop loop_;
   std::string data_folder_;
@@ -57,6 +59,7 @@ class Daemon {
   std::unique_ptr<Node> node_;
   std::unique_ptr<Alertmanagers> alertmanagers_;
   std::unique_ptr<Webhooks> webhooks_;
+  std::unique_ptr<Hook> hook_;  // May be null.
   std::unique_ptr<IngestServer> ingest_;
   std::unique_ptr<HttpServer> http_;
 };

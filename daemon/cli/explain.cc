@@ -3,6 +3,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/names.h"
+#include "daemon/cli/checkpoint.h"
 #include "daemon/cli/commands.h"
 #include "daemon/cli/selection.h"
 #include "daemon/cli/terminal.h"
@@ -75,7 +76,13 @@ absl::Status Explain(const Selection& selection, const std::string& id) {
     terminal.Print("That is the job's latest attempt. What follows is about an earlier one.\n\n");
   }
   terminal.PrintVerdict(history->row(), history->Incidents());
+  const std::optional<Checkpoint> newest = incident.checkpoint;
+  if (newest) incident.checkpoint = ExistingCheckpoint(*history);
   terminal.PrintIncident(incident, Terminal::Pointer::kNone);
+  if (newest && newest != incident.checkpoint) {
+    terminal.Print(absl::StrCat("  missing  ", Printable(newest->path), " (step ", newest->step,
+                                ") is safe, but has been deleted or cannot be seen from here\n"));
+  }
   terminal.Print(
       absl::StrCat("  safe     ", Safe(incident.safe), "\n  id       ", incident.id, "\n"));
   for (const Table& table : EvidenceFor(*history, incident)) {

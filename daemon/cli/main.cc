@@ -134,8 +134,21 @@ void AddServeOptions(CLI::App& command, ServeOptions& options) {
   AddUrls(command, "--webhook", options.webhooks,
           "Post each incident to this chat, pager or server; repeatable")
       ->envname("GRADWATCH_WEBHOOK");
+  add("--on-incident", "COMMAND", options.on_incident,
+      "Run this, with no shell, and the incident's JSON as its input");
   add("--page-url", "URL", options.page_url, "Where those posts link to [this daemon's page]");
   add("--linger", "TIME", options.linger, "At the end, wait this long for one more scrape");
+}
+
+void AddStopOptions(CLI::App& command, StopOptions& options) {
+  command.option_defaults()->group("Stopping");
+  CLI::Option* on =
+      command.add_option("--stop-on", options.on, "End the command at an incident this severe")
+          ->check(CLI::IsMember({"critical", "warning"}));
+  command.add_option("--stop-status", options.status, "The status to exit with then [93]")
+      ->check(CLI::Range(0, 255).description(""))
+      ->type_name("STATUS")
+      ->needs(on);
 }
 
 void AddSelection(CLI::App& command, Selection& selection) {
@@ -157,6 +170,13 @@ int Report(const absl::Status& status) {
   return kFailure;
 }
 
+// As diff(1) does.
+int ReportDiff(const absl::StatusOr<bool>& equal) {
+  if (equal.ok()) return *equal ? 0 : 1;
+  Report(equal.status());
+  return kUsageError;
+}
+
 int Main(int argc, char** argv) {
   CLI::App app("Numerical telemetry for distributed training.", "gradwatch");
   app.set_version_flag("--version", "gradwatch " GRADWATCH_VERSION);
@@ -172,6 +192,8 @@ int Main(int argc, char** argv) {
   CLI::App& run = AddCommand(app, "run", "Run a command under a daemon of its own.",
                              "  gradwatch run -- torchrun --nproc-per-node 8 train.py");
   AddServeOptions(run, serve_options);
+  StopOptions stop_options;
+  AddStopOptions(run, stop_options);
   std::vector<std::string> command;
   run.footer("The command follows --.\n\n" + run.get_footer());
 
@@ -197,6 +219,24 @@ int Main(int argc, char** argv) {
   std::string id;
   explain.add_option("id", id, "The incident's id, or its start [the latest attempt's worst]")
       ->type_name("ID");
+
+  CLI::App& checkpoint =
+      AddCommand(app, "checkpoint", "Print the newest safe checkpoint that still exists.",
+                 "  python train.py --resume \"$(gradwatch checkpoint --job llama-7b)\"");
+  AddSelection(checkpoint, selection);
+
+  CLI::App& diff =
+      AddCommand(app, "diff", "Find the first step, rank and tensor at which two runs differ.",
+                 "  gradwatch diff before/ after/\n  gradwatch diff --data /var/lib/gradwatch "
+                 "ATTEMPT ATTEMPT");
+  AddSelection(diff, selection);
+  diff.remove_option(diff.get_option("--attempt"));
+  std::vector<std::string> runs;
+  diff.add_option("runs", runs, "Two data folders, or two attempts")
+      ->required()
+      ->expected(2)
+      ->type_name("RUN");
+  diff.add_flag("--json", json, "Print one JSON object");
 
   CLI::App& show =
       AddCommand(app, "show", "Show a step's statistics as a tree.",
@@ -236,11 +276,13 @@ int Main(int argc, char** argv) {
 
   if (serve) return Report(Serve(serve_options));
   if (run) {
-    const absl::StatusOr<int> status = Run(serve_options, command);
+    const absl::StatusOr<int> status = Run(serve_options, stop_options, command);
     return status.ok() ? *status : Report(status.status());
   }
   if (incidents) return Report(ListIncidents(selection, json));
   if (explain) return Report(Explain(selection, id));
+  if (checkpoint) return Report(PrintCheckpoint(selection));
+  if (diff) return ReportDiff(Diff(selection, runs[0], runs[1], json));
   if (show) return Report(Show(selection, show_options));
   if (report) return Report(WriteReport(selection, report_path));
   if (replay) return Report(Replay(replay_options, json));

@@ -1,7 +1,6 @@
 #include <unistd.h>
 
 #include <cerrno>
-#include <cstring>
 #include <filesystem>
 #include <system_error>
 
@@ -11,6 +10,7 @@
 #include "daemon/cli/child.h"
 #include "daemon/cli/commands.h"
 #include "daemon/cli/daemon.h"
+#include "daemon/cli/stopper.h"
 
 namespace gradwatch::daemon {
 namespace {
@@ -19,15 +19,8 @@ namespace {
 constexpr int kCannotExecute = 126;
 constexpr int kNotFound = 127;
 
-std::string FailureOf(const Child::Exit& exit) {
-  if (exit.signal != 0) {
-    return absl::StrCat("was killed by signal ", exit.signal, " (", strsignal(exit.signal), ")");
-  }
-  return exit.code == 0 ? "" : absl::StrCat("exited with status ", exit.code);
-}
-
 // Returns the command's status.
-int Supervise(const Child& child, Daemon& daemon) {
+int Supervise(const Child& child, Daemon& daemon, std::optional<Stopper>& stopper) {
   for (Launch launch;;) {
     const std::optional<siginfo_t> signal = daemon.Wait();
     // A job may save a checkpoint at SIGUSR1, and go on.
@@ -36,9 +29,16 @@ int Supervise(const Child& child, Daemon& daemon) {
       launch.told_to_stop = true;
       daemon.node().NoteLaunch(launch, Now());
     }
+    if (stopper && !launch.stopped && stopper->Look(daemon.node(), Now()) && !child.Poll()) {
+      launch.told_to_stop = launch.stopped = true;
+      daemon.node().NoteLaunch(launch, Now());
+    }
+    if (stopper && launch.stopped && stopper->End(child.pid(), Now())) continue;
     if (const std::optional<Child::Exit> exit = child.Poll()) {
       launch.told_to_stop |= exit->status() == Child::Exit{.signal = SIGINT}.status();
-      launch.failure = FailureOf(*exit);
+      // A job that stops itself may do so by failing.
+      if (stopper) stopper->Look(daemon.node(), Now());
+      if (!stopper || !stopper->reason()) launch.failure = exit->Failure();
       daemon.node().NoteLaunch(launch, Now());
       return exit->status();
     }
@@ -68,7 +68,8 @@ void PrintVerdicts(const Node& node, int status) {
 
 }  // namespace
 
-absl::StatusOr<int> Run(ServeOptions options, const std::vector<std::string>& command) {
+absl::StatusOr<int> Run(ServeOptions options, const StopOptions& stop,
+                        const std::vector<std::string>& command) {
   // Not under TMPDIR, which may be too long for a socket's path.
   std::string folder = "/tmp/gradwatch-run-XXXXXX";
   if (mkdtemp(folder.data()) == nullptr) {
@@ -93,11 +94,16 @@ absl::StatusOr<int> Run(ServeOptions options, const std::vector<std::string>& co
     Log(absl::StrCat("cannot run ", command.front(), ": ", std::generic_category().message(error)));
     return error == ENOENT ? kNotFound : kCannotExecute;
   }
-  const int status = Supervise(child, daemon);
+  std::optional<Stopper> stopper;
+  if (const auto least = FromName<Severity>(kSeverityNames, stop.on)) stopper.emplace(*least);
+  const int status = Supervise(child, daemon, stopper);
   daemon.StopIngest(Daemon::JobIs::kOver);
   PrintVerdicts(daemon.node(), status);
+  if (stopper) stopper->Look(daemon.node(), Now());
+  const std::optional<std::string> reason = stopper ? stopper->reason() : std::nullopt;
+  if (reason) Log(absl::StrCat("stopped, with status ", stop.status, ", for ", *reason));
   daemon.Linger();
-  return status;
+  return reason ? stop.status : status;
 }
 
 }  // namespace gradwatch::daemon

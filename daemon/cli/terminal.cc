@@ -38,7 +38,7 @@ void Terminal::PrintIncident(const Incident& incident, Pointer pointer) const {
   const auto line = [&](const std::string& label, const std::string& text) {
     return absl::StrCat("  ", Styled(kDim, absl::StrFormat("%-8s", label)), " ", text, "\n");
   };
-  Print(absl::StrCat(
+  std::string text = absl::StrCat(
       Styled(kSeverityColours[static_cast<int>(incident.severity)],
              absl::AsciiStrToUpper(std::string(NameOf(incident.severity)))),
       " ", Styled(kBold, Headline(incident)),
@@ -46,12 +46,13 @@ void Terminal::PrintIncident(const Incident& incident, Pointer pointer) const {
       : !incident.healed                ? ", until the job was restarted"
       : incident.last == incident.first ? ", now over"
                                         : absl::StrCat(", until step ", incident.last.step),
-      "\n", line("began", Began(incident)),
-      line(std::string(EvidenceLabel(incident)), Evidence(incident)),
-      line("next", pointer == Pointer::kNone
-                       ? Next(incident)
-                       : absl::StrCat(Next(incident), "; details: gradwatch explain ",
-                                      incident.id.substr(0, 6)))));
+      "\n");
+  std::vector<Line> story = LinesOf(incident);
+  if (pointer == Pointer::kToExplain) {
+    story.back().text += "; details: gradwatch explain " + incident.id.substr(0, 6);
+  }
+  for (const auto& [label, words] : story) text += line(label, words);
+  Print(text);
 }
 
 void Terminal::PrintTable(const Table& table) const {

@@ -45,6 +45,7 @@ void Engine::Restore(std::vector<Incident> incidents) {
     }
   }
   MarkSafeSteps(incidents_, subject_.past);
+  NameCheckpoint(incidents_, subject_.checkpoints);
 }
 
 void Engine::Inherit(const StepRow& first) {
@@ -136,6 +137,27 @@ void Engine::AmendOrigin(uint64_t sequence, const Origin& origin) {
   }
 }
 
+void Engine::NoteRerun(const Rerun& rerun) {
+  constexpr size_t kMaxWaiting = 64;
+  // Every rank tells of it, and one may be a batch behind another.
+  Rerun& known = reruns_.try_emplace(rerun.sequence, rerun).first->second;
+  if (known.outcome == Rerun::Outcome::kPending) known = rerun;
+  for (size_t i = 0; i < incidents_.size(); ++i) {
+    Incident& incident = incidents_[i];
+    if (FamilyOf(incident.kind) != Family::kNonFinite || incident.first.sequence != rerun.sequence)
+      continue;
+    incident.rerun = known;
+    changed_.insert(i);
+  }
+  if (reruns_.size() > kMaxWaiting) reruns_.erase(reruns_.begin());
+}
+
+void Engine::NoteCheckpoint() {
+  for (size_t i = 0; i < incidents_.size(); ++i) {
+    if (incidents_[i].may_need_checkpoint()) changed_.insert(i);
+  }
+}
+
 void Engine::OnEnd(Applied last_applied) {
   Resolve(last_applied);
   for (Slot& slot : slots_) {
@@ -159,7 +181,9 @@ std::vector<Measure> Engine::measures() const {
 }
 
 std::set<size_t> Engine::Settle() {
-  if (!changed_.empty()) MarkSafeSteps(incidents_, subject_.past);
+  if (changed_.empty()) return {};
+  MarkSafeSteps(incidents_, subject_.past);
+  NameCheckpoint(incidents_, subject_.checkpoints);
   return std::exchange(changed_, {});
 }
 
@@ -190,6 +214,8 @@ void Engine::Revise(Incident& incident, Finding finding, const StepRow& at) {
   const bool escalates = finding.severity > incident.severity ||
                          (as_severe && InfoOf(finding.kind).escalates == incident.kind);
   const bool same_story = as_severe && finding.first == incident.latest;
+  // A rule that goes by the clock repeats its finding at every tick.
+  if (incident.last != PointOf(at) || incident.last_time == 0) incident.last_time = at.time;
   incident.last = PointOf(at);
   if (escalates) {
     incident.raised = incident.last;
@@ -226,6 +252,7 @@ Engine::Slot* Engine::EpisodeToJoin(const Slot& slot, const Finding& finding) {
 void Engine::Join(Slot& other, const Finding& finding, const StepRow& at) {
   Incident& incident = incidents_[*other.open];
   incident.last = PointOf(at);
+  incident.last_time = at.time;
   incident.before = std::min(incident.before, finding.before);
   other.clear_steps = 0;
   changed_.insert(*other.open);
@@ -284,6 +311,10 @@ size_t Engine::Begin(const Rule& rule, const Finding& finding, const StepRow& at
   incident.latest = finding.first;
   incident.relative = at.relative;
   incident.time = incident.raised_time = at.time;
+  if (const auto rerun = reruns_.find(finding.first.sequence);
+      rerun != reruns_.end() && FamilyOf(finding.kind) == Family::kNonFinite) {
+    incident.rerun = rerun->second;
+  }
   return incidents_.size() - 1;
 }
 

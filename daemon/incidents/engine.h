@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "daemon/incidents/checkpoints.h"
 #include "daemon/incidents/incident.h"
 #include "daemon/incidents/rule.h"
 #include "daemon/incidents/safe_step.h"
@@ -34,6 +35,7 @@ class Engine {
     std::string attempt;
     std::string node;  // Tells this daemon's incidents from other nodes' for the same attempt.
     PastSource past;
+    CheckpointSource checkpoints = nullptr;
   };
 
   Engine(Subject subject, std::vector<std::unique_ptr<Rule>> rules, Overrides overrides);
@@ -47,6 +49,12 @@ class Engine {
 
   // A rank's record has come after its step closed.
   void AmendOrigin(uint64_t sequence, const Origin& origin);
+
+  // It may come before its step has closed.
+  void NoteRerun(const Rerun& rerun);
+
+  // The job has saved a checkpoint, perhaps over the one that an incident names.
+  void NoteCheckpoint();
 
   // The attempt is over. An incident has healed if any step since its last finding was clear,
   // unless it is critical and harmful: that takes as many clear steps as ever.
@@ -87,6 +95,7 @@ class Engine {
   std::optional<StepRow> latest_;
   std::vector<Incident> incidents_;
   std::set<size_t> changed_;
+  std::map<uint64_t, Rerun> reruns_;  // The latest few, by sequence.
 };
 
 }  // namespace gradwatch::daemon

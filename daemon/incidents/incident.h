@@ -76,14 +76,30 @@ struct Incident : Finding {
   double time = 0;         // When it was first raised, in seconds since 1970.
   double raised_time = 0;  // When it reached its severity. 0 if that is not known.
 
+  double last_time = 0;        // Of its last finding. The same.
+  std::optional<Rerun> rerun;  // Of its first step.
+
   // Whether spikes have kept coming.
   bool recurs() const { return spikes >= 3; }
 
+  // Whether ending the job is an answer to it. Waiting for ranks, and being blind, are not faults
+  // of the training.
+  bool stops() const {
+    return open && severity != Severity::kInfo && FamilyOf(kind) != Family::kHalt &&
+           FamilyOf(kind) != Family::kBlind;
+  }
+
+  // Whether its advice speaks of a restart.
+  bool may_need_checkpoint() const { return needs_restart || after_harm || (harmful && !healed); }
+
+  bool awaits_rerun() const { return rerun && rerun->outcome == Rerun::Outcome::kPending; }
+
   // These are not stored.
-  SafeStep safe;                       // From MarkSafeSteps. Every view and message gives this.
-  bool after_harm = false;             // The same: an earlier incident calls for a restart.
-  std::vector<Precursor> precursors;   // The same.
-  std::vector<std::string> other_ids;  // Other nodes' ids for it, once their stores are merged.
+  SafeStep safe;                         // From MarkSafeSteps. Every view and message gives this.
+  bool after_harm = false;               // The same: an earlier incident calls for a restart.
+  std::vector<Precursor> precursors;     // The same.
+  std::optional<Checkpoint> checkpoint;  // From NameCheckpoint.
+  std::vector<std::string> other_ids;    // Other nodes' ids for it, once their stores are merged.
 
   bool operator==(const Incident&) const = default;
 };

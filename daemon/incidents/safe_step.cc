@@ -29,7 +29,8 @@ bool LedUpTo(const Incident& warning, const Incident& critical) {
   }
   const bool bad_data =
       critical.origin.basis == Basis::kReceived && ModuleOf(critical.origin.tensor) == kModelInput;
-  return critical.harmful && !bad_data;
+  const bool one_sample = critical.origin.batch.sample && warning.healed;
+  return critical.harmful && !bad_data && !one_sample;
 }
 
 // Of the harms that stand and what led up to them, the one that reaches back furthest.

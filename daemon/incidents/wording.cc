@@ -61,9 +61,49 @@ std::string StepOf(const SafeStep& safe) {
                       safe.attempt);
 }
 
-std::string Restart(const SafeStep& safe) {
-  return safe.step ? absl::StrCat("restart from ", StepOf(safe), " or earlier")
-                   : "restart from before this attempt began";
+std::string Restart(const Incident& incident) {
+  const std::string from = incident.safe.step
+                               ? absl::StrCat("restart from ", StepOf(incident.safe), " or earlier")
+                               : "restart from before this attempt began";
+  if (!incident.checkpoint) return from;
+  return absl::StrCat(from, ": use ", Printable(incident.checkpoint->path), " (step ",
+                      incident.checkpoint->step, ")");
+}
+
+std::string Clock(const char* format, double time) {
+  return absl::FormatTime(format, absl::UnixEpoch() + absl::Seconds(time), absl::UTCTimeZone());
+}
+
+// Nothing for a log, which has no times.
+std::string When(const Incident& incident) {
+  constexpr char kFormat[] = "%Y-%m-%d %H:%M:%S UTC";
+  if (incident.time <= 0) return "";
+  const bool lasted = incident.last_time >= incident.time + 1;
+  return absl::StrCat(Clock(kFormat, incident.time),
+                      lasted ? ", last seen " + Clock(kFormat, incident.last_time) : "");
+}
+
+std::string RerunAdvice(const Incident& incident) {
+  if (!incident.rerun || incident.rerun->repeated() != false) return "";
+  const std::string host = incident.origin.Named().host;
+  return absl::StrCat("suspect the machine and not the data: have ",
+                      host.empty() ? "the nodes" : host, " checked before it runs again; ");
+}
+
+std::string Advice(const Incident& incident) {
+  if (incident.needs_restart) {
+    return absl::StrCat(Restart(incident), incident.advice.empty() ? "" : ", ", incident.advice);
+  }
+  if (incident.after_harm) {
+    return Restart(incident) + ", because another incident has harmed the weights";
+  }
+  if (FamilyOf(incident.kind) == Family::kHalt && incident.healed) return "nothing, it is over";
+  std::string advice =
+      incident.recurs() ? "lower the learning rate, or Adam's beta2, before one of them does not "
+                          "come back down; and see whether their batches have something in common"
+                        : incident.advice;
+  if (!incident.harmful || incident.healed) return advice;
+  return absl::StrCat(advice, "; if this one does not end soon, ", Restart(incident));
 }
 
 }  // namespace
@@ -95,11 +135,9 @@ std::string Headline(const Incident& incident) {
   const bool at_once = incident.raised.sequence <= incident.first.sequence;
   std::vector<std::string> remarks;
   if (!at_once) {
-    const absl::Time time = absl::UnixEpoch() + absl::Seconds(incident.raised_time);
     remarks.push_back(absl::StrCat(
         "raised at step ", incident.raised.step,
-        incident.raised_time > 0 ? absl::FormatTime(", %H:%M:%S UTC", time, absl::UTCTimeZone())
-                                 : ""));
+        incident.raised_time > 0 ? Clock(", %H:%M:%S UTC", incident.raised_time) : ""));
   }
   if (incident.relative) remarks.emplace_back("steps are relative to this attempt's start");
   return absl::StrCat(std::string(NameOf(incident.kind)), " in ", incident.job,
@@ -122,10 +160,6 @@ std::string Began(const Incident& incident) {
   }
   const auto [place, reason] = PlaceAndReason(origin);
   return absl::StrCat(ranks, place, " (", Amounts(origin), "; ", reason, ")");
-}
-
-std::string_view EvidenceLabel(const Incident& incident) {
-  return FamilyOf(incident.kind) == Family::kNonFinite ? "spread" : "evidence";
 }
 
 std::string Evidence(const Incident& incident) {
@@ -155,28 +189,62 @@ std::string Safe(const SafeStep& safe) {
                       safe.attempt.empty() ? "" : "; this attempt began with damaged weights");
 }
 
-std::string Next(const Incident& incident) {
-  if (incident.needs_restart) {
-    return absl::StrCat(Restart(incident.safe), incident.advice.empty() ? "" : ", ",
-                        incident.advice);
+std::string Next(const Incident& incident) { return RerunAdvice(incident) + Advice(incident); }
+
+std::string Sample(const Incident& incident) {
+  const BatchPlace place = incident.origin.Named().batch;
+  std::vector<std::string> parts;
+  if (place.sample) parts.push_back(absl::StrCat("row ", *place.sample));
+  if (place.micro_batch && place.micro_batches > 1) {
+    parts.push_back(
+        absl::StrCat("micro-batch ", *place.micro_batch, " (0 to ", place.micro_batches - 1, ")"));
+  } else if (place.sample) {
+    parts.emplace_back("the batch");
   }
-  if (incident.after_harm) {
-    return Restart(incident.safe) + ", because another incident has harmed the weights";
+  const std::string where = absl::StrJoin(parts, " of ");
+  return absl::StrCat(where, where.empty() || place.notes.empty() ? "" : ": ", place.notes);
+}
+
+std::string Cause(const Incident& incident) {
+  if (!incident.rerun || incident.awaits_rerun()) return "";
+  const Rerun& rerun = *incident.rerun;
+  if (rerun.outcome == Rerun::Outcome::kUnclear) {
+    return "all was finite in a rerun, but that was not the same step, so it proves nothing";
   }
-  if (FamilyOf(incident.kind) == Family::kHalt && incident.healed) return "nothing, it is over";
-  std::string advice =
-      incident.recurs() ? "lower the learning rate, or Adam's beta2, before one of them does not "
-                          "come back down; and see whether their batches have something in common"
-                        : incident.advice;
-  if (!incident.harmful || incident.healed) return advice;
-  return absl::StrCat(advice, "; if this one does not end soon, ", Restart(incident.safe));
+  if (rerun.outcome == Rerun::Outcome::kNotRepeated) {
+    return "all was finite in a rerun with the same data and random numbers";
+  }
+  const char* const again = rerun.outcome == Rerun::Outcome::kSameBits
+                                ? "a rerun repeated it bit for bit"
+                                : "a rerun repeated it, though with other bits";
+  if (rerun.operation.empty()) return absl::StrCat(again, "; no operator shows where");
+  return absl::StrCat(rerun.only_read ? "first read by " : "made by ", rerun.operation,
+                      rerun.module.empty() ? "" : " in " + Quoted(rerun.module),
+                      incident.origin.Named().ranks == std::vector{rerun.rank}
+                          ? ""
+                          : absl::StrCat(" on rank ", rerun.rank),
+                      rerun.source.empty() ? "" : ", at ", rerun.source, "; ", again);
+}
+
+std::vector<Line> LinesOf(const Incident& incident) {
+  std::vector<Line> lines = {
+      {"began", Began(incident)},
+      {"sample", Sample(incident)},
+      {"line", Cause(incident)},
+      {FamilyOf(incident.kind) == Family::kNonFinite ? "spread" : "evidence", Evidence(incident)},
+      {"when", When(incident)},
+      {"next", Next(incident)}};
+  std::erase_if(lines, [](const Line& line) { return line.text.empty() && line.label != "next"; });
+  return lines;
 }
 
 std::string Message(const Incident& incident) {
-  std::string label(EvidenceLabel(incident));
-  label[0] = absl::ascii_toupper(label[0]);
-  return absl::StrCat(Headline(incident), ". Began: ", Began(incident), ". ", label, ": ",
-                      Evidence(incident), ". Next: ", Next(incident), ".");
+  std::string text = Headline(incident) + ".";
+  for (auto& [label, words] : LinesOf(incident)) {
+    label[0] = absl::ascii_toupper(label[0]);
+    absl::StrAppend(&text, " ", label, ": ", words, ".");
+  }
+  return text;
 }
 
 }  // namespace gradwatch::daemon

@@ -5,6 +5,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "daemon/incidents/incident.h"
 
@@ -29,8 +30,11 @@ std::string Headline(const Incident& incident);
 // 'rank 3 on node-07, in the backward pass of module "blocks.11" (2 NaN; ...)'.
 std::string Began(const Incident& incident);
 
-// What the incident's `evidence` is called: "spread" or "evidence".
-std::string_view EvidenceLabel(const Incident& incident);
+// "row 3 of the batch: id=4417", or nothing.
+std::string Sample(const Incident& incident);
+
+// What a rerun found, or nothing.
+std::string Cause(const Incident& incident);
 
 // Its `evidence`, with the spikes before it and the warnings that led up to it.
 std::string Evidence(const Incident& incident);
@@ -40,6 +44,13 @@ std::string Safe(const SafeStep& safe);
 
 // What to do: "restart from step 41 or earlier, with a lower learning rate".
 std::string Next(const Incident& incident);
+
+// What every view says below the headline, in order. The last line is Next.
+struct Line {
+  std::string label;
+  std::string text;
+};
+std::vector<Line> LinesOf(const Incident& incident);
 
 // All of it on one line.
 std::string Message(const Incident& incident);

@@ -46,12 +46,18 @@ grpc::Status IngestService::Report(grpc::ServerContext* context,
     }
     if (attempt != 0) streams_.Heard(handle, attempt, Now());
     absl::Status status = KeepToRate(*share, message, job);
-    if (status.ok()) scheduler_.Run(*share, [&] { status = stream.Receive(message, Now()); });
+    v1::Ack ack;
+    if (status.ok()) {
+      scheduler_.Run(*share, [&] {
+        status = stream.Receive(message, Now());
+        if (status.ok()) EncodeAck(stream.Acknowledge(), ack);
+      });
+    }
     if (!status.ok()) {
       CountRefusal(std::string(status.message()));
       return {static_cast<grpc::StatusCode>(status.code()), std::string(status.message())};
     }
-    if (!wire->Write({})) break;
+    if (!wire->Write(ack)) break;
   }
   return grpc::Status::OK;
 }

@@ -48,4 +48,11 @@ absl::Status IngestStream::Receive(v1::Batch& message, Seconds now) {
   return node_.Deliver(*connection_, *batch, std::move(steps), now);
 }
 
+Ack IngestStream::Acknowledge() {
+  Ack ack;
+  if (!connection_) return ack;
+  node_.Inspect([&](const Node::View& /*view*/) { ack = teller_.Tell(*connection_->attempt); });
+  return ack;
+}
+
 }  // namespace gradwatch::daemon

@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "absl/status/status.h"
+#include "daemon/ingest/teller.h"
 #include "daemon/live/node.h"
 #include "proto/codec.h"
 
@@ -18,9 +19,13 @@ class IngestStream {
 
   absl::Status Receive(v1::Batch& message, Seconds now);
 
+  // What to answer to the batch that has been received.
+  Ack Acknowledge();
+
  private:
   Node& node_;
   std::optional<Node::Connection> connection_;
+  Teller teller_;
 };
 
 }  // namespace gradwatch::daemon

@@ -16,6 +16,7 @@ class Announcer {
  public:
   // Long enough, in a fast job, for the next step to say whether the update was applied.
   static constexpr Seconds kSettle = 0.5;
+  static constexpr Seconds kForRerun = 5;  // More, while the job runs the step again.
   static constexpr size_t kMaxKnown = 10'000;
 
   // In a backlog, an incident may be over by the time that it is new.
@@ -37,7 +38,7 @@ class Announcer {
     std::multimap<uint64_t, Incident> ready;
     std::erase_if(due_, [&](const auto& entry) {
       const auto& [incident, at] = entry.second;
-      if (at > now) return false;
+      if (at + (incident.awaits_rerun() ? kForRerun : 0) > now) return false;
       if ((incident.open || incident.recurs()) && said_.size() < kMaxKnown) {
         said_[incident.id] = incident.severity;
       }

@@ -54,9 +54,33 @@ Past Attempt::ReadPast() {
   return *past_;
 }
 
+std::vector<Checkpoint> Attempt::ReadSafeCheckpoints() {
+  if (!earlier_saves_) earlier_saves_ = store_.SavesBefore(row_);
+  earlier_saves_->push_back(
+      Saves::Of(checkpoints_, incidents(), store_.reader().FirstStep(row_.id)));
+  std::vector<Checkpoint> safe = SafeCheckpoints(*earlier_saves_);
+  earlier_saves_->pop_back();
+  return safe;
+}
+
+void Attempt::NoteCheckpoint(const Checkpoint& checkpoint) {
+  const auto known = std::ranges::find(checkpoints_, checkpoint.path, &Checkpoint::path);
+  if (known != checkpoints_.end()) {
+    if (known->step >= checkpoint.step) return;  // From another rank.
+    checkpoints_.erase(known);
+  }
+  if (checkpoints_.size() == kMaxCheckpoints) checkpoints_.erase(checkpoints_.begin());
+  checkpoints_.push_back(checkpoint);
+  unsaved_checkpoints_ = std::min(unsaved_checkpoints_ + 1, checkpoints_.size());
+  row_changed_ = true;
+  engine_->NoteCheckpoint();
+}
+
 void Attempt::RenewEngine(std::vector<Incident> incidents) {
   engine_ = std::make_unique<Engine>(
-      MakeEngine({row_.job, row_.name, row_.node, [this] { return ReadPast(); }}, settings_));
+      MakeEngine({row_.job, row_.name, row_.node, [this] { return ReadPast(); },
+                  [this] { return ReadSafeCheckpoints(); }},
+                 settings_));
   engine_->Restore(std::move(incidents));
 }
 
@@ -64,6 +88,7 @@ void Attempt::Restore(Seconds now) {
   Reader& reader = store_.reader();
   reader.LoadRanks(row_.id, roster_, Reader::Catalogs::kWithout);
   ResetClocks(now);
+  checkpoints_ = reader.Checkpoints(row_.id);
   RenewEngine(reader.Incidents(row_));
   const double wall_time = WallTime();
   // Those that the last daemon may have been killed before showing stay visible for a while.
@@ -77,6 +102,7 @@ void Attempt::Restore(Seconds now) {
   }
   if (latest_) engine_->Relearn(ClosedStep{*latest_});
   past_.reset();
+  earlier_saves_.reset();
   LogReadError();
 }
 
@@ -154,6 +180,7 @@ void Attempt::Rest() {
   RenewEngine({incidents().begin(), incidents().end()});
   if (latest_) engine_->Relearn(ClosedStep{*latest_});
   past_.reset();
+  earlier_saves_.reset();
 
   changed_catalogs_.clear();
   Roster bare(row_.world_size);
@@ -219,6 +246,10 @@ void Attempt::Leave(uint32_t number, Seconds now) {
   Rank& rank = roster_.ranks().at(number);
   rank.stream = 0;
   rank.last_heard = now;
+  if (!roster_.launch().stopped || rank.goodbye) return;
+  rank.goodbye = Goodbye{.interrupted = true};  // It was killed on purpose, so it is not lost.
+  changed_ranks_.insert(&rank);
+  row_changed_ = true;
 }
 
 absl::Status Attempt::AddTensors(uint32_t number, size_t first,
@@ -255,6 +286,8 @@ void Attempt::Receive(uint32_t number, const Batch& batch, std::vector<StepRecor
     const std::optional<Heartbeat> before = std::exchange(rank.heartbeat, batch.heartbeat);
     if (before && before != batch.heartbeat) NoteProgress(rank, now);
   }
+  for (const Checkpoint& checkpoint : batch.checkpoints) NoteCheckpoint(checkpoint);
+  for (const Rerun& rerun : batch.reruns) engine_->NoteRerun(rerun);
   if (steps.empty() && !batch.goodbye && batch.dropped <= rank.dropped) return;
   rank.dropped = std::max(rank.dropped, std::min<uint64_t>(batch.dropped, uint64_t{1} << 53));
   changed_ranks_.insert(&rank);
@@ -266,6 +299,7 @@ void Attempt::Receive(uint32_t number, const Batch& batch, std::vector<StepRecor
     rank.next_sequence = sequence + 1;
     NoteProgress(rank, now);
     store_.PutRecord(row_.id, sequence, rank.number, batch.steps[i]);
+    store_.Put(row_.id, sequence, rank.number, StepHash::Of(rank, steps[i]));
     bytes_per_record_ = batch.steps[i].size();
     if (sequence >= merger_.next_sequence()) {
       merger_.Add(rank, std::move(steps[i]), now);
@@ -355,8 +389,11 @@ std::vector<Attempt::Change> Attempt::Save(Seconds now) {
       changed_at_[position] = now;
     }
   }
+  revision_ += changed.empty() ? 0 : 1;
   if (row_.id == 0 || !changed_incidents_.empty()) store_.Put(row_);
   for (const size_t position : changed_incidents_) store_.Put(row_.id, incidents()[position]);
+  for (const Checkpoint& each : std::span(checkpoints_).last(unsaved_checkpoints_))
+    store_.Put(row_.id, each);
   for (const Rank* rank : changed_ranks_) store_.Put(row_.id, *rank);
   for (const Rank* rank : changed_catalogs_) store_.PutCatalog(row_.id, *rank);
   if (row_changed_) {
@@ -378,6 +415,7 @@ void Attempt::OnCommit(bool stored) {
   changed_ranks_.clear();
   changed_catalogs_.clear();
   changed_incidents_.clear();
+  unsaved_checkpoints_ = 0;
 }
 
 std::optional<Seconds> Attempt::changed_at(size_t incident) const {

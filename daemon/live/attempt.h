@@ -81,6 +81,8 @@ class Attempt {
   const Gauges& gauges() const { return gauges_; }
   std::span<const Incident> incidents() const { return engine_->incidents(); }
   std::vector<Measure> measures() const { return engine_->measures(); }
+  // Rises whenever an incident has changed.
+  uint64_t revision() const { return revision_; }
   // When the incident at this position last changed.
   std::optional<Seconds> changed_at(size_t incident) const;
   // Of the last finite step.
@@ -104,6 +106,8 @@ class Attempt {
   void LogReadError();
   void EndIfAllLeft();
   Past ReadPast();
+  std::vector<Checkpoint> ReadSafeCheckpoints();
+  void NoteCheckpoint(const Checkpoint& checkpoint);
 
   AttemptRow row_;
   Store& store_;
@@ -113,8 +117,11 @@ class Attempt {
   bool brief_ = false;
   Roster roster_;
   Merger merger_;
-  std::optional<Past> past_;  // Once it has been asked for.
+  std::optional<Past> past_;                         // Once it has been asked for.
+  std::optional<std::vector<Saves>> earlier_saves_;  // The same.
+  std::vector<Checkpoint> checkpoints_;
   std::unique_ptr<Engine> engine_;
+  uint64_t revision_ = 1;
 
   Gauges gauges_;
   std::optional<StepRow> latest_;
@@ -130,6 +137,7 @@ class Attempt {
   std::set<const Rank*> changed_ranks_;
   std::set<const Rank*> changed_catalogs_;
   std::set<size_t> changed_incidents_;
+  size_t unsaved_checkpoints_ = 0;  // The last so many.
   uint64_t thinned_to_ = 0;
   uint64_t bytes_per_record_ = 0;
 };

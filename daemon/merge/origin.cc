@@ -31,6 +31,7 @@ Origin Origin::Of(const StepRecord& record, uint32_t rank, const std::string& ho
   origin.order = record.origin->order;
   origin.nan = record.origin->nan;
   origin.inf = record.origin->inf;
+  origin.batch = record.origin->batch;
   origin.holders = origin.basis == Basis::kReduced ? 0 : 1;
   return origin;
 }
@@ -54,6 +55,7 @@ Origin Origin::Named() const {
   if (basis == Basis::kReduced && ranks.size() == heard && voters > 1) {
     named.ranks.clear();
     named.host.clear();
+    named.batch = {};
   }
   return named;
 }

@@ -27,6 +27,8 @@ struct Origin {
   uint32_t voters = 0;   // The same two for the whole job, from the vote.
   uint32_t job_holders = 0;
 
+  BatchPlace batch;  // On the first of its ranks.
+
   static Origin Of(const StepRecord& record, uint32_t rank, const std::string& host);
 
   // Whether `order` counts. Ranks run the same code, so within the passes their orders compare; a

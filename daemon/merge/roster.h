@@ -18,6 +18,7 @@ struct Rank {
   struct Place {
     uint32_t tensor;
     uint32_t piece;  // Equal for copies.
+    uint32_t name_hash;
   };
 
   uint32_t number = 0;
@@ -54,6 +55,7 @@ struct Rank {
 // What `gradwatch run` knows of the command that it started.
 struct Launch {
   bool told_to_stop = false;  // It was sent a signal to end, as on preemption or by Ctrl-C.
+  bool stopped = false;       // By `run` itself, for an incident.
   std::string failure;        // Such as "exited with status 1". Empty if it has not failed.
 };
 
@@ -73,7 +75,9 @@ class Roster {
     const auto [id, is_new] = ids_.try_emplace({tensor.kind, tensor.name}, tensors_.size());
     if (is_new) tensors_.push_back(tensor);
     const auto piece = pieces_.try_emplace({id->second, tensor.owner}, pieces_.size()).first;
-    rank.places.push_back({id->second, piece->second});
+    rank.places.push_back(
+        {id->second, piece->second,
+         static_cast<uint32_t>(StableHash(tensor.name)) + static_cast<uint32_t>(tensor.kind)});
     rank.has_own_gradients |= tensor.kind == Kind::kLocalGrad;
     rank.catalog.push_back(std::move(tensor));
   }

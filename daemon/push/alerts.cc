@@ -37,6 +37,7 @@ Json AlertOf(const Incident& incident) {
        {std::pair{"rank", ", rank "}, {"host", " on "}, {"phase", ", "}, {"tensor", ", "}}) {
     if (labels.contains(name)) absl::StrAppend(&summary, lead, labels[name].get<std::string>());
   }
+  if (incident.checkpoint) summary += "; safe checkpoint " + Printable(incident.checkpoint->path);
   return {{"labels", labels},
           {"annotations",
            {{"summary", summary},

@@ -57,18 +57,20 @@ std::string LinkTo(const Incident& incident, const std::string& page) {
 }
 
 Note NoteOf(const Incident& incident, const Home& home) {
-  const auto line = [](std::string label, const std::string& text) {
+  const std::vector<Line> story = LinesOf(incident);
+  const size_t room = kMaxLineBytes * 3 / std::max<size_t>(story.size(), 3);
+  const auto line = [room](std::string label, const std::string& text) {
     label[0] = absl::ascii_toupper(label[0]);
-    return Cut(absl::StrCat(label, ": ", text), kMaxLineBytes);
+    return Cut(absl::StrCat(label, ": ", text), room);
   };
   const std::string severity = absl::AsciiStrToUpper(std::string(NameOf(incident.severity)));
+  std::vector<std::string> lines;
+  for (const auto& [label, text] : story) lines.push_back(line(label, text));
+  lines.push_back(
+      line("details", absl::StrCat("gradwatch explain ", incident.id, ", on ", home.host)));
   return {.critical = incident.severity == Severity::kCritical,
           .title = Cut(absl::StrCat(severity, " ", Headline(incident)), kMaxTitleBytes),
-          .lines = {line("began", Began(incident)),
-                    line(std::string(EvidenceLabel(incident)), Evidence(incident)),
-                    line("next", Next(incident)),
-                    line("details",
-                         absl::StrCat("gradwatch explain ", incident.id, ", on ", home.host))},
+          .lines = lines,
           .link = LinkTo(incident, home.page)};
 }
 

@@ -145,6 +145,14 @@ void AddIncidents(Scrape& scrape, const Job& job, Seconds now) {
                    any ? 1 : 0, {{"kind", std::string(kind)}, {"severity", std::string(severity)}});
     }
   }
+  const auto restart = std::ranges::find_if(active, [&](const Incident* incident) {
+    return incident->checkpoint && incident->attempt == job.attempts().back()->row().name;
+  });
+  if (restart != active.end()) {
+    scrape.Gauge("safe_checkpoint_step",
+                 "The newest safe checkpoint, while an incident may call for one.",
+                 (*restart)->checkpoint->step, {{"path", Printable((*restart)->checkpoint->path)}});
+  }
   for (const Incident* incident : active) {
     Labels labels = {{"id", incident->id}};
     for (const auto& [name, value] : LabelsOf(*incident)) labels.push_back({name, value});

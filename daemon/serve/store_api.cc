@@ -36,6 +36,7 @@ class RemoteSource final : public StoreSource {
     const absl::StatusOr<std::string> body = daemon_->Get(
         absl::StrCat(kStoreRoute, std::string(question.name), "?attempt=", arguments.attempt,
                      "&sequence=", arguments.sequence, "&limit=", arguments.limit));
+    if (question.later && absl::IsFailedPrecondition(body.status())) return absl::OkStatus();
     if (!body.ok()) return body.status();
     try {
       const Json answer = Json::from_cbor(*body);

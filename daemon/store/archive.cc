@@ -41,8 +41,10 @@ void Absorb(Incident& into, Incident other) {
   };
   if (standing(other) > standing(into)) std::swap(into, other);
   if (same_step) into.origin = origin;
+  if (same_step && other.rerun && (!into.rerun || into.awaits_rerun())) into.rerun = other.rerun;
   if (other.last.sequence > into.last.sequence) {
     into.last = other.last;
+    into.last_time = other.last_time;
     into.open = other.open;
     into.healed = other.healed;
   }
@@ -106,7 +108,44 @@ const Roster& History::roster() {
 std::vector<Incident> History::Incidents() {
   std::vector<Incident> incidents = MergedIncidents();
   MarkSafeSteps(incidents, [this] { return ReadPast(); });
+  NameCheckpoint(incidents, [this] { return SafeCheckpoints(); });
   return incidents;
+}
+
+std::vector<Checkpoint> History::Checkpoints() {
+  std::vector<Checkpoint> all;
+  // Every rank declares them, so a few nodes speak for all.
+  constexpr size_t kNodes = 8;
+  for (const Part& part : std::span(parts_).first(std::min(parts_.size(), kNodes))) {
+    const std::vector<Checkpoint> own = part.reader->Checkpoints(part.row.id);
+    all.insert(all.end(), own.begin(), own.end());
+  }
+  // A node that missed the last word on a path must not have it.
+  if (parts_.size() > 1) std::ranges::stable_sort(all, {}, &Checkpoint::step);
+  return all;
+}
+
+std::vector<Checkpoint> History::SafeCheckpoints() {
+  std::vector<Saves> saves;
+  for (History* one = this; one != nullptr && saves.size() <= Past::kMaxAttempts;
+       one = one->earlier_) {
+    const Part& part = one->parts_.front();
+    saves.push_back(
+        Saves::Of(one->Checkpoints(), one->MergedIncidents(), part.reader->FirstStep(part.row.id)));
+  }
+  std::ranges::reverse(saves);
+  std::vector<Checkpoint> later;
+  for (History* one = later_; one != nullptr; one = one->later_) {
+    const std::vector<Checkpoint> own = one->Checkpoints();
+    later.insert(later.end(), own.begin(), own.end());
+  }
+  return daemon::SafeCheckpoints(saves, later);
+}
+
+Reader::Hashes History::Hashes(uint64_t sequence) {
+  Reader::Hashes hashes;
+  for (const Part& part : parts_) part.reader->LoadHashes(part.row.id, sequence, hashes);
+  return hashes;
 }
 
 Past History::ReadPast() {
@@ -308,6 +347,7 @@ void Archive::Order() {
   for (const auto& history : attempts_) {
     if (History* const previous = std::exchange(latest[history->row().job], history.get())) {
       previous->NoteNextAttempt(*history);
+      previous->later_ = history.get();
       history->earlier_ = previous->row().next_sequence > 0 ? previous : previous->earlier_;
     }
   }

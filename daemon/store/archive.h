@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "daemon/incidents/checkpoints.h"
 #include "daemon/incidents/safe_step.h"
 #include "daemon/store/reader.h"
 #include "daemon/store/source_pool.h"
@@ -25,6 +26,12 @@ class History {
 
   // An episode that several nodes saw is one incident, with the best origin among them.
   std::vector<Incident> Incidents();
+
+  // Newest first. Whether they still exist is for the caller to see.
+  std::vector<Checkpoint> SafeCheckpoints();
+
+  // Those of kHashedStepsInAnswer steps from `sequence` on.
+  Reader::Hashes Hashes(uint64_t sequence);
 
   // If all the nodes' tensors would take too long to read, some of the nodes: those that name
   // `ranks` in an incident, and others spread evenly. Otherwise all. Call Incidents first.
@@ -55,6 +62,7 @@ class History {
   std::vector<Incident> MergedIncidents();
   void NoteNextAttempt(const History& next);
   Past ReadPast();
+  std::vector<Checkpoint> Checkpoints();
   std::vector<RankStep> Records(uint64_t sequence);
 
   AttemptRow row_;
@@ -69,6 +77,7 @@ class History {
 
   std::vector<History*> stored_after_;  // In each store, the attempt that came just before it.
   History* earlier_ = nullptr;          // The job's previous attempt that took a step.
+  History* later_ = nullptr;            // Its next attempt.
   bool superseded_ = false;             // By an attempt on other nodes.
 };
 

@@ -5,6 +5,11 @@
 
 #include "daemon/incidents/wording.h"
 
+namespace gradwatch {
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Rerun, sequence, outcome, operation, only_read,
+                                                module, source, rank)
+}  // namespace gradwatch
+
 namespace gradwatch::daemon {
 
 // The members' names are the stored keys.
@@ -14,7 +19,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Origin, ranks, host, phase, tens
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Incident, first, harmful, needs_restart, origin,
                                                 began, evidence, advice, id, job, attempt, rule,
                                                 raised, last, open, healed, relative, time,
-                                                raised_time, spikes, latest)
+                                                raised_time, last_time, spikes, latest)
 
 namespace {
 
@@ -36,6 +41,21 @@ void UpgradeFromFirstRelease(const std::string& next, const AttemptRow& attempt,
   incident.healed = !incident.open && (!lasted || incident.kind == IncidentKind::kStall);
 }
 
+void EncodeBatchPlace(const BatchPlace& place, nlohmann::json& origin) {
+  if (place == BatchPlace{}) return;
+  nlohmann::json& json =
+      origin["batch"] = {{"micro_batches", place.micro_batches}, {"notes", place.notes}};
+  if (place.micro_batch) json["micro_batch"] = *place.micro_batch;
+  if (place.sample) json["sample"] = *place.sample;
+}
+
+BatchPlace DecodeBatchPlace(const nlohmann::json& json) {
+  BatchPlace place{.micro_batches = json.at("micro_batches"), .notes = json.at("notes")};
+  if (json.contains("micro_batch")) place.micro_batch = json.at("micro_batch").get<uint32_t>();
+  if (json.contains("sample")) place.sample = json.at("sample").get<uint32_t>();
+  return place;
+}
+
 }  // namespace
 
 std::string EncodeIncident(const Incident& incident) {
@@ -43,6 +63,8 @@ std::string EncodeIncident(const Incident& incident) {
   json["kind"] = NameOf(incident.kind);
   json["severity"] = NameOf(incident.severity);
   json["origin"]["evidence"] = incident.origin.basis;
+  EncodeBatchPlace(incident.origin.batch, json["origin"]);
+  if (incident.rerun) json["rerun"] = *incident.rerun;
   if (incident.before) json["last_clean_step"] = *incident.before;
   if (incident.baseline) json["baseline"] = *incident.baseline;
   json["next"] = Next(incident);  // For the commands of release 0.1, through --from.
@@ -64,6 +86,10 @@ std::optional<Incident> DecodeIncident(std::string_view text, const AttemptRow& 
     incident.kind = *kind;
     incident.severity = *severity;
     incident.origin.basis = json.at("origin").value("evidence", Basis::kUnknown);
+    if (json.at("origin").contains("batch")) {
+      incident.origin.batch = DecodeBatchPlace(json.at("origin").at("batch"));
+    }
+    if (json.contains("rerun")) incident.rerun = json.at("rerun").get<Rerun>();
     if (json.contains("last_clean_step")) {
       incident.before = json.at("last_clean_step").get<int64_t>();
     }

@@ -1,6 +1,7 @@
 #include "daemon/store/reader.h"
 
 #include <algorithm>
+#include <cstring>
 #include <limits>
 #include <utility>
 
@@ -100,6 +101,27 @@ std::vector<StepRow> Reader::Steps(int64_t attempt, uint64_t sequence, uint64_t 
     if (step.bad_loss && !step.loss) step.loss = std::numeric_limits<double>::quiet_NaN();
   });
   return steps;
+}
+
+std::vector<Checkpoint> Reader::Checkpoints(int64_t attempt) {
+  std::vector<Checkpoint> checkpoints;
+  Ask(kAskCheckpoints, {attempt}, [&](const Row& row) {
+    checkpoints.push_back({std::string(row.Bytes(0)), row.Integer(1)});
+  });
+  return checkpoints;
+}
+
+std::optional<int64_t> Reader::FirstStep(int64_t attempt) {
+  const std::vector<StepRow> first = Steps(attempt, 0, 1);
+  if (first.empty() || first[0].relative) return std::nullopt;
+  return first[0].step - static_cast<int64_t>(first[0].sequence);  // The oldest may be gone.
+}
+
+void Reader::LoadHashes(int64_t attempt, uint64_t sequence, Hashes& hashes) {
+  Ask(kAskHashes, {attempt, sequence}, [&](const Row& row) {
+    if (row.Bytes(2).size() < sizeof(StepHash)) return;
+    std::memcpy(&hashes[row.Integer(0)][row.Integer(1)], row.Bytes(2).data(), sizeof(StepHash));
+  });
 }
 
 std::vector<uint64_t> Reader::RecordedSequences(int64_t attempt, uint64_t from) {

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -9,6 +11,7 @@
 #include "daemon/incidents/incident.h"
 #include "daemon/merge/roster.h"
 #include "daemon/merge/step.h"
+#include "daemon/merge/step_hash.h"
 #include "daemon/store/attempt_row.h"
 #include "daemon/store/source.h"
 
@@ -37,6 +40,16 @@ class Reader {
 
   // `roster` has been through LoadRanks. Records that have arrived since then are left out.
   std::vector<RankStep> Records(int64_t attempt, uint64_t sequence, const Roster& roster);
+
+  // In the order in which they were declared.
+  std::vector<Checkpoint> Checkpoints(int64_t attempt);
+
+  // The number of its first step, unless it took none or counts from its own start.
+  std::optional<int64_t> FirstStep(int64_t attempt);
+
+  // Adds those of kHashedStepsInAnswer steps from `sequence` on: by sequence, then by rank.
+  using Hashes = std::map<uint64_t, std::map<uint32_t, StepHash>>;
+  void LoadHashes(int64_t attempt, uint64_t sequence, Hashes& hashes);
 
   absl::Status TakeStatus() { return std::exchange(status_, absl::OkStatus()); }
 

@@ -39,6 +39,11 @@ struct Eviction {
   "CROSS JOIN steps s ON s.attempt = a.id WHERE " condition                                       \
   " ORDER BY a.id, s.sequence LIMIT 500)"
 
+#define GW_DELETE_HASHES(condition)                                                              \
+  "DELETE FROM hashes WHERE (attempt, sequence, rank) IN (SELECT h.attempt, h.sequence, h.rank " \
+  "FROM attempts a CROSS JOIN hashes h ON h.attempt = a.id WHERE " condition                     \
+  " ORDER BY a.id, h.sequence LIMIT 500)"
+
 #define GW_THIN(table)                                                                \
   "DELETE FROM " table                                                                \
   " AS r WHERE attempt = ? AND sequence >= ? AND sequence < ? AND sequence % ? != 0 " \
@@ -46,8 +51,10 @@ struct Eviction {
 
 // From the least valuable on, and oldest first within each.
 constexpr Eviction kEvictions[] = {
+    {GW_DELETE_HASHES("h.sequence < a.next_sequence - 100000")},
     GW_DELETE_RECORDS("r.sequence < a.next_sequence - 128 AND NOT " GW_IN_FLIGHT),
     GW_DELETE_RECORDS("a.ended AND NOT " GW_IN_FLIGHT),
+    {GW_DELETE_HASHES("true")},
     {GW_DELETE_STEPS("s.sequence < a.next_sequence - 10000")},
     GW_DELETE_RECORDS("r.sequence < a.next_sequence AND NOT " GW_IN_FLIGHT),
     GW_DELETE_RECORDS("(r.sequence < a.next_sequence OR " GW_OVER ")"),
@@ -66,9 +73,9 @@ constexpr char kDeleteAttempt[] =
     "'\"severity\":\"critical\"') > 0)) FROM incidents WHERE attempt = a.id), 0) = ? ORDER BY id "
     "LIMIT 1) RETURNING id";
 constexpr int kGradesOfAttempt = 3;
-constexpr const char* kDeleteItsRows[] = {"DELETE FROM incidents WHERE attempt = ?",
-                                          "DELETE FROM ranks WHERE attempt = ?",
-                                          "DELETE FROM flights WHERE attempt = ?"};
+constexpr const char* kDeleteItsRows[] = {
+    "DELETE FROM incidents WHERE attempt = ?", "DELETE FROM ranks WHERE attempt = ?",
+    "DELETE FROM checkpoints WHERE attempt = ?", "DELETE FROM flights WHERE attempt = ?"};
 
 uint64_t PageBytes(Database& database) {
   return database.Scalar(

@@ -96,6 +96,21 @@ CREATE TABLE holes (
   start INTEGER NOT NULL);
 )sql";
 
+constexpr char kLaterTables[] = R"sql(
+CREATE TABLE IF NOT EXISTS checkpoints (
+  attempt INTEGER NOT NULL,
+  path BLOB NOT NULL,
+  step INTEGER NOT NULL,
+  UNIQUE (attempt, path));
+
+CREATE TABLE IF NOT EXISTS hashes (
+  attempt INTEGER NOT NULL,
+  sequence INTEGER NOT NULL,
+  rank INTEGER NOT NULL,
+  data BLOB NOT NULL,              -- A StepHash: nine little-endian 32-bit numbers.
+  PRIMARY KEY (attempt, sequence, rank)) WITHOUT ROWID;
+)sql";
+
 // With auto_vacuum the file can shrink, and so leave its share of the cap to the record file.
 void ChooseLayout(Database& database) {
   database.Script(
@@ -120,9 +135,13 @@ void CreateSchema(Database& database) {
   database.EndTransaction();
 }
 
-bool HasFiledRecords(Database& database) {
-  return database.Scalar("SELECT count(*) FROM sqlite_master WHERE name = 'filed_records'") > 0;
+bool HasTable(Database& database, const std::string& name) {
+  return database.Scalar("SELECT count(*) FROM sqlite_master WHERE name = ?", name) > 0;
 }
+
+bool HasFiledRecords(Database& database) { return HasTable(database, "filed_records"); }
+
+void AddLaterTables(Database& database) { database.Script(kLaterTables); }
 
 void AddFiledRecords(Database& database) {
   database.Script("BEGIN");

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 
 #include "absl/status/status.h"
 #include "daemon/merge/step.h"
@@ -30,6 +31,10 @@ void CreateSchema(Database& database);
 // The record file's tables, which a store of release 0.1 lacks.
 bool HasFiledRecords(Database& database);
 void AddFiledRecords(Database& database);
+
+// Nor has it those for checkpoints and hashes.
+bool HasTable(Database& database, const std::string& name);
+void AddLaterTables(Database& database);
 
 // Release 0.1 had large pages, and each commit writes a few pages whole. Repaging rewrites the
 // file.

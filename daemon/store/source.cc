@@ -18,7 +18,9 @@ class DatabaseSource final : public StoreSource {
 
   absl::Status Ask(const Question& question, const Arguments& arguments,
                    const Visit& visit) override {
-    Select(question.sql, arguments, visit);
+    if (!question.later || HasTable(*database_, std::string(question.name))) {
+      Select(question.sql, arguments, visit);
+    }
     absl::Status filed;
     if (&question == &kAskSequences && HasFiledRecords(*database_)) {
       Select("SELECT DISTINCT sequence FROM filed_records WHERE attempt = ?1 AND sequence >= ?2",

@@ -15,7 +15,8 @@ namespace gradwatch::daemon {
 // Daemons serve these to commands of any release, so columns are only ever added at the end.
 struct Question {
   std::string_view name;
-  const char* sql;  // ?1 to ?3 are StoreSource::Arguments, and ?4 is kStepsInAnswer.
+  const char* sql;     // ?1 to ?3 are StoreSource::Arguments, and ?4 is kStepsInAnswer.
+  bool later = false;  // It is named after a table that release 0.1 lacks. There, it has no rows.
 };
 
 inline constexpr size_t kStepsInAnswer = 16384;
@@ -43,8 +44,17 @@ inline constexpr Question kAskSequences = {
 inline constexpr Question kAskRecords = {
     "records", "SELECT rank, data FROM records WHERE attempt = ?1 AND sequence = ?2"};
 
-inline constexpr const Question* kQuestions[] = {&kAskAttempts, &kAskRanks,     &kAskIncidents,
-                                                 &kAskSteps,    &kAskSequences, &kAskRecords};
+inline constexpr Question kAskCheckpoints = {
+    "checkpoints", "SELECT path, step FROM checkpoints WHERE attempt = ?1 ORDER BY rowid", true};
+inline constexpr uint64_t kHashedStepsInAnswer = 256;
+inline constexpr Question kAskHashes = {"hashes",
+                                        "SELECT sequence, rank, data FROM hashes WHERE attempt = "
+                                        "?1 AND sequence >= ?2 AND sequence < ?2 + 256",
+                                        true};
+
+inline constexpr const Question* kQuestions[] = {&kAskAttempts,    &kAskRanks,     &kAskIncidents,
+                                                 &kAskSteps,       &kAskSequences, &kAskRecords,
+                                                 &kAskCheckpoints, &kAskHashes};
 
 // Each answer is of one moment. No transaction stays open between two, since that would keep the
 // daemon's write-ahead log growing for as long as a reader is stuck.

@@ -44,6 +44,7 @@ absl::StatusOr<std::unique_ptr<Database>> OpenForWriting(const std::string& path
       "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA secure_delete = OFF; "
       "PRAGMA journal_size_limit = 16777216");
   if (!HasFiledRecords(**database)) AddFiledRecords(**database);
+  AddLaterTables(**database);
   GW_RETURN_IF_ERROR((*database)->TakeStatus());
   return database;
 }
@@ -148,14 +149,29 @@ bool Store::HasLaterAttempt(const AttemptRow& attempt) {
               .empty();
 }
 
-Past Store::PastOf(const AttemptRow& attempt) {
-  const std::vector<AttemptRow> earlier = SelectAttempts(
+// The latest of those that took a step, oldest first.
+std::vector<AttemptRow> Store::AttemptsBefore(const AttemptRow& attempt) {
+  std::vector<AttemptRow> earlier = SelectAttempts(
       "SELECT * FROM attempts WHERE job = ? AND id < ? AND next_sequence > 0 ORDER BY id DESC "
       "LIMIT ?",
       attempt.job, attempt.id == 0 ? INT64_MAX : attempt.id, Past::kMaxAttempts);
+  std::ranges::reverse(earlier);
+  return earlier;
+}
+
+Past Store::PastOf(const AttemptRow& attempt) {
   Past past;
-  for (auto row = earlier.rbegin(); row != earlier.rend(); ++row) past.Add(reader_.Incidents(*row));
+  for (const AttemptRow& row : AttemptsBefore(attempt)) past.Add(reader_.Incidents(row));
   return past;
+}
+
+std::vector<Saves> Store::SavesBefore(const AttemptRow& attempt) {
+  std::vector<Saves> saves;
+  for (const AttemptRow& row : AttemptsBefore(attempt)) {
+    saves.push_back(
+        Saves::Of(reader_.Checkpoints(row.id), reader_.Incidents(row), reader_.FirstStep(row.id)));
+  }
+  return saves;
 }
 
 void Store::HeedCheck() {
@@ -232,6 +248,21 @@ void Store::PutRecord(int64_t attempt, uint64_t sequence, uint32_t rank, std::st
   }
   database_->Run("INSERT OR IGNORE INTO records VALUES (?, ?, ?, ?)", attempt, sequence, rank,
                  Blob{record});
+}
+
+void Store::Put(int64_t attempt, uint64_t sequence, uint32_t rank, const StepHash& hash) {
+  database_->Run("INSERT OR IGNORE INTO hashes VALUES (?, ?, ?, ?)", attempt, sequence, rank,
+                 Blob{{reinterpret_cast<const char*>(&hash), sizeof(hash)}});
+}
+
+void Store::Put(int64_t attempt, const Checkpoint& checkpoint) {
+  unmeasured_bytes_ += checkpoint.path.size();
+  database_->Run("INSERT OR REPLACE INTO checkpoints VALUES (?, ?, ?)", attempt,
+                 Blob{checkpoint.path}, checkpoint.step);
+  database_->Run(
+      "DELETE FROM checkpoints WHERE rowid IN (SELECT rowid FROM checkpoints WHERE attempt = ? "
+      "ORDER BY rowid DESC LIMIT -1 OFFSET ?)",
+      attempt, kMaxCheckpoints);
 }
 
 uint64_t Store::Thin(AttemptRow& attempt, uint64_t from, uint64_t bytes_per_step) {

@@ -9,6 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "base/file_lock.h"
+#include "daemon/incidents/checkpoints.h"
 #include "daemon/incidents/safe_step.h"
 #include "daemon/store/page_check.h"
 #include "daemon/store/reader.h"
@@ -36,6 +37,8 @@ class Store {
   std::vector<AttemptRow> UnsettledAttempts(const std::string& job);
   bool HasLaterAttempt(const AttemptRow& attempt);
   Past PastOf(const AttemptRow& attempt);
+  // Those of the job's earlier attempts, oldest first.
+  std::vector<Saves> SavesBefore(const AttemptRow& attempt);
 
   // Stops all writing, and says so, if the check of a large store has found damage by now.
   void HeedCheck();
@@ -49,6 +52,8 @@ class Store {
   void Put(int64_t attempt, const StepRow& step);
   void Put(int64_t attempt, const Incident& incident);
   void PutRecord(int64_t attempt, uint64_t sequence, uint32_t rank, std::string_view record);
+  void Put(int64_t attempt, uint64_t sequence, uint32_t rank, const StepHash& hash);
+  void Put(int64_t attempt, const Checkpoint& checkpoint);
 
   // Deletes the records from `from` on that have left the ring, and that neither an incident nor
   // the thinned history keeps. Returns where to go on from.
@@ -69,6 +74,8 @@ class Store {
 
   template <class... Values>
   std::vector<AttemptRow> SelectAttempts(const char* sql, const Values&... values);
+
+  std::vector<AttemptRow> AttemptsBefore(const AttemptRow& attempt);
 
   const std::optional<FileLock> lock_;
   const std::string path_;

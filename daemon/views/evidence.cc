@@ -196,6 +196,17 @@ Table OverTime(History& history, const Precursor& warning, uint64_t end) {
   return table;
 }
 
+Table Notes(const ClosedStep& step, const Origin& origin) {
+  Table table{absl::StrCat("The job's notes at step ", step.step), {"rank", "notes"}, {}, 2};
+  for (const RankStep& rank : step.ranks) {
+    const bool named = std::ranges::binary_search(origin.ranks, rank.rank->number);
+    if (rank.record.notes.empty() || table.rows.size() >= (named ? 2 * kMaxRows : kMaxRows))
+      continue;
+    table.rows.push_back({{absl::StrCat(rank.rank->number), rank.record.notes}, named});
+  }
+  return table;
+}
+
 Table Steps(History& history, const Incident& incident) {
   constexpr uint64_t kBefore = 3;
   constexpr uint64_t kAfter = 5;
@@ -274,6 +285,7 @@ std::vector<Table> EvidenceFor(History& history, const Incident& incident) {
     tables.push_back(of_sample(OverTime(sample, each, end)));
   }
   if (step && step->ranks.size() > 1) tables.push_back(of_sample(Ranks(*step, origin)));
+  if (step) tables.push_back(of_sample(Notes(*step, origin)));
   tables.push_back(Steps(sample, incident));
   std::erase_if(tables, [](const Table& table) { return table.rows.empty(); });
   return tables;

@@ -16,13 +16,30 @@ OrderedJson TextOrNull(std::string_view text) {
   return text.empty() ? OrderedJson() : OrderedJson(text);
 }
 
-OrderedJson ToJson(const Origin& origin) {
+template <class T>
+OrderedJson OrNull(const std::optional<T>& value) {
+  return value ? OrderedJson(*value) : OrderedJson();
+}
+
+OrderedJson TimeOrNull(double time) { return time > 0 ? OrderedJson(time) : OrderedJson(); }
+
+OrderedJson ToJson(Origin origin, const Rerun& rerun) {
+  // A reduced gradient shows no rank, but a rerun does.
+  if (origin.ranks.empty() && origin.basis == Basis::kReduced && !rerun.operation.empty())
+    origin.ranks = {rerun.rank};
   return {{"rank", origin.ranks.empty() ? OrderedJson() : OrderedJson(origin.ranks.front())},
           {"ranks", origin.ranks},
           {"host", TextOrNull(origin.host)},
           {"phase",
            origin.phase == Phase::kUnknown ? OrderedJson() : OrderedJson(NameOf(origin.phase))},
-          {"tensor", TextOrNull(origin.tensor)}};
+          {"tensor", TextOrNull(origin.tensor)},
+          {"micro_batch", OrNull(origin.batch.micro_batch)},
+          {"sample", OrNull(origin.batch.sample)},
+          {"notes", TextOrNull(origin.batch.notes)},
+          {"operator", TextOrNull(rerun.operation)},
+          {"module", TextOrNull(rerun.module)},
+          {"source", TextOrNull(rerun.source)},
+          {"repeated", OrNull(rerun.repeated())}};
 }
 
 OrderedJson ToJson(const Incident& incident) {
@@ -37,15 +54,19 @@ OrderedJson ToJson(const Incident& incident) {
       {"first_step", incident.first.step},
       {"raised_step", incident.raised.step},
       {"last_step", incident.last.step},
+      {"time", TimeOrNull(incident.time)},
+      {"raised_time", TimeOrNull(incident.raised_time)},
+      {"last_time", TimeOrNull(incident.last_time)},
       {"open", incident.open},
       {"last_clean_step", incident.safe.step ? OrderedJson(*incident.safe.step) : OrderedJson()},
       {"last_clean_attempt",
        !incident.safe.step
            ? OrderedJson()
            : OrderedJson(incident.safe.attempt.empty() ? incident.attempt : incident.safe.attempt)},
+      {"checkpoint", incident.checkpoint ? OrderedJson(incident.checkpoint->path) : OrderedJson()},
       {"preceded_by", precursors},
       {"message", Message(incident)},
-      {"origin", ToJson(incident.origin.Named())}};
+      {"origin", ToJson(incident.origin.Named(), incident.rerun.value_or(Rerun{}))}};
 }
 
 std::string Text(const OrderedJson& json) {
@@ -59,6 +80,8 @@ std::string IncidentsAsJson(std::span<const Incident> incidents) {
   for (const Incident& incident : incidents) array.push_back(ToJson(incident));
   return Text(array);
 }
+
+std::string IncidentAsJson(const Incident& incident) { return Text(ToJson(incident)); }
 
 std::string WebhookJson(const Incident& incident) {
   OrderedJson json = ToJson(incident);

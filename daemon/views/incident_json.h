@@ -10,6 +10,8 @@ namespace gradwatch::daemon {
 // The public form of incidents: one JSON array, described in docs/cli.md.
 std::string IncidentsAsJson(std::span<const Incident> incidents);
 
+std::string IncidentAsJson(const Incident& incident);
+
 // One of them, with a `text` for chat services to show.
 std::string WebhookJson(const Incident& incident);
 

@@ -200,6 +200,10 @@ void AddIncidents(History& history, std::vector<Incident> incidents, Json& page)
     if (page["incidents"].size() < kMaxExplained) {
       for (const Table& table : EvidenceFor(history, incident)) tables.push_back(ToJson(table));
     }
+    std::vector<Line> story = LinesOf(incident);
+    story.insert(story.end() - 1, {"safe", Safe(incident.safe)});
+    Json lines = Json::array();
+    for (const auto& [label, text] : story) lines.push_back(Json::array({label, text}));
     page["incidents"].push_back({{"id", incident.id},
                                  {"kind", NameOf(incident.kind)},
                                  {"severity", NameOf(incident.severity)},
@@ -208,11 +212,7 @@ void AddIncidents(History& history, std::vector<Incident> incidents, Json& page)
                                  {"firstStep", incident.first.step},
                                  {"lastStep", incident.last.step},
                                  {"open", incident.open},
-                                 {"began", Began(incident)},
-                                 {"evidenceLabel", EvidenceLabel(incident)},
-                                 {"evidence", Evidence(incident)},
-                                 {"safe", Safe(incident.safe)},
-                                 {"next", Next(incident)},
+                                 {"lines", lines},
                                  {"tables", tables}});
   }
 }

@@ -120,7 +120,7 @@ function tableOf({ title, columns, rows, text }) {
 }
 
 function incidentCard(incident, index) {
-  const lines = [["began", incident.began], [incident.evidenceLabel, incident.evidence], ["safe", incident.safe], ["next", incident.next]];
+  const { lines } = incident;
   const card = make("details", { class: `incident ${incident.severity}` },
     make("summary", {}, make("span", { class: "badge" }, incident.severity), `${incident.kind} at step ${incident.firstStep}`,
       make("span", { class: "dim" }, `${incident.open ? ", still open" : `, until step ${incident.lastStep}`} \u00b7 gradwatch explain ${incident.id}`)),

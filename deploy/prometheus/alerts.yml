@@ -24,6 +24,8 @@ groups:
             {{- with $labels.host }} on {{ . }}{{ end }}
             {{- with $labels.phase }}, {{ . }}{{ end }}
             {{- with $labels.tensor }}, {{ . }}{{ end }}
+            {{- with printf "bottomk(1, gradwatch_safe_checkpoint_step{training_job=%q})" $labels.training_job | query }};
+            safe checkpoint {{ . | first | label "path" }}{{ end }}
           description: A loss, gradient or parameter is not finite.
           runbook_url: docs/runbook.md#overflow
 

@@ -33,6 +33,27 @@ tests:
       - { eval_time: 9m, alertname: GradwatchOverflow, exp_alerts: [] }
       - { eval_time: 2m, alertname: GradwatchGradExplosion, exp_alerts: [] }
 
+  - name: the summary names the oldest of the nodes' safe checkpoints
+    interval: 1m
+    input_series:
+      - series: gradwatch_incident_first_step{instance="a", training_job="a\"b", kind="overflow", severity="critical"}
+        values: 110
+      - series: gradwatch_incident_precedence{instance="a", training_job="a\"b", kind="overflow", severity="critical"}
+        values: 1
+      - series: gradwatch_safe_checkpoint_step{instance="a", training_job="a\"b", path="/out/100"}
+        values: 100
+      - series: gradwatch_safe_checkpoint_step{instance="b", training_job="a\"b", path="/out/80"}
+        values: 80
+    alert_rule_test:
+      - eval_time: 0m
+        alertname: GradwatchOverflow
+        exp_alerts:
+          - exp_labels: { training_job: a"b, namespace: gradwatch/a"b, kind: overflow, severity: critical }
+            exp_annotations:
+              summary: overflow in a"b at step 110; safe checkpoint /out/80
+              description: A loss, gradient or parameter is not finite.
+              runbook_url: docs/runbook.md#overflow
+
   - name: a loss scaler's skipped steps alert nobody
     interval: 1m
     input_series:

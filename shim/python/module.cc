@@ -15,7 +15,9 @@
 #include "kernels/cpu/scan.h"
 #include "kernels/cpu/summarize.h"
 #include "kernels/cuda/cuda.h"
+#include "shim/python/mailbox.h"
 #include "shim/python/tensor_reader.h"
+#include "shim/python/text.h"
 #include "shim/send/identity.h"
 #include "shim/send/link.h"
 #include "shim/step/collector.h"
@@ -55,12 +57,6 @@ T* Pointer(uintptr_t address) {
   return reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr)
 }
 
-// Python's strings may hold lone surrogates, from names that were not UTF-8.
-std::string Bytes(const nb::str& text) {
-  const auto bytes = nb::cast<nb::bytes>(text.attr("encode")("utf-8", "backslashreplace"));
-  return {bytes.c_str(), bytes.size()};
-}
-
 Address ParseAddress(const std::optional<std::string>& text) {
   const absl::StatusOr<Address> address = Address::OfDaemon(text);
   if (!address.ok()) throw std::invalid_argument(std::string(address.status().message()));
@@ -84,8 +80,8 @@ class TensorCollector {
     std::vector<nb::object> temporaries;
     const auto found = reader_.Read(tensor, temporaries);
     if (!found) return false;
-    const Collector::Item item =
-        ItemOf(id, *found, reader_.ReadScale(scale, found->offloaded), false);
+    Collector::Item item = ItemOf(id, *found, reader_.ReadScale(scale, found->offloaded), false);
+    item.leading = reader_.LeadingSize(tensor);
     ObserveItems({&item, 1}, stream);
     return true;
   }
@@ -138,12 +134,22 @@ class TensorCollector {
     return sums;
   }
 
+  // These two go with the next Finish.
+  void AddNote(const nb::str& name, const std::vector<nb::str>& values,
+               std::optional<uint32_t> length) {
+    shim::Note& note = notes_.emplace_back(shim::Note{Bytes(name), {}, length});
+    for (const nb::str& value : values) note.values.push_back(Bytes(value));
+  }
+  void SetRandom(uint32_t hash) { random_ = hash; }
+
   void Finish(uintptr_t tally, std::optional<int64_t> step, std::optional<double> learning_rate,
               nb::handle scale, bool guarded, shim::Outcome previous, bool updated,
               Objective objective, std::optional<std::array<std::vector<uint32_t>, 3>> obstacles,
               uintptr_t stream) {
     shim::StepFacts facts{step,     learning_rate, !scale.is_none(), guarded,
                           previous, updated,       objective};
+    facts.notes = std::exchange(notes_, {});
+    facts.random = std::exchange(random_, 0);
     if (obstacles) facts.obstacles = {(*obstacles)[0], (*obstacles)[1], (*obstacles)[2]};
     const Scale loss_scale = reader_.ReadScale(scale);
     WithStaged([&] {
@@ -240,6 +246,8 @@ class TensorCollector {
   Collector collector_;
   std::vector<Collector::Item> staged_;
   std::vector<nb::object> held_;
+  std::vector<shim::Note> notes_;
+  uint32_t random_ = 0;
 };
 
 nb::tuple Fields(const Summary& s) {
@@ -328,7 +336,8 @@ void BindEnums(nb::module_& module) {
                                     {"UNMEASURED", kUnmeasured},
                                     {"UNCHECKED", kUnchecked},
                                     {"SQUARED_NORM", kSquaredNorm},
-                                    {"LOSS_SUM", kLossSum}}) {
+                                    {"LOSS_SUM", kLossSum},
+                                    {"STOP", kStop}}) {
     module.attr(name) = static_cast<int>(entry);
   }
 }
@@ -342,18 +351,19 @@ void BindCollector(nb::module_& module) {
              const nb::str& attempt, const nb::str& key, uint32_t rank, uint32_t world_size,
              uint32_t local_ranks, const nb::str& host, const nb::str& device_name, int device,
              int threads, DType narrow, const std::map<Kind, uint64_t>& every,
-             uint64_t histogram_every, const nb::callable& plain) {
+             uint64_t histogram_every, const nb::callable& plain, bool stops_itself) {
             Schedule schedule;
             for (const auto& [kind, steps] : every) schedule.SetEvery(kind, steps);
             schedule.SetHistogramsEvery(histogram_every);
             const Hello hello{Bytes(job), Bytes(attempt), Bytes(key),  rank,
                               world_size, local_ranks,    Bytes(host), Bytes(device_name)};
-            new (self) TensorCollector({ParseAddress(address), hello, schedule, threads}, device,
-                                       narrow, plain);
+            new (self)
+                TensorCollector({ParseAddress(address), hello, schedule, threads, stops_itself},
+                                device, narrow, plain);
           },
           "address"_a, "job"_a, "attempt"_a, "key"_a, "rank"_a, "world_size"_a, "local_ranks"_a,
           "host"_a, "device_name"_a, "device"_a, "threads"_a, "narrow"_a, "every"_a,
-          "histogram_every"_a, "plain"_a)
+          "histogram_every"_a, "plain"_a, "stops_itself"_a)
       .def("register",
            [](TensorCollector& self, const nb::str& name, Kind kind, uint32_t owner,
               uint32_t copies, bool data_parallel, bool scattered, bool frozen) {
@@ -394,6 +404,11 @@ void BindCollector(nb::module_& module) {
            [](TensorCollector& self, const nb::str& reason) {
              self.collector().NoteUnwatched(Bytes(reason));
            })
+      .def("add_note", &TensorCollector::AddNote, "name"_a, "values"_a, "length"_a.none())
+      .def("set_random", &TensorCollector::SetRandom)
+      .def(
+          "mailbox", [](TensorCollector& self) { return self.collector().mailbox(); },
+          nb::rv_policy::reference_internal)
       .def("rows", [](TensorCollector& self) { return self.collector().Rows(); })
       .def("room", &TensorCollector::Room)
       .def(
@@ -420,6 +435,7 @@ NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);
   const nb::exception<EarlierDeviceError> earlier(module, "EarlierDeviceError", PyExc_RuntimeError);
   BindEnums(module);
+  BindMailbox(module);
   BindCollector(module);
   module.attr("VERSION") = GRADWATCH_VERSION;
   module.def("summarize", &Summarize, "tensors"_a, "scale"_a, "narrow"_a, "device"_a, "threads"_a,

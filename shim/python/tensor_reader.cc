@@ -25,6 +25,7 @@ TensorReader::TensorReader(int device, nb::object plain)
       is_contiguous_(Interned("is_contiguous")),
       is_neg_(Interned("is_neg")),
       numel_(Interned("numel")),
+      shape_(Interned("shape")),
       storage_offset_(Interned("storage_offset")) {
   const nb::module_ torch = nb::module_::import_("torch");
   tensor_type_ = torch.attr("Tensor");
@@ -73,6 +74,13 @@ std::optional<TensorReader::Found> TensorReader::ReadPlain(nb::handle tensor) co
     if (!error.matches(PyExc_RuntimeError)) throw;
     return std::nullopt;  // It has no storage or no strides: it is sparse, nested or batched.
   }
+}
+
+uint32_t TensorReader::LeadingSize(nb::handle tensor) const {
+  if (!tensor.type().is(tensor_type_)) return 0;
+  const nb::object shape = nb::getattr(tensor, shape_, nb::none());  // A nested tensor has none.
+  uint32_t size = 0;
+  return !shape.is_none() && nb::len(shape) > 0 && nb::try_cast(shape[0], size) ? size : 0;
 }
 
 Scale TensorReader::ReadScale(nb::handle scale, bool offloaded) const {

@@ -33,6 +33,9 @@ class TensorReader {
   // or not. If it lies on a GPU and they do not, this waits for it.
   Scale ReadScale(nanobind::handle scale, bool offloaded = false) const;
 
+  // The size of its first dimension, or 0 if it has none or is not a plain tensor.
+  uint32_t LeadingSize(nanobind::handle tensor) const;
+
  private:
   std::optional<Found> ReadPlain(nanobind::handle tensor) const;
 
@@ -42,7 +45,8 @@ class TensorReader {
   nanobind::object parameter_type_;
   std::array<nanobind::object, std::size(kDTypeNames)> dtypes_;  // By DType.
   // Interned names.
-  nanobind::object data_ptr_, dtype_, get_device_, is_contiguous_, is_neg_, numel_, storage_offset_;
+  nanobind::object data_ptr_, dtype_, get_device_, is_contiguous_, is_neg_, numel_, shape_,
+      storage_offset_;
 };
 
 }  // namespace gradwatch::python

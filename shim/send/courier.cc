@@ -28,7 +28,9 @@ bool IsRefusal(const absl::Status& status) {
 }  // namespace
 
 Courier::Courier(std::optional<Address> address, Hello hello)
-    : address_(std::move(address)), hello_(std::move(hello)) {}
+    : address_(std::move(address)), hello_(std::move(hello)) {
+  if (!address_) mailbox_.NoteUnreachable();
+}
 
 void Courier::Push(const StepRecord& record) {
   if (address_) outbox_.Push(EncodeStep(record), WorthOf(record));
@@ -56,11 +58,17 @@ bool Courier::Work(std::span<const TensorInfo> catalog, const Heartbeat& heartbe
     Fail(status);
   } else if (!link_->ready()) {
     const auto waited = Clock::now() - last_sent_;
-    if (waited > kComplainAfter) Complain("does not answer");
+    if (waited > kComplainAfter) {
+      Complain("does not answer");
+      mailbox_.NoteUnreachable();
+    }
     if (waited > kReconnectAfter) Fail(absl::DeadlineExceededError("no answer"));
-  } else if (std::exchange(awaiting_ack_, false)) {
-    done_ = batch_.goodbye.has_value();
-    batch_.steps.clear();
+  } else if (greeted_) {
+    mailbox_.Deliver(link_->ack(), awaiting_ack_);
+    if (std::exchange(awaiting_ack_, false)) {
+      done_ = batch_.goodbye.has_value();
+      batch_ = {};
+    }
   }
   return true;
 }
@@ -81,7 +89,7 @@ bool Courier::Connect() {
 
 bool Courier::SendNext(std::span<const TensorInfo> catalog, const Heartbeat& heartbeat) {
   const bool has_news = !greeted_ || tensors_sent_ < catalog.size() || !batch_.steps.empty() ||
-                        !outbox_.empty() || goodbye_;
+                        !outbox_.empty() || goodbye_ || mailbox_.WantsBatch();
   if (!has_news && Clock::now() - last_sent_ < kHeartbeatEvery) return false;
 
   batch_.hello = std::exchange(greeted_, true) ? std::nullopt : std::optional(hello_);
@@ -100,6 +108,7 @@ bool Courier::SendNext(std::span<const TensorInfo> catalog, const Heartbeat& hea
   }
   if (batch_.steps.empty()) batch_.steps = outbox_.Take(kBatchBytes);
   batch_.goodbye = outbox_.empty() ? goodbye_ : std::nullopt;
+  mailbox_.Fill(batch_);
   link_->Send(batch_);
   awaiting_ack_ = true;
   return true;
@@ -117,8 +126,9 @@ void Courier::Fail(const absl::Status& status) {
   if (refused && awaiting_ack_) {
     // Sending them again would only be refused again.
     lost_ += batch_.steps.size();
-    batch_.steps.clear();
+    batch_ = {};
   }
+  mailbox_.NoteUnreachable();
   done_ = goodbye_ && (!link_ || next_try_ == Clock::time_point::max());
   next_try_ =
       goodbye_ ? Clock::time_point{} : Clock::now() + (refused ? kRetryAfterRefusal : kRetryEvery);

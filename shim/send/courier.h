@@ -10,6 +10,7 @@
 #include "proto/address.h"
 #include "proto/records.h"
 #include "shim/send/link.h"
+#include "shim/send/mailbox.h"
 #include "shim/send/outbox.h"
 
 namespace gradwatch::shim {
@@ -44,6 +45,9 @@ class Courier {
   // Logs, unless something was logged before.
   void Complain(const std::string& problem);
 
+  // Any thread may use it.
+  Mailbox& mailbox() { return mailbox_; }
+
   uint64_t dropped() const { return lost_ + outbox_.dropped(); }
   size_t buffered_bytes() const { return outbox_.bytes(); }
 
@@ -56,6 +60,7 @@ class Courier {
   const std::optional<Address> address_;
   const Hello hello_;
   Outbox outbox_{kMaxBufferedBytes};
+  Mailbox mailbox_;
   uint64_t lost_ = 0;
   bool previous_was_bad_ = false;
   bool complained_ = false;

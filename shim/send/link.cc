@@ -97,6 +97,8 @@ void Link::Send(const Batch& batch) {
   call_->pending += 2;
 }
 
+Ack Link::ack() const { return DecodeAck(call_->ack); }
+
 absl::Status Link::Poll(std::chrono::milliseconds timeout) {
   Call& call = *call_;
   const gpr_timespec deadline = gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC),

@@ -22,8 +22,9 @@ class Link {
   // Whether the stream is open and every batch has been acknowledged.
   bool ready() const;
 
-  // Only when ready().
+  // These two only when ready().
   void Send(const Batch& batch);
+  Ack ack() const;  // Of the last batch.
 
   // Returns when ready(), when the stream fails, or after `timeout`.
   absl::Status Poll(std::chrono::milliseconds timeout);

@@ -30,6 +30,8 @@ class Sender {
   // step has been collected.
   void End(std::function<Goodbye()> goodbye);
 
+  Mailbox& mailbox() { return courier_.mailbox(); }
+
  private:
   struct Ending {
     std::function<Goodbye()> goodbye;

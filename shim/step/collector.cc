@@ -44,7 +44,7 @@ struct Collector::State {
         backend(std::move(device)),
         schedule(options.schedule),
         planner(*backend, schedule, options.hello.rank, options.threads),
-        pending(*backend),
+        pending(*backend, options.stops_itself),
         sender([this](Courier& courier) { return pending.Collect(courier); },
                std::move(options.address), WithShortNames(std::move(options.hello))) {}
 
@@ -151,6 +151,8 @@ void Collector::NoteUnwatched(const std::string& reason) {
   state_->pending.NoteUnwatched(Shortened(reason));
   Log(absl::StrCat("rank ", state_->rank, ": ", reason));
 }
+
+Mailbox* Collector::mailbox() { return inert() ? nullptr : &state_->sender.mailbox(); }
 
 size_t Collector::Rows() const {
   if (inert()) return 0;

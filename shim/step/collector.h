@@ -12,6 +12,7 @@
 #include "kernels/backend.h"
 #include "proto/address.h"
 #include "proto/records.h"
+#include "shim/send/mailbox.h"
 #include "shim/step/plan.h"
 #include "shim/step/planner.h"
 #include "shim/step/schedule.h"
@@ -33,6 +34,7 @@ class Collector {
     Hello hello;
     Schedule schedule;
     int threads = 1;  // They read what is offloaded.
+    bool stops_itself = false;
   };
 
   struct Ending {
@@ -79,6 +81,9 @@ class Collector {
 
   // Tells the daemon, and the log, that a part of the job is no longer observed.
   void NoteUnwatched(const std::string& reason);
+
+  // Null in a forked child.
+  Mailbox* mailbox();
 
   // How many rows the step has so far, and Planner::Discard for a range of them.
   size_t Rows() const;

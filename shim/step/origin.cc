@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <limits>
 
+#include "shim/step/batch_place.h"
+
 namespace gradwatch::shim {
 namespace {
 
@@ -59,6 +61,17 @@ class OriginFinder::Search {
     }
     const bool loss_was_finite = has_loss && *row >= loss_order;
     return At(*row, Basis::kMade, loss_was_finite ? Phase::kBackward : Phase::kLoss, "loss");
+  }
+
+  // A bad target shows first in the gradient of its row, so this also serves for a bad loss.
+  BatchPlace InBatch(std::span<const Note> notes) const {
+    const auto row = FirstBadWhere([](Kind kind) { return Is(kind, kOfModule); });
+    if (!row) return {};
+    // Beside a mask, the first non-finite element may be the mask's.
+    Observation masks = rows_[*row];
+    masks.summary.nan = masks.summary.pos_inf = 0;
+    const bool masked = masks.summary.neg_inf > 0 && !finder_.Unusual(KindAt(*row), masks);
+    return PlaceInBatch(catalog_, rows_, *row, !masked, notes);
   }
 
   std::optional<RankOrigin> InGradients(const std::optional<Vote>& vote) const {
@@ -156,7 +169,8 @@ class OriginFinder::Search {
 
 std::optional<RankOrigin> OriginFinder::Find(std::span<const TensorInfo> catalog,
                                              std::span<const Observation> observations,
-                                             const std::optional<Vote>& vote, bool weights_tell) {
+                                             const std::optional<Vote>& vote, bool weights_tell,
+                                             std::span<const Note> notes) {
   usual_until_.resize(catalog.size());
   const bool clean = vote && !vote->nonfinite();
   if (clean) Learn(catalog, observations);
@@ -164,7 +178,10 @@ std::optional<RankOrigin> OriginFinder::Find(std::span<const TensorInfo> catalog
   const Search search(*this, catalog, observations);
   if (auto origin = search.InParameters(); origin && (clean || weights_tell)) return origin;
   if (clean) return std::nullopt;
-  if (auto origin = search.InPasses(vote)) return origin;
+  if (auto origin = search.InPasses(vote)) {
+    origin->batch = search.InBatch(notes);
+    return origin;
+  }
   return search.InGradients(vote);
 }
 

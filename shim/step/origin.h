@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "proto/records.h"
+#include "shim/step/plan.h"
 
 namespace gradwatch::shim {
 
@@ -19,7 +19,8 @@ class OriginFinder {
   // by design. `vote` is empty for a step that the process did not finish.
   std::optional<RankOrigin> Find(std::span<const TensorInfo> catalog,
                                  std::span<const Observation> observations,
-                                 const std::optional<Vote>& vote, bool weights_tell);
+                                 const std::optional<Vote>& vote, bool weights_tell,
+                                 std::span<const Note> notes);
 
  private:
   class Search;

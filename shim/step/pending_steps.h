@@ -18,7 +18,8 @@ namespace gradwatch::shim {
 class PendingSteps {
  public:
   // `backend` must outlive this.
-  explicit PendingSteps(Backend& backend) : backend_(backend) {}
+  PendingSteps(Backend& backend, bool stops_itself)
+      : backend_(backend), said_{.stops_itself = stops_itself} {}
 
   void AddTensor(TensorInfo tensor);
 

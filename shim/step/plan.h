@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "proto/records.h"
@@ -16,6 +17,13 @@ enum class Outcome : uint8_t {
   kAppliedUnlessOverflow,  // A fused optimizer decides on the device.
 };
 
+// One value that the job has noted, as text. A list has one text for each item, unless it was cut.
+struct Note {
+  std::string name;
+  std::vector<std::string> values;
+  std::optional<uint32_t> length;  // Of a list.
+};
+
 // What the trainer says about a step.
 struct StepFacts {
   std::optional<int64_t> step;
@@ -26,6 +34,8 @@ struct StepFacts {
   bool updated = false;  // The weights were updated during the backward pass.
   Objective objective = Objective::kUnknown;
   std::optional<Obstacles> obstacles;
+  std::vector<Note> notes;
+  uint32_t random = 0;
 };
 
 // The host's half of a step: what each row of the device's Frame is.
@@ -38,6 +48,7 @@ struct Plan {
     bool histogram = false;  // This row and the next few are one.
     bool replayed = false;   // It is empty unless its graph ran in this step.
     bool discarded = false;  // Of a pass that the loop abandoned.
+    uint32_t leading = 0;
   };
 
   std::vector<Entry> rows;

@@ -106,7 +106,8 @@ absl::Status Planner::Add(std::span<const Item> items, bool capturing, Stream st
                            .dtype = item.reading.view.dtype,
                            .scaled = item.reading.scale != Scale{},
                            .quiet = quiet,
-                           .replayed = to.replayed});
+                           .replayed = to.replayed,
+                           .leading = item.leading});
     if (schedule_.histograms() && !quiet) histogram_items_.push_back(item);
   }
   return MeasureOnHost(stream);

@@ -35,6 +35,7 @@ class Planner {
     Reading reading;
     bool quiet = false;      // Read for the vote, but sent only if the step is bad.
     bool offloaded = false;  // In host memory, though the back end is a GPU's.
+    uint32_t leading = 0;    // The size of the tensor's first dimension, or 0.
   };
 
   struct UpdateItem {

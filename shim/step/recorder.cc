@@ -11,6 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/log.h"
 #include "kernels/histogram.h"
+#include "shim/step/batch_place.h"
 
 namespace gradwatch::shim {
 namespace {
@@ -126,7 +127,9 @@ StepRecord Recorder::Record(std::span<const TensorInfo> catalog, const Frame& fr
                     .lost_observations = plan.lost_observations,
                     .abandoned = plan.abandoned,
                     .obstacles = facts.obstacles,
-                    .objective = facts.objective};
+                    .objective = facts.objective,
+                    .notes = TextOf(facts.notes),
+                    .random = facts.random};
   if (facts.has_loss_scale) record.loss_scale = header.loss_scale;
   if (plan.finished) record.vote = ReadTally(header.tally);
 
@@ -139,7 +142,7 @@ StepRecord Recorder::Record(std::span<const TensorInfo> catalog, const Frame& fr
   record.lost_observations += DropPacked(catalog);
   // After their update, weights do not show what they were when the step began.
   const bool weights_tell = !facts.updated || record.sequence == 0;
-  record.origin = origin_finder_.Find(catalog, in_order_, record.vote, weights_tell);
+  record.origin = origin_finder_.Find(catalog, in_order_, record.vote, weights_tell, facts.notes);
   // The loss is only to blame if the outputs that went into it were read.
   const auto is_output = [&](uint32_t tensor) { return catalog[tensor].kind == Kind::kActivation; };
   if (record.origin && record.origin->phase == Phase::kLoss &&
@@ -174,7 +177,8 @@ std::vector<ExponentCounts> Recorder::ReadRows(std::span<const TensorInfo> catal
       if (Is(catalog[entry.tensor].kind, kLastStands)) total = {};
       std::transform(total.begin(), total.end(), seen.begin(), total.begin(), std::plus());
     } else if ((!entry.quiet || bad) && catalog[entry.tensor].kind != Kind::kUpdate) {
-      in_order_.push_back({entry.tensor, entry.dtype, entry.scaled, frame.rows[row].summary});
+      in_order_.push_back(
+          {entry.tensor, entry.dtype, entry.scaled, frame.rows[row].summary, true, entry.leading});
     }
   }
   std::vector<ExponentCounts> counts;

@@ -11,7 +11,7 @@ import gradwatch
 from harness.models import Model, batch, break_backward, loss_of, place
 from harness.oracle import adam_update, assert_close, assert_updates, total_norm
 from harness.pauses import dawdle, start_impatient
-from harness.ranks import run_ranks
+from harness.ranks import Ranks, run_ranks
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs deepspeed")
 
@@ -220,3 +220,24 @@ def test_saving_is_no_stall(stopped_daemon, folder):
     daemon = start_impatient(stopped_daemon)
     run_ranks(saving, 1, folder)
     assert len(daemon.steps()) == 1 and daemon.incidents() == []
+
+
+def until_stopped(rank, folder):
+    engine = make_engine(2)
+    gradwatch.deepspeed.attach(engine, stop_on="critical")
+    with pytest.raises(SystemExit, match="93"):
+        for step in range(1, 9):
+            if (rank, step) == (1, 4):
+                break_backward(engine.module.blocks[1].up)
+            for micro in range(2):
+                engine.backward(loss_of(engine, batch(2 * step + micro, rank)))
+                engine.step()
+            engine.save_checkpoint(folder)
+    return step
+
+
+def test_stop_on_ends_every_rank_before_it_saves(daemon, folder):
+    with Ranks(until_stopped, 2, folder / "out") as ranks:
+        assert ranks.results() == [4, 4]
+    assert daemon.run("checkpoint") == f"{folder}/out/global_step3\n"
+    assert [each["kind"] for each in daemon.incidents("critical")] == ["overflow"]

@@ -320,3 +320,37 @@ def test_the_trainer_can_be_pickled_as_for_a_spawned_data_loader(daemon):
     trainer = fit(task, Recording(), max_epochs=1)
     (copy,) = task.copies
     assert copy.save_checkpoint.args[0] is copy is not trainer
+
+
+class OneBadStep(Task):
+    def training_step(self, tokens, index):
+        fault = break_forward(self.net.blocks[1].up) if self.global_step == 3 else None
+        loss = loss_of(self.net, tokens)
+        self.log("loss", loss)
+        if fault:
+            fault.remove()
+        return loss
+
+
+def test_a_bad_step_that_would_save_stops_and_keeps_the_only_checkpoint(daemon, folder):
+    saver = lightning.callbacks.ModelCheckpoint(folder / "out", "{step}", every_n_train_steps=2)
+    callback = gradwatch.lightning.GradwatchCallback(stop_on="critical", log=False)
+    trainer = fit(OneBadStep(), callback, others=[saver], enable_checkpointing=True, min_epochs=1)
+    assert trainer.global_step == 4 and callback.stopped
+    assert os.listdir(folder / "out") == ["step=2.ckpt"]
+    assert daemon.run("checkpoint") == f"{saver.best_model_path}\n"
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_it_skips_and_reruns_a_bad_step_and_changes_nothing_else(daemon, precision):
+    weights = []
+    for rerun in (False, True):
+        task = OneBadStep()
+        callback = gradwatch.lightning.GradwatchCallback(skip_overflow=True, rerun=rerun, log=False)
+        fit(task, callback, batches=12, accumulate_grad_batches=2, precision=precision)
+        weights.append(torch.cat([each.flatten() for each in task.parameters()]))
+    assert torch.equal(*weights)
+    assert [row["applied"] for row in daemon.steps()[:5]] == [True, True, True, False, True]
+    traced = daemon.incidents("info")[1]["origin"]
+    assert (traced["operator"], traced["module"]) == ("aten.index_fill", "net.blocks.1.up")
+    assert traced["repeated"] and daemon.incidents("critical", "warning") == []

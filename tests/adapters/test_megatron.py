@@ -11,7 +11,7 @@ import gradwatch
 from harness.models import Model, batch, break_backward, loss_of, place
 from harness.oracle import adam_updates, assert_close, assert_updates, total_norm
 from harness.pauses import dawdle, start_impatient
-from harness.ranks import run_ranks
+from harness.ranks import Ranks, run_ranks
 
 pytestmark = pytest.mark.skipif(
     not importlib.util.find_spec("megatron"), reason="needs megatron-core"
@@ -251,3 +251,35 @@ def refused(rank):
 
 def test_what_cannot_be_measured_is_refused_by_name():
     run_ranks(refused, 1)
+
+
+def with_a_bad_step(rank, options):
+    with on_cpu():
+        config = configure()
+        inner = split_model(config)
+        (model,), optimizer = prepare(config, [inner])
+        applied = []
+        with (
+            contextlib.suppress(SystemExit),
+            gradwatch.megatron.attach([model], optimizer, **options),
+        ):
+            for step in range(4):
+                model.zero_grad_buffer()
+                optimizer.zero_grad()
+                fault = break_backward(inner.blocks[2].norm) if (step, rank) == (2, 1) else None
+                loss_of(model, batch(step, rank)).backward()
+                model.finish_grad_sync()
+                applied.append(optimizer.step()[0])
+                if fault:
+                    fault.remove()
+    return applied
+
+
+@pytest.mark.parametrize(
+    ("options", "applied"),
+    [({"skip_overflow": True}, [True, True, False, True]), ({"stop_on": "critical"}, [True, True])],
+)
+def test_every_rank_skips_or_stops_at_a_bad_step(daemon, options, applied):
+    with Ranks(with_a_bad_step, 2, options) as ranks:
+        assert ranks.results() == [applied, applied]
+    assert [each["kind"] for each in daemon.incidents()] == ["overflow"]

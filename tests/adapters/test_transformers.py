@@ -130,7 +130,7 @@ def test_a_release_without_the_hook_is_refused_by_name(folder, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "option", [{"wrong": 1}, {"every": {"grads": 1}}, {"scaler": None}, {"skip_overflow": True}]
+    "option", [{"wrong": 1}, {"every": {"grads": 1}}, {"scaler": None}, {"skip_overflow": "yes"}]
 )
 def test_a_wrong_option_is_refused_at_once(folder, option):
     with pytest.raises((TypeError, ValueError), match=next(iter(option))):
@@ -256,3 +256,57 @@ def test_an_optimizer_that_steps_in_backward_does_not_page(
         norms = [math.sqrt(squares[step]) for step in range(1, 30)]
         assert kinds == []
         assert [row["grad_norm"] for row in rows[1:]] == pytest.approx(norms, rel=1e-5)
+
+
+def with_a_bad_step(trainer, step):
+    handles = []
+
+    def plant(state):
+        while handles:
+            handles.pop().remove()
+        if state.global_step + 1 == step:
+            handles.append(break_forward(trainer.model.transformer.h[1].mlp))
+
+    trainer.add_callback(on("on_step_begin", plant))
+    return trainer
+
+
+def test_a_bad_step_that_would_save_stops_and_keeps_the_only_checkpoint(daemon, folder):
+    trainer = make_trainer(folder / "out", save_strategy="steps", save_steps=2, save_total_limit=1)
+    saved = []
+    trainer.add_callback(on("on_save", lambda state: saved.append(state.global_step)))
+    attached = gradwatch.transformers.attach(with_a_bad_step(trainer, 4), stop_on="critical")
+    assert trainer.train().global_step == 4 and attached.stopped
+    assert saved == [2] and os.listdir(folder / "out") == ["checkpoint-2"]
+    assert daemon.run("checkpoint") == f"{folder}/out/checkpoint-2\n"
+
+
+def test_it_skips_and_reruns_a_bad_step_and_changes_nothing_else(daemon, folder):
+    weights = []
+    for rerun in (False, True):
+        trainer = with_a_bad_step(make_trainer(folder), 3)
+        gradwatch.transformers.attach(trainer, skip_overflow=True, rerun=rerun)
+        trainer.train()
+        weights.append(torch.cat([each.flatten() for each in trainer.model.parameters()]))
+    assert torch.equal(*weights)
+    assert [row["applied"] for row in daemon.steps()[:6]] == [True, True, False, True, True, True]
+    plain, traced = (each["origin"] for each in daemon.incidents("info"))
+    assert plain["operator"] is None and daemon.incidents("critical", "warning") == []
+    assert (traced["operator"], traced["module"]) == ("aten.index_fill", "transformer.h.1.mlp")
+
+
+def test_a_save_waits_for_a_spike_to_end(daemon, folder):
+    class Spiking(transformers.Trainer):
+        def compute_loss(self, *args, **kwargs):
+            return super().compute_loss(*args, **kwargs) * (
+                1e3 if self.state.global_step == 58 else 1
+            )
+
+    saves = {"save_strategy": "steps", "save_steps": 60, "gradient_accumulation_steps": 1}
+    trainer = make_trainer(folder, Spiking, max_steps=90, **saves)
+    saved = []
+    trainer.add_callback(on("on_save", lambda state: saved.append(state.global_step)))
+    gradwatch.transformers.attach(trainer, stop_on="critical")
+    trainer.train()
+    (spike,) = [each for each in daemon.incidents("warning") if "spike" in each["kind"]]
+    assert len(saved) == 2 and spike["last_step"] + 10 <= saved[0] < 80 and saved[1] == 90

@@ -146,6 +146,14 @@ def test_the_sidecar_has_no_probe_that_training_waits_for():
         validate(job)
 
 
+def test_the_stopping_job_fails_at_once_on_the_stop_status():
+    job = yaml.safe_load((DEPLOY / "kubernetes/stopping-job.yml").read_text())
+    validate(job)
+    assert_flags_exist(job["spec"]["template"]["spec"]["containers"][0]["command"])
+    (status,) = job["spec"]["podFailurePolicy"]["rules"][0]["onExitCodes"]["values"]
+    assert f"exit with then [{status}]" in run(BINARY, "run", "--help")
+
+
 @needs("systemd-analyze")
 def test_the_systemd_unit_is_valid_and_hardened(folder):
     text = (DEPLOY / "systemd/gradwatch.service").read_text()

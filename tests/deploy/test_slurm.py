@@ -90,3 +90,24 @@ def test_the_store_is_saved_while_a_cancelled_trainer_is_still_busy(folder, subm
         await_notes(job, "cpus=32", "SIGTERM")
         end(folder, 0)
         job.shell.wait(120)
+
+
+FAILING = """
+import os, sys, torch, gradwatch
+model = torch.nn.Linear(1, 1)
+with gradwatch.Watch(model, torch.optim.SGD(model.parameters())) as watch:
+    model(torch.tensor([float(os.environ["VALUE"])])).backward()
+    watch.step()
+sys.exit(5)
+"""
+
+
+@pytest.mark.parametrize(("value", "status"), [("nan", 93), ("1", 1)])
+def test_only_a_failure_that_is_no_incident_of_the_training_is_requeued(
+    folder, submit, monkeypatch, value, status
+):
+    monkeypatch.setenv("VALUE", value)
+    (folder / "train.py").write_text(FAILING)
+    with submit(RECIPE.with_name("requeue.sbatch")) as job:
+        assert job.shell.wait(120) == status, job.log.read_text()
+    assert ("requeue 7" in job.log.read_text()) == (status != 93)

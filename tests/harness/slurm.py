@@ -97,6 +97,9 @@ def _scancel(option, job):
 
 
 def _scontrol(*arguments):
+    if arguments[0] == "requeue":
+        print("scontrol", *arguments)
+        return
     assert arguments == ("show", "hostnames", "mock")
     print("127.0.0.1")
 

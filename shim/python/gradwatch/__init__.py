@@ -12,12 +12,13 @@ refuse_old("torch", torch.__version__)  # Before anything that an older one may 
 
 # ruff: noqa: E402
 from gradwatch import _core
+from gradwatch._act.capture import load_capture
 from gradwatch._guard import Guard
 from gradwatch._result import StepResult
 from gradwatch._summary import Summary, summarize
 from gradwatch._watch import Watch
 
-__all__ = ["Guard", "StepResult", "Summary", "Watch", "summarize"]
+__all__ = ["Guard", "StepResult", "Summary", "Watch", "load_capture", "summarize"]
 __version__: str = _core.VERSION
 
 

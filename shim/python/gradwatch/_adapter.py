@@ -13,9 +13,12 @@ from torch.optim import Optimizer
 from gradwatch._model.pieces import Piece
 from gradwatch._model.updates import Updates
 from gradwatch._options import Options
+from gradwatch._response import Response, Wishes
 from gradwatch._result import StepResult
 from gradwatch._session import Session
 from gradwatch._watch import Watch
+
+STOP_STATUS = 93  # As `gradwatch run --stop-on` gives it.
 
 
 def require(package: str, owner: object, attributes: Iterable[str]) -> None:
@@ -37,10 +40,13 @@ class _UnopenedWatch(Watch):
         raise _Checked
 
 
-def check_options(options: dict[str, Any]) -> None:
+def check_options(options: dict[str, Any], no_rerun_under: str = "") -> None:
     """Raises now what `Watch` would raise for these, perhaps much later."""
     for name in options.keys() & {"model", "optimizer", "scaler"}:
         raise TypeError(f"{name} is not an option of an adapter, which finds it in the framework")
+    options = dict(options)
+    if Wishes.take_from(options).rerun and no_rerun_under:
+        raise ValueError(f"rerun=True cannot work under {no_rerun_under}")
     with contextlib.suppress(_Checked):
         _UnopenedWatch(nn.Module(), **options)
 
@@ -102,7 +108,9 @@ class AdaptedWatch(Watch):
         self._rename = rename
         self._loss: Tensor | None = None
         self._listener: Callable[[StepResult], None] | None = None
+        wishes = Wishes.take_from(options)
         super().__init__(*args, **options)
+        self._response = Response(self._session, wishes)
 
     def _open(self, options: Options) -> Session:
         return Session(options, *self._parts, rename=self._rename)
@@ -126,7 +134,29 @@ class AdaptedWatch(Watch):
         result = self.step(loss, step)
         if self._listener is not None:
             self._listener(result)
+        self._response.after_vote(result)
         return result
+
+    def _drop_gradients_if_skipping(self) -> None:
+        """PyTorch's optimizers leave a parameter that has no gradient alone."""
+        if self._response.skips:
+            for optimizer in self._session.updates.optimizers:
+                optimizer.zero_grad(set_to_none=True)
+            self._session.updates.note_skip()
+
+    def _exit_after(self, owner: Any, method: str) -> None:
+        def then_exit(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            output = original(*args, **kwargs)
+            self._exit_if_stopped()
+            return output
+
+        self._wrap(owner, method, then_exit)
+
+    def _exit_if_stopped(self) -> None:
+        """For a framework that has no loop to end."""
+        if self._response.stopped:
+            self._close(KeyboardInterrupt())
+            raise SystemExit(STOP_STATUS)
 
     def _wrap(self, owner: Any, method: str, around: Callable[..., Any]) -> None:
         self._session.hooks.on_close(wrap(owner, method, around))
@@ -146,4 +176,5 @@ class AdaptedWatch(Watch):
         """A run that a scheduler or a search has stopped has neither crashed nor finished."""
         # Lightning's exception is a SystemExit with no status, and the other is Optuna's.
         stopped = type(error).__name__ in ("SIGTERMException", "TrialPruned")
+        stopped |= error is None and self._response.stopped
         self._close(KeyboardInterrupt() if stopped else error)

@@ -1,7 +1,9 @@
 """The arguments of Watch, checked. A wrong one raises at once, and is named."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -33,6 +35,9 @@ class Options:
     replicas: dict[str, Any]
     timeout: float | None
     objective: _core.Objective
+    stop_on: str | None
+    on_incident: Callable[[Any], object] | None
+    capture: Path | None
 
     def reports(self, name: str) -> bool:
         included = not self.include or names.matches(name, self.include)
@@ -100,6 +105,37 @@ def check_objective(objective: object) -> _core.Objective:
     if objective not in (None, "minimize", "other"):
         raise ValueError(f"objective must be 'minimize', 'other' or None, not {objective!r}")
     return _core.Objective[str(objective or "unknown")]
+
+
+def check_stop_on(stop_on: str | None) -> str | None:
+    if stop_on not in (None, "critical", "warning"):
+        raise ValueError(f"stop_on must be 'critical', 'warning' or None, not {stop_on!r}")
+    return stop_on
+
+
+def check_function(argument: str, function: Any) -> Any:
+    if function is not None and not callable(function):
+        raise _wrong(argument, "a function", function)
+    return function
+
+
+def check_flag(argument: str, flag: object) -> bool:
+    if not isinstance(flag, bool):
+        raise TypeError(f"{argument} must be True or False, not {flag!r}")
+    return flag
+
+
+def check_path(argument: str, path: object) -> str:
+    """Absolute, unless it is a URL."""
+    if not isinstance(path, (str, os.PathLike)):
+        raise _wrong(argument, "a path", path)
+    text = os.fsdecode(path)
+    if not text or "\0" in text:
+        raise ValueError(f"{argument} must be a path, not {text!r}")
+    text = text if "://" in text else str(Path(text).absolute())
+    if len(os.fsencode(text)) > _core.MAX_PATH_BYTES:
+        raise ValueError(f"{argument} must have at most {_core.MAX_PATH_BYTES} bytes")
+    return text
 
 
 def check_every(every: object) -> dict[Kind, int]:

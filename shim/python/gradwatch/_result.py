@@ -3,15 +3,18 @@
 import torch
 from torch import Tensor
 
-from gradwatch._vote.tally import norm, overflow
+from gradwatch._vote.tally import norm, overflow, stop
 
 
 class StepResult:
     """The same on every rank. Its values are tensors, so nothing waits for the device."""
 
-    __slots__ = ("_device", "_tally")
+    __slots__ = ("_device", "_stops_on_overflow", "_tally")
 
-    def __init__(self, tally: Tensor, device: torch.device) -> None:
+    def __init__(
+        self, tally: Tensor, device: torch.device, stops_on_overflow: bool = False
+    ) -> None:
+        self._stops_on_overflow = stops_on_overflow
         self._tally = tally
         self._device = device
 
@@ -19,6 +22,11 @@ class StepResult:
     def overflow(self) -> Tensor:
         """Whether any rank has a non-finite gradient, as a 0-dim bool tensor."""
         return overflow(self._tally).to(self._device)
+
+    @property
+    def stop(self) -> Tensor:
+        """Whether to end the job now, as a 0-dim bool tensor. Never true without `stop_on`."""
+        return stop(self._tally, self._stops_on_overflow).to(self._device)
 
     @property
     def grad_norm(self) -> Tensor:

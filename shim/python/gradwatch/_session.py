@@ -13,6 +13,9 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from gradwatch import _core
+from gradwatch._act.actions import Actions
+from gradwatch._act.batches import Step
+from gradwatch._act.rerun import Rerun, rerun
 from gradwatch._log import describe, warn
 from gradwatch._model import devices, names
 from gradwatch._model.changes import ParameterChanges
@@ -30,6 +33,7 @@ from gradwatch._result import StepResult
 from gradwatch._vote import fallback
 from gradwatch._vote.group import VoteGroup, has_nccl
 from gradwatch._vote.join import VotingJoinHook
+from gradwatch._vote.tally import saw_nonfinite
 from gradwatch._vote.vote import Vote
 
 # The daemon hears that a rank is unwatched after this many such steps in a row. A rank that is
@@ -110,6 +114,11 @@ class Session:
         names.warn_if_unmatched("include", options.include, known)
         names.warn_if_unmatched("exclude", options.exclude, known)
         self.collection = self._start_collection({tensor.device for tensor in tensors})
+        self.actions = Actions(options, group.rank, home)
+        self._latest: tuple[Tensor, object] | None = None  # The tally, and the loss scale then.
+        if self.collection is not None and self.collection.reporter.on:
+            self.actions.connect(self.collection.reporter.collector)
+            self.collection.passes.send_inputs_to(self.actions.enter_pass)
         for layer in (layer for root in roots for layer in root.layers):
             if isinstance(layer, DistributedDataParallel) and len(group.ranks) > 1:
                 self.hooks.override(layer, "join_hook", functools.partial(self._join_hook, layer))
@@ -202,6 +211,9 @@ class Session:
             self._switch_off(error)
             self._complain("unmeasured", f"the gradients cannot be measured ({describe(error)})")
             fallback.abstain(tally)
+        self.actions.read_mail()
+        if self.actions.inbox.reason_to_stop is not None:
+            fallback.ask_to_stop(tally)
         self.vote.count(tally)
         self._note_blindness(
             blind if self.vote.possible else "the all-reduce in watch.step has failed"
@@ -209,7 +221,49 @@ class Session:
         if self._on_gradient_sums is not None:
             self._on_gradient_sums(self.collection.read_gradients() if self.collection else None)
         self._report(tally, step, previous)
-        return StepResult(tally, self._result_device)
+        self._latest = tally, self._mark_of_scale()
+        self.actions.act()
+        stops_on_overflow = self.options.stop_on is not None and not self.updates.guarded
+        return StepResult(tally, self._result_device, stops_on_overflow)
+
+    def _mark_of_scale(self) -> object:
+        """Changes when the loss scale may have, and is read without waiting for the device."""
+        scale = None if self.options.scaler is None else self.options.scaler._scale
+        return None if scale is None else (id(scale), scale._version)
+
+    def rerun(self, closure: Callable[[], object], captured: Step | None) -> Rerun:
+        actions = self.actions
+        step = captured or actions.batches.last
+        if step is None:
+            raise RuntimeError("rerun needs a step to run again: call watch.step, or pass capture=")
+        live = captured is None and self._latest is not None
+        if live and any(row[0] for row in self.group.gather([self.updates.applied])):
+            self._complain(
+                "late", "watch.rerun must come before the optimizer's step; it did nothing"
+            )
+            return Rerun()
+        was_bad = live and self._latest is not None and saw_nonfinite(self._latest[0])
+        same_scale = self._latest is not None and self._latest[1] == self._mark_of_scale()
+        found = Rerun()
+        if was_bad:
+            actions.post_rerun(None)
+        try:
+            muted = self.collection.reporter.muted if self.collection else contextlib.nullcontext
+            with self.paused(), muted():
+                found = rerun(
+                    closure,
+                    step,
+                    was_bad and same_scale,
+                    batches=actions.batches,
+                    pieces=self.pieces,
+                    roots=self._roots(),
+                    group=self.group,
+                )
+        finally:
+            if was_bad:
+                actions.post_rerun(found)
+                actions.read_mail(wait=True)
+        return found
 
     def _report_absence(self, tally: Tensor) -> None:
         """Reports a step that the other ranks took without this one."""
@@ -219,6 +273,7 @@ class Session:
         self._report(tally, None, _core.Outcome.unknown)
 
     def _report(self, tally: Tensor, step: int | None, previous: _core.Outcome) -> None:
+        self.actions.end_step(step)
         if self.collection is not None:
             self.collection.finish(tally, step, previous)
             if not self.collection.reporter.on:
@@ -307,7 +362,9 @@ class Session:
         # Alone, a rank has nobody else to blame.
         secondary = len(self.group.ranks) > 1 and (ending.secondary or not self.vote.possible)
         last = self._movement.if_unseen(self.updates.take_outcome())
+        self.actions.before_goodbye()
         self._end_collection(last, dataclasses.replace(ending, secondary=secondary))
+        self.actions.close()
         self.updates.close()
         self.hooks.close()
         self._join_hooks.close()

@@ -3,8 +3,10 @@
 import contextlib
 import numbers
 import operator
+import os
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -12,6 +14,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradwatch import _core, _options
+from gradwatch._act.capture import step_of
+from gradwatch._act.record import Record
+from gradwatch._act.rerun import Rerun
 from gradwatch._observe.compiled import never_compile_alone
 from gradwatch._result import StepResult
 from gradwatch._session import Session
@@ -25,7 +30,7 @@ class Watch:
     """Observes a model's training, and reports it to the node's daemon.
 
     Create it on every rank, once the model is wrapped and on its device. It never changes what is
-    trained, and never waits for the daemon.
+    trained, and a step never waits for the daemon.
 
     Args:
         model: The model, with its wrappers; or a list of this rank's pipeline stages.
@@ -46,6 +51,9 @@ class Watch:
         timeout: Seconds to wait for the other ranks to create their Watch.
         objective: "minimize" if the loss is meant to fall, or "other", as in RL and GANs. By
             default the daemon infers it.
+        stop_on: "critical" or "warning": at an incident this severe, a step's `stop` becomes true.
+        on_incident: Is called with each new warning or critical incident, inside `step`.
+        capture: A folder, in which to save the inputs and RNG state of a step that began one.
     """
 
     def __init__(
@@ -66,6 +74,9 @@ class Watch:
         replicas: Any = None,
         timeout: float | None = None,
         objective: str | None = None,
+        stop_on: str | None = None,
+        on_incident: Callable[[Record], object] | None = None,
+        capture: str | os.PathLike[str] | None = None,
     ) -> None:
         models = _options.one_or_many("model", model, nn.Module, "a torch.nn.Module")
         optimizers, their_scaler = _options.check_optimizers(optimizer)
@@ -85,6 +96,9 @@ class Watch:
             replicas=_options.check_replicas(replicas),
             timeout=_options.check_positive("timeout", timeout),
             objective=_options.check_objective(objective),
+            stop_on=_options.check_stop_on(stop_on),
+            on_incident=_options.check_function("on_incident", on_incident),
+            capture=None if capture is None else Path(_options.check_path("capture", capture)),
         )
         self._session = self._open(options)
         # Also when the Watch is dropped, and at exit. Hooks hold no reference to it.
@@ -124,6 +138,37 @@ class Watch:
             collection.passes.probe(name, tensor)
         return tensor
 
+    @property
+    def incidents(self) -> list[Record]:
+        """This attempt's so far. Each is as in `gradwatch incidents --json`."""
+        self._session.actions.read_mail()
+        return self._session.actions.inbox.incidents
+
+    def checkpoint(self, path: str | os.PathLike[str]) -> None:
+        """Declares a checkpoint that was saved after the latest step. Call it on every rank."""
+        self._session.actions.checkpoint(_options.check_path("path", path))
+
+    def note(self, /, **values: object) -> None:
+        """Adds notes to the current step. A list with an item for each sample names the bad one."""
+        if not torch.compiler.is_compiling():
+            self._session.actions.note(values)
+
+    def rerun(self, closure: Callable[[], object], capture: Record | None = None) -> Rerun:
+        """Finds the operator and line that made the latest step bad, and whether it recurs.
+
+        Call it on every rank, after `step` and before the update. Gradients, buffers and RNG state
+        are put back afterwards.
+
+        Args:
+            closure: Runs the step's forward and backward passes, and may return the loss.
+            capture: From `load_capture`, to run that step in place of the latest.
+        """
+        if not callable(closure):
+            raise TypeError(f"closure must be a function, not {type(closure).__name__}")
+        if capture is not None and not (isinstance(capture, Record) and "rng" in capture):
+            raise TypeError("capture must be what gradwatch.load_capture returned")
+        return self._session.rerun(closure, None if capture is None else step_of(capture))
+
     def set_optimizer(self, optimizer: Optimizer | Sequence[Optimizer]) -> None:
         """Replaces the optimizer, or the list of them, also for a Guard."""
         optimizers, _ = _options.check_optimizers(optimizer)
@@ -162,6 +207,9 @@ class CopiedWatch:
 
     def probe(self, name: str, tensor: _Value) -> _Value:
         return tensor
+
+    def note(self, /, **values: object) -> None:
+        """Does nothing."""
 
     def paused(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()

@@ -4,6 +4,7 @@ import functools
 import itertools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import deepspeed
@@ -40,15 +41,33 @@ def attach(
     Args:
         engine: What `deepspeed.initialize` returned.
         skip_overflow: Skip a step with a non-finite gradient, also where DeepSpeed does not check.
-        options: Those of `Watch`.
+        options: Those of `Watch`. With `stop_on`, `engine.step` raises `SystemExit(93)`.
     """
+    watch = _attach(engine, options | {"skip_overflow": skip_overflow})
+    alive: Callable[[], Any] = weakref.ref(engine)
+
+    def save(
+        original: Callable[..., Any], /, save_dir: Any, tag: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        if not watch._response.may_save():
+            watch._exit_if_stopped()
+        saved = original(save_dir, tag, *args, **kwargs)
+        name = f"global_step{alive().global_steps}" if tag is None else str(tag)
+        watch.checkpoint(Path(save_dir, name))
+        return saved
+
+    watch._exit_after(engine, "step")
+    watch._wrap(engine, "save_checkpoint", save)
+    return watch
+
+
+def _attach(engine: Any, options: dict[str, Any]) -> AdaptedWatch:
+    """Without stopping and checkpoints, which a trainer around the engine sees to."""
     _check(engine)
-    check_options(options)
-    if not isinstance(skip_overflow, bool):
-        raise TypeError(f"skip_overflow must be True or False, not {skip_overflow!r}")
+    check_options(options, no_rerun_under="DeepSpeed")
     stage, optimizer, group = engine.zero_optimization_stage(), engine.optimizer, _group(engine)
     fragments = dict(fragments_of(optimizer, group.rank())) if _is_stage_1_or_2(optimizer) else {}
-    updates = _Updates(optimizer, fragments, engine.fp16_enabled(), skip_overflow)
+    updates = _Updates(optimizer, fragments, engine.fp16_enabled())
     find = functools.partial(_pieces, engine.module, optimizer, fragments, group)
     watch = AdaptedWatch(engine.module, updates=updates, find=find, **options)
     alive: Callable[[], Any] = weakref.ref(engine)
@@ -60,8 +79,8 @@ def attach(
         return loss
 
     def take_model_step(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-        result = watch._end_step(alive().global_steps + 1)
-        if skip_overflow and not alive().fp16_enabled() and result.overflow:
+        watch._end_step(alive().global_steps + 1)
+        if watch._response.skips:
             _skip(optimizer, stage, lambda: original(*args, **kwargs))
         else:
             original(*args, **kwargs)
@@ -227,10 +246,8 @@ def _skip_stage_1_or_2(optimizer: Any, step: Callable[[], None]) -> None:
 
 
 class _Updates(Updates):
-    def __init__(
-        self, optimizer: Any, fragments: dict[int, Fragment], fp16: bool, skips: bool
-    ) -> None:
-        super().__init__([], None, guarded=fp16 or skips)
+    def __init__(self, optimizer: Any, fragments: dict[int, Fragment], fp16: bool) -> None:
+        super().__init__([], None, guarded=fp16)
         self._optimizer = optimizer
         self._fragments = fragments
         self._fp16 = fp16

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from gradwatch import _options
 from gradwatch._adapter import AdaptedWatch, check_options, require
+from gradwatch._lightning_response import Saves, follow_batches
 from gradwatch._log import warn
 from gradwatch._releases import is_too_old, refuse_old
 from gradwatch._result import StepResult
@@ -74,7 +75,7 @@ class GradwatchCallback(*_CALLBACKS):  # type: ignore[misc]
         log: Whether to write to the trainer's loggers. That waits for the device at each step.
         per_layer: Whether each parameter's norm is logged too.
         explosion_threshold: Warns when the norm is above this, or not finite. It needs `log`.
-        options: Those of `Watch`.
+        options: Those of `Watch`, and `skip_overflow` and `rerun`.
     """
 
     def __init__(
@@ -86,15 +87,22 @@ class GradwatchCallback(*_CALLBACKS):  # type: ignore[misc]
         **options: Any,
     ) -> None:
         _options.check_positive("explosion_threshold", explosion_threshold)
-        check_options({name: value for name, value in options.items() if name != "skip_overflow"})
+        check_options(options)
         self.explosion_threshold = explosion_threshold
         self._logs = log
         self._per_layer = per_layer
         self._options = options
         self._watch: AdaptedWatch | None = None
+        self.watch: AdaptedWatch | None = None  # The latest run's. It stays when that has ended.
+        self._saves: Saves | None = None
         self._engine_steps = False
         self._reset_backward()
         self._epoch = _Epoch()
+
+    @property
+    def stopped(self) -> bool:
+        """Whether `stop_on` has ended the latest run."""
+        return self.watch is not None and self.watch._response.stopped
 
     def _reset_backward(self) -> None:
         self._sees_backward = False  # Whether Lightning has run any backward pass.
@@ -134,23 +142,30 @@ class GradwatchCallback(*_CALLBACKS):  # type: ignore[misc]
         if self._engine_steps:
             from gradwatch import deepspeed
 
-            watch = deepspeed.attach(model, **self._options)
+            watch = deepspeed._attach(model, self._options)
         else:
-            if "skip_overflow" in self._options:
-                raise TypeError("skip_overflow needs the DeepSpeed strategy")
+            manual = not pl_module.automatic_optimization
+            check_options(self._options, no_rerun_under="manual optimization" if manual else "")
             scaler = getattr(trainer.precision_plugin, "scaler", None)
             watch = AdaptedWatch(model, trainer.optimizers, scaler=scaler, **self._options)
             for module, function in _CLIPS:
                 watch._wrap(module, function, functools.partial(self._before_clipping, proxy))
+            if not manual:
+                follow_batches(watch, proxy)
         watch._pause_in(trainer, "save_checkpoint")
         for callback in trainer.checkpoint_callbacks:  # They also have loggers upload it.
             watch._pause_in(callback, "_save_checkpoint", "_remove_checkpoint")
+        self._saves = Saves(watch, trainer)
         watch._wrap(trainer.fit_loop, "on_run_end", self._after_training)
         if self._logs:
             watch._listen(
                 functools.partial(self._after_vote, proxy, GradientTotals(watch._session))
             )
-        self._watch = watch
+        self._watch = self.watch = watch
+
+    def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        if self._saves is not None:
+            self._saves.after_batch()
 
     def on_before_backward(
         self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
@@ -214,15 +229,18 @@ class GradwatchCallback(*_CALLBACKS):  # type: ignore[misc]
         if self._watch is not None:
             self._watch._follow(trainer.optimizers)
             self._watch._end_step(trainer.global_step)
+            self._watch._drop_gradients_if_skipping()
 
     def _after_training(self, original: Callable[[], None]) -> None:
         """Around every `on_train_end`. Those may take long to save or upload, and may fail."""
         with self._watch.paused() if self._watch else contextlib.nullcontext():
+            if self._saves is not None:
+                self._saves.catch_up(can_wait=False)
             original()
         self._end_run(None)
 
     def _end_run(self, error: BaseException | None) -> None:
-        watch, self._watch = self._watch, None
+        watch, self._watch, self._saves = self._watch, None, None
         if watch is not None:
             watch._end_run(error)
 

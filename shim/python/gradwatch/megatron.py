@@ -34,12 +34,13 @@ def attach(
         model: The model, or this rank's chunks of it, in Megatron's DistributedDataParallel.
         optimizer: What `get_megatron_optimizer` returned.
         step: Gives the current iteration. Without it, steps count from 0.
-        options: Those of `Watch`.
+        options: Those of `Watch`, and `skip_overflow`. With `stop_on`, `optimizer.step` raises
+            `SystemExit(93)`.
     """
     require(
         "megatron-core", optimizer, ("prepare_grads", "step_with_ready_grads", "get_loss_scale")
     )
-    check_options(options)
+    check_options(options, no_rerun_under="Megatron")
     if step is not None and not callable(step):
         raise TypeError(f"step must be a function that gives the iteration, not {step!r}")
     parts = getattr(optimizer, "chained_optimizers", [optimizer])
@@ -69,7 +70,14 @@ def attach(
     def prepare_grads(original: Callable[[], bool]) -> bool:
         watch._end_step(step() if step else None)  # Reduced, still scaled, and not clipped.
         updates.note_outcome(Outcome.skipped)
-        return original()
+        return original() or watch._response.skips
+
+    def save(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not watch._response.may_save():
+            watch._exit_if_stopped()
+        request = original(*args, **kwargs)
+        watch.checkpoint(args[1] if len(args) > 1 else kwargs["checkpoint_dir"])
+        return request
 
     def step_with_ready_grads(original: Callable[[], bool]) -> bool:
         applied = original()
@@ -81,6 +89,8 @@ def attach(
     watch._wrap(outermost, "prepare_grads", prepare_grads)
     watch._wrap(outermost, "step_with_ready_grads", step_with_ready_grads)
     watch._pause_in(dist_checkpointing, "save", "load")
+    watch._exit_after(optimizer, "step")
+    watch._wrap(dist_checkpointing, "save", save)
     return watch
 
 

@@ -2,11 +2,14 @@
 
 import contextlib
 import functools
+import shutil
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import transformers
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from gradwatch._adapter import AdaptedWatch, check_options, require, wrap
 from gradwatch._releases import refuse_old
@@ -19,12 +22,15 @@ refuse_old("transformers", transformers.__version__)
 _RL_TRAINERS = ("GRPO", "PPO", "RLOO", "OnlineDPO")
 
 
-def attach(trainer: transformers.Trainer, **options: Any) -> None:
-    """Watches each of the trainer's later `train()` calls. `options` are those of `Watch`."""
+def attach(trainer: transformers.Trainer, **options: Any) -> "_Callback":
+    """Watches each of the trainer's later `train()` calls.
+
+    `options` are those of `Watch`, and `skip_overflow` and `rerun`. What it returns has `watch`,
+    which is the latest run's Watch, and `stopped`, which says whether `stop_on` has ended that run.
+    """
     if not isinstance(trainer, transformers.Trainer):
         raise TypeError(f"trainer must be a transformers.Trainer, not {type(trainer).__name__}")
-    engines = ("skip_overflow",) if trainer.is_deepspeed_enabled else ()
-    check_options({name: value for name, value in options.items() if name not in engines})
+    check_options(options, no_rerun_under="DeepSpeed" if trainer.is_deepspeed_enabled else "")
     require("transformers", trainer, ("training_step", "_maybe_log_save_evaluate"))
     if trainer.args.n_gpu > 1:
         raise ValueError("gradwatch cannot measure nn.DataParallel; start one process for each GPU")
@@ -35,6 +41,7 @@ def attach(trainer: transformers.Trainer, **options: Any) -> None:
     callback = _Callback(trainer, options)
     trainer.add_callback(callback)
     wrap(trainer, "train", callback.train, hold=True)
+    return callback
 
 
 def _optimizer_of(trainer: Any) -> Any:
@@ -44,15 +51,26 @@ def _optimizer_of(trainer: Any) -> Any:
     return optimizer
 
 
+def _fresh(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A step may take the labels out of its inputs."""
+    return tuple(dict(each) if isinstance(each, Mapping) else each for each in args)
+
+
 class _Callback(transformers.TrainerCallback):
     def __init__(self, trainer: transformers.Trainer, options: dict[str, Any]) -> None:
         self._trainer: Callable[[], Any] = weakref.ref(trainer)
         self._options = options
         self._watch: AdaptedWatch | None = None
+        self.watch: AdaptedWatch | None = None  # It stays when the run has ended.
+        self._put_off = False  # The last save.
         self._in_train = False
         self._step_is_open = False
         self._epoch_has_ended = False
         self._between_epochs = contextlib.ExitStack()
+
+    @property
+    def stopped(self) -> bool:
+        return self.watch is not None and self.watch._response.stopped
 
     def train(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """No callback hears of an exception."""
@@ -74,13 +92,53 @@ class _Callback(transformers.TrainerCallback):
         if trainer.is_deepspeed_enabled:
             from gradwatch import deepspeed
 
-            watch = deepspeed.attach(trainer.model_wrapped, **self._options)
+            watch = deepspeed._attach(trainer.model_wrapped, self._options)
         else:
             watch = self._watch_steps(trainer)
         watch._pause_in(trainer, "_save_checkpoint", "save_model", "push_to_hub")
         watch._pause_in(trainer.callback_handler, "on_save")  # Trackers upload the checkpoint.
         watch._wrap(trainer, "_maybe_log_save_evaluate", functools.partial(self._evaluate, watch))
-        self._watch = watch
+        watch._wrap(trainer, "_save_checkpoint", functools.partial(self._save, watch))
+        watch._wrap(trainer.callback_handler, "on_save", self._after_save)
+        self._watch = self.watch = watch
+        self._put_off = False
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        control.should_save |= self._put_off
+        if self.stopped:
+            control.should_training_stop = True
+            control.should_evaluate = False
+
+    def _save(
+        self, watch: AdaptedWatch, original: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> None:
+        trainer, response = self._trainer(), watch._response
+        # A checkpoint that is ranked by a metric must hold the weights that were evaluated.
+        last_chance = trainer.control.should_training_stop or trainer.args.metric_for_best_model
+        self._put_off = not response.may_save(can_wait=not last_chance)
+        if self._put_off:
+            trainer.control.should_training_stop |= response.stopped
+            return
+
+        def remove(rmtree: Callable[..., None], /, path: Any, *args: Any, **kwargs: Any) -> None:
+            if not response.must_keep(path):
+                rmtree(path, *args, **kwargs)
+
+        with contextlib.ExitStack() as stack:
+            if watch._session.options.stop_on:  # Every release rotates in its own way, but so.
+                stack.callback(wrap(shutil, "rmtree", remove))
+            original(*args, **kwargs)
+        trial = args[1] if len(args) > 1 else kwargs.get("trial")
+        folder = Path(trainer._get_output_dir(trial=trial))
+        watch.checkpoint(folder / f"{PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}")
+
+    def _after_save(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Callbacks would upload a checkpoint that is not there."""
+        if not self._put_off:
+            return original(*args, **kwargs)
+        control = self._trainer().control
+        control.should_save = False
+        return control
 
     def on_epoch_begin(self, *args: Any, **kwargs: Any) -> None:
         self._epoch_has_ended = False
@@ -118,8 +176,10 @@ class _Callback(transformers.TrainerCallback):
 
     def _training_step(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._step_is_open = False  # A subclass may clip each micro-batch.
+        kept = _fresh(args)
         loss = original(*args, **kwargs)
         if self._watch is not None:
+            self._watch._response.add_pass(lambda: original(*_fresh(kept), **kwargs))
             self._watch.add_loss(loss)  # Before the Trainer filters NaN out of its log.
             self._step_is_open = True
         return loss
@@ -131,6 +191,7 @@ class _Callback(transformers.TrainerCallback):
             self._watch._follow([_optimizer_of(trainer)])
             # The number that the Trainer's log and checkpoint give this step.
             self._watch._end_step(trainer.state.global_step + 1)
+            self._watch._drop_gradients_if_skipping()
         return original(*args, **kwargs)
 
     def _evaluate(

@@ -69,6 +69,7 @@ class Updates:
         self.scaler = scaler
         self._guarded = guarded or scaler is not None
         self._outcome = Outcome.unknown
+        self._skipping = False
         self._handles: list[Any] = []
         self._on_step_in_backward: Callable[[Optimizer], None] | None = None
         self.steps_seen = 0  # Of any optimizer in the process.
@@ -92,6 +93,15 @@ class Updates:
     def note_outcome(self, outcome: Outcome) -> None:
         """For a caller that knows better than the optimizers' hooks."""
         self._outcome = outcome
+
+    def note_skip(self) -> None:
+        """The optimizer will be called in this step, with no gradients."""
+        self._outcome, self._skipping = Outcome.skipped, True
+
+    @property
+    def applied(self) -> bool:
+        """Whether the step that has been voted on has since changed the weights."""
+        return self._outcome == Outcome.applied
 
     def attach(self, on_step_in_backward: Callable[[Optimizer], None] | None = None) -> None:
         """With `on_step_in_backward`, it also listens to optimizers that it was not given."""
@@ -145,7 +155,9 @@ class Updates:
         # A fused optimizer is always called, and is handed the flag that makes it do nothing, or
         # the scaler that has it.
         decides = getattr(optimizer, "found_inf", kwargs.get("grad_scaler")) is not None
-        if self._outcome != Outcome.applied and not (self._emptied or _in_backward()):
+        if self._outcome != Outcome.applied and not (
+            self._emptied or self._skipping or _in_backward()
+        ):
             self._outcome = Outcome.applied_unless_overflow if decides else Outcome.applied
 
     def take_outcome(self) -> Outcome:
@@ -157,7 +169,7 @@ class Updates:
             self._outcome = Outcome.skipped
         else:  # A closure may run many times for one update, and before or after the vote.
             self._outcome = Outcome.unknown
-        self.stepped_in_backward = False
+        self.stepped_in_backward = self._skipping = False
         self._has_closure &= self._inside
         if self in _listeners:
             self._had_gradients = {

@@ -102,12 +102,17 @@ class Passes:
         self._first_gradient: str | None = None  # That a compiled graph has given in this step.
         self._awaited: set[int] = set()  # Gradients whose hooks have been set in this step.
         self._in_training_pass: bool | None = None  # None outside the model's own forward.
+        self._on_pass: Callable[[object, object], None] | None = None
         self._ask_what_is_due()
 
         for root in roots:
             if takes_hooks(root.layers[0]):
                 self._hook_model(root.layers[0], hooks)
         self._attach(roots)
+
+    def send_inputs_to(self, receive: Callable[[object, object], None] | None) -> None:
+        """`receive` gets the arguments of each training pass, also while the reporter is muted."""
+        self._on_pass = receive
 
     def follow(self) -> None:
         """Moves the hooks to modules that have been added or replaced."""
@@ -226,6 +231,8 @@ class Passes:
                     self._reporter.collector.count_evaluation()
                 elif _graph_task_id() == -1:
                     self._guarded(self._begin_pass, None)
+                    if self._on_pass is not None and not _is_tracing():
+                        self._on_pass(args, kwargs)
                 self._see(site, (args, kwargs))
                 if self._calls.active:
                     self._guarded(self._enter_calls, "")

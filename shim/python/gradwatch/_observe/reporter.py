@@ -1,7 +1,8 @@
 """The Python side of the C++ Collector, and the switch that turns collection off."""
 
+import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -40,6 +41,7 @@ class Reporter:
             options.every,
             options.histogram_every,
             plain,
+            options.stop_on is not None,
         )
         self.stream: Callable[[], int] = devices.stream_finder(device)
         self.device = device
@@ -124,6 +126,14 @@ class Reporter:
                 f'rank {self.own.owner}: the {kind.name} "{name}" is not observed, because '
                 f"{reason}. Nor are others like it; gradwatch_observations_lost counts them."
             )
+
+    @contextlib.contextmanager
+    def muted(self) -> Iterator[None]:
+        was, self.on = self.on, False
+        try:
+            yield
+        finally:
+            self.on = was
 
     def fail(self, error: Exception) -> None:
         """Switches collection off for good."""

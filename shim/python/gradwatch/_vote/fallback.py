@@ -37,6 +37,10 @@ def void(ballot: Tensor) -> None:
     ballot[_core.UNMEASURED].fill_(1)
 
 
+def ask_to_stop(ballot: Tensor) -> None:
+    ballot[_core.STOP].fill_(1)
+
+
 def cast(ballot: Tensor, gradients: Iterable[Held], loss: Tensor | None) -> None:
     """Fills `ballot` from all of this rank's gradients, and its loss."""
     ballot.zero_()[_core.VOTERS].fill_(1)

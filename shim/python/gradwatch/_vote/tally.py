@@ -11,6 +11,10 @@ def overflow(tally: Tensor) -> Tensor:
     return tally[_core.BAD_GRADIENT] > 0
 
 
+def stop(tally: Tensor, on_overflow: bool) -> Tensor:
+    return (tally[_core.STOP] > 0) | overflow(tally) if on_overflow else tally[_core.STOP] > 0
+
+
 def norm(tally: Tensor) -> Tensor:
     """Infinite on an overflow, and NaN if some rank could not be measured."""
     value = tally[_core.SQUARED_NORM].sqrt().masked_fill(tally[_core.UNMEASURED] > 0, math.nan)
@@ -40,6 +44,10 @@ def blind_ranks(tally: Tensor, all_replicated: bool) -> tuple[int, int] | None:
 def saw_nonfinite(tally: Tensor) -> bool:
     entries = tally.tolist()
     return bool(entries[_core.BAD_GRADIENT] + entries[_core.BAD_LOSS] > 0)
+
+
+def saw_bad_loss(tally: Tensor) -> bool:
+    return bool(tally[_core.BAD_LOSS] > 0)
 
 
 def anyone_stepped(tally: Tensor) -> bool:

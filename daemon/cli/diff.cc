@@ -1,0 +1,120 @@
+#include <filesystem>
+#include <nlohmann/json.hpp>
+
+#include "absl/strings/str_cat.h"
+#include "base/status.h"
+#include "daemon/cli/commands.h"
+#include "daemon/cli/selection.h"
+#include "daemon/cli/terminal.h"
+#include "daemon/incidents/wording.h"
+#include "daemon/views/difference.h"
+
+namespace gradwatch::daemon {
+namespace {
+
+// A data folder stands for its latest job, with all of that job's attempts.
+absl::StatusOr<Selected> SelectRun(Selection selection, const std::string& name) {
+  std::error_code ignored;
+  if (std::filesystem::is_directory(name, ignored)) {
+    selection = {.data = {name}, .job = selection.job};
+  } else {
+    selection.attempt = name;
+  }
+  absl::StatusOr<Selected> selected = Select(selection);
+  if (!selected.ok()) {
+    if (selection.attempt.empty()) return selected;
+    return absl::NotFoundError(
+        absl::StrCat(name, " is not a folder, and ", selected.status().message()));
+  }
+  const absl::StatusOr<History*> latest = selected->Latest();
+  if (!latest.ok()) return absl::NotFoundError(absl::StrCat(name, ": ", latest.status().message()));
+  std::erase_if(selected->attempts,
+                [&](History* each) { return each->row().job != (*latest)->row().job; });
+  return selected;
+}
+
+std::string CauseInWords(const Difference& difference) {
+  switch (difference.cause) {
+    case Difference::Cause::kRandom:
+      return "the RNG state differed when this step began; a checkpoint must hold each rank's";
+    case Difference::Cause::kOptimizerState:
+      return "the first step after a resume was equal, and the second is not: the optimizer's "
+             "state was "
+             "lost, unless the data differs from here on";
+    case Difference::Cause::kLearningRate:
+      return "the learning rate differed before this step; after a resume, see to the scheduler's "
+             "state";
+    default:
+      return "";
+  }
+}
+
+std::string InWords(const Comparison& result) {
+  const std::string coarse = result.coarse_steps == 0
+                                 ? ""
+                                 : absl::StrCat("  note     ", Counted(result.coarse_steps, "step"),
+                                                " had only the loss and the norm to compare\n");
+  if (!result.difference) {
+    return absl::StrCat("equal in the ", Counted(result.equal_steps, "step"),
+                        " that both runs have, from ", result.first_step, " to ", result.last_step,
+                        "\n", coarse);
+  }
+  const Difference& found = *result.difference;
+  const std::string kind(NameOf(found.kind));
+  const std::string cause = CauseInWords(found);
+  return absl::StrCat(
+      "the runs differ from step ", found.step, ", after ",
+      Counted(result.equal_steps, "equal step"), "\n  first    ",
+      !found.rank ? absl::StrCat("the job's ", found.kind == Kind::kLoss ? "loss" : "gradient norm",
+                                 "; no stored rank shows where")
+      : found.tensor.empty()
+          ? absl::StrCat("rank ", *found.rank, ", ", kind,
+                         "; this step's tensors are no longer stored, so "
+                         "run both again to just past it for the name")
+          : absl::StrCat("rank ", *found.rank, ", ", kind, " ", Quoted(found.tensor)),
+      "\n", cause.empty() ? "" : "  cause    " + cause + "\n", coarse);
+}
+
+std::string InJson(const Comparison& result) {
+  using Json = nlohmann::ordered_json;
+  Json json = {{"equal", !result.difference}, {"equal_steps", result.equal_steps}};
+  for (const char* key : {"step", "rank", "kind", "tensor", "cause"}) json[key] = nullptr;
+  if (const std::optional<Difference>& found = result.difference) {
+    json["step"] = found->step;
+    json["kind"] = NameOf(found->kind);
+    if (found->rank) json["rank"] = *found->rank;
+    if (!found->tensor.empty()) json["tensor"] = found->tensor;
+    if (found->cause != Difference::Cause::kUnknown) {
+      json["cause"] = Difference::kCauseNames[static_cast<int>(found->cause)];
+    }
+  }
+  return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
+}
+
+}  // namespace
+
+absl::StatusOr<bool> Diff(const Selection& selection, const std::string& a, const std::string& b,
+                          bool json) {
+  const absl::StatusOr<Selected> first = SelectRun(selection, a);
+  if (!first.ok()) return first.status();
+  const absl::StatusOr<Selected> second = SelectRun(selection, b);
+  if (!second.ok()) return second.status();
+  const uint32_t ranks[] = {first->attempts.back()->row().world_size,
+                            second->attempts.back()->row().world_size};
+  if (ranks[0] != ranks[1]) {
+    return absl::FailedPreconditionError(absl::StrCat("one run has ", Counted(ranks[0], "rank"),
+                                                      " and the other ", ranks[1],
+                                                      ", so their tensors do not compare"));
+  }
+  const Comparison result = Compare(first->attempts, second->attempts);
+  GW_RETURN_IF_ERROR(first->archive->TakeStatus());
+  GW_RETURN_IF_ERROR(second->archive->TakeStatus());
+  if (!result.difference && result.equal_steps == 0) {
+    return absl::FailedPreconditionError(
+        "the runs have no step number in common; a loop that resumes must pass step= to the Watch");
+  }
+  Terminal(stdout).Print(json ? InJson(result) : InWords(result));
+  return !result.difference;
+}
+
+}  // namespace gradwatch::daemon

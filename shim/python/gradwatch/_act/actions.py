@@ -1,0 +1,144 @@
+"""One rank's traffic with the daemon beside the steps, and what it does about it."""
+
+import collections
+import os
+from typing import Any
+
+import torch
+
+from gradwatch import _core
+from gradwatch._act import notes
+from gradwatch._act.batches import Batches
+from gradwatch._act.capture import Captures
+from gradwatch._act.inbox import Callback, Inbox
+from gradwatch._act.record import Record
+from gradwatch._act.rerun import Rerun, outcome_of
+from gradwatch._log import describe, warn
+from gradwatch._options import Options
+
+_PATIENCE_MS = 1000  # For the daemon, where an answer is needed. A dead one costs nothing.
+_MOST_CHECKPOINTS = 1000
+
+
+class Actions:
+    """Nothing in here raises into the job."""
+
+    def __init__(self, options: Options, rank: int, device: torch.device) -> None:
+        self.inbox = Inbox(options.stop_on)
+        self.batches = Batches(device)
+        self._rank = rank
+        self._callback = options.on_incident and Callback(options.on_incident, device)
+        self._captures = options.capture and Captures(options.capture, rank)
+        self._listens = bool(options.stop_on or options.on_incident or options.capture)
+        self._collector: _core.Collector | None = None
+        self._mailbox: _core.Mailbox | None = None
+        self._fresh: list[Record] = []
+        self._notes = 0  # In this step.
+        self._steps = 0
+        self._step: int | None = None  # The latest one's number.
+        self._checkpoints: collections.deque[tuple[int, str]] = collections.deque(
+            maxlen=_MOST_CHECKPOINTS
+        )
+        self._said: set[str] = set()
+
+    def connect(self, collector: _core.Collector) -> None:
+        self._collector, self._mailbox = collector, collector.mailbox()
+
+    def _fail(self, what: str, error: Exception) -> None:
+        if what not in self._said:
+            self._said.add(what)
+            warn(f"rank {self._rank}: {what} ({describe(error)}). Training goes on.")
+
+    def enter_pass(self, args: object, kwargs: object) -> None:
+        try:
+            if self.batches.enter((args, kwargs)) and self._captures:
+                self._captures.add_inputs(args, kwargs)
+        except Exception as error:
+            self._fail("the model's inputs cannot be followed", error)
+
+    def note(self, values: dict[str, Any]) -> None:
+        if self.batches.replaying or self._collector is None:
+            return
+        try:
+            if self._captures:
+                self._captures.add_notes(values)
+            for name, value in values.items():
+                self._notes += 1
+                if self._notes <= notes.MOST_NOTES:
+                    self._collector.add_note(name, *notes.texts_of(value))
+        except Exception as error:
+            self._fail("a note cannot be made into text", error)
+
+    def end_step(self, number: int | None) -> None:
+        """Just before the step is sent."""
+        self._step = self._steps if number is None else number
+        self._steps += 1
+        self._notes = 0
+        try:
+            step = self.batches.end_step()
+            if self._collector is not None and step.passes:
+                self._collector.set_random(step.passes[0].random.digest())
+            if self._captures:
+                self._captures.end_step(self._step, step)
+        except Exception as error:
+            self._fail("the RNG state cannot be read", error)
+
+    def checkpoint(self, path: str) -> None:
+        if self._step is not None and self._mailbox is not None:
+            self._mailbox.post_checkpoint(os.fsencode(path), self._step)
+            self._checkpoints.append((self._step, path))
+
+    def checkpoint_at(self, step: int) -> str | None:
+        """The newest that has been declared, at that step or before."""
+        return next((path for at, path in reversed(self._checkpoints) if at <= step), None)
+
+    def post_rerun(self, rerun: Rerun | None) -> None:
+        """Of the latest step. None says that one has begun."""
+        if self._mailbox is not None:
+            found = rerun or Rerun()
+            self._mailbox.post_rerun(
+                self._steps - 1,
+                outcome_of(rerun) if rerun else _core.RerunOutcome.pending,
+                found.operator or "",
+                found.only_read,
+                found.module or "",
+                found.source or "",
+                found.rank or 0,
+            )
+
+    def read_mail(self, wait: bool = False) -> None:
+        """With `wait`, the daemon gets a moment to judge all steps so far."""
+        if self._mailbox is None:
+            return
+        if wait:
+            self._mailbox.await_judgement(self._steps, _PATIENCE_MS)
+        try:
+            if mail := self._mailbox.take_news():
+                fresh = self.inbox.read(mail)
+                self._fresh += fresh if self._callback or self._captures else []
+        except Exception as error:
+            self._fail("the daemon's word on an incident cannot be read", error)
+
+    def act(self) -> None:
+        if not self._fresh:
+            return
+        fresh, self._fresh = self._fresh, []
+        for incident in fresh:
+            try:
+                if self._captures:
+                    self._captures.write(incident)
+            except Exception as error:
+                self._fail("the batch cannot be captured", error)
+        if self._callback:
+            self._callback.call(fresh)
+
+    def before_goodbye(self) -> None:
+        """So that a job which ends at a bad step still hears of it."""
+        self.read_mail(wait=self._listens and self._steps > 0)
+
+    def close(self) -> None:
+        self.read_mail()
+        self._collector = self._mailbox = None
+        self.act()
+        if self._captures:
+            self._captures.close()

@@ -1,0 +1,96 @@
+"""Stopping, checkpoints and reruns in Lightning."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from gradwatch._adapter import AdaptedWatch, wrap
+
+
+def follow_batches(watch: AdaptedWatch, trainer: Any) -> None:
+    """Lightning calls `training_step`, and not the module itself, so no hook sees the batch."""
+    session = watch._session
+    if session.collection is None or not session.collection.reporter.on:
+        return
+    session.collection.passes.send_inputs_to(None)
+
+    def training_step(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        def again() -> Tensor | None:
+            session.actions.enter_pass(args, kwargs)
+            undo = wrap(trainer.lightning_module, "log", lambda *args, **kwargs: None)
+            try:
+                output = original(*args, **kwargs)
+            finally:
+                undo()
+            loss: Tensor | None = output.get("loss") if isinstance(output, dict) else output
+            if loss is not None:
+                part, scale = loss / trainer.accumulate_grad_batches, session.updates.loss_scale()
+                trainer.strategy.pre_backward(part)
+                (part if scale is None else part * scale).backward()
+            return loss
+
+        session.actions.enter_pass(args, kwargs)
+        watch._response.add_pass(again)
+        return original(*args, **kwargs)
+
+    watch._wrap(trainer.strategy, "training_step", training_step)
+
+
+class Saves:
+    """Declares checkpoints. With `stop_on`, it also ends the run, and keeps the safe one."""
+
+    def __init__(self, watch: AdaptedWatch, trainer: Any) -> None:
+        self._watch = watch
+        self._response = watch._response
+        self._trainer: Callable[[], Any] = weakref.ref(trainer)
+        self._put_off: dict[tuple[Any, str], Callable[..., None]] = {}
+        self._ending = False
+        watch._wrap(trainer, "save_checkpoint", self._write)
+        if not watch._session.options.stop_on:
+            return
+        for callback in trainer.checkpoint_callbacks:
+            # These also keep the callback's books, and remove the older file.
+            for method in ("_save_topk_checkpoint", "_save_last_checkpoint"):
+                if hasattr(callback, method):
+                    watch._wrap(callback, method, functools.partial(self._save, callback, method))
+            if hasattr(callback, "_remove_checkpoint"):
+                watch._wrap(callback, "_remove_checkpoint", self._remove)
+
+    def _write(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+        if not self._response.stopped:
+            original(*args, **kwargs)
+            self._watch.checkpoint(args[0] if args else kwargs["filepath"])
+
+    def _save(
+        self, callback: Any, method: str, original: Callable[..., None], /, *args: Any
+    ) -> None:
+        # A checkpoint that is ranked by a metric must hold the weights that were evaluated.
+        if self._response.may_save(can_wait=callback.monitor is None and not self._ending):
+            self._put_off.pop((callback, method), None)
+            original(*args)
+        else:
+            self._put_off[callback, method] = original
+            self._stop_if_told()
+
+    def _remove(self, original: Callable[..., None], /, trainer: Any, filepath: Any) -> None:
+        if not self._response.must_keep(filepath):
+            original(trainer, filepath)
+
+    def after_batch(self) -> None:
+        self.catch_up(can_wait=True)
+        self._stop_if_told()
+
+    def catch_up(self, can_wait: bool) -> None:
+        self._ending = not can_wait
+        trainer = self._trainer()
+        for (callback, method), original in list(self._put_off.items()):
+            self._save(callback, method, original, trainer, callback._monitor_candidates(trainer))
+
+    def _stop_if_told(self) -> None:
+        if self._response.stopped:
+            trainer = self._trainer()
+            trainer.should_stop = True
+            trainer.fit_loop.min_epochs = trainer.fit_loop.epoch_loop.min_steps = None

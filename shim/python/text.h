@@ -1,0 +1,16 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <string>
+
+namespace gradwatch::python {
+
+// Python's strings may hold lone surrogates, from names that were not UTF-8.
+inline std::string Bytes(const nanobind::str& text) {
+  const auto bytes =
+      nanobind::cast<nanobind::bytes>(text.attr("encode")("utf-8", "backslashreplace"));
+  return {bytes.c_str(), bytes.size()};
+}
+
+}  // namespace gradwatch::python

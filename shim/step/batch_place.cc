@@ -1,0 +1,89 @@
+#include "shim/step/batch_place.h"
+
+#include <algorithm>
+#include <map>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+
+namespace gradwatch::shim {
+namespace {
+
+// The first dimension that most of a pass's tensors have. The input's wins a tie.
+uint32_t BatchSizeOf(const std::vector<uint32_t>& leading) {
+  std::map<uint32_t, size_t> counts;
+  for (const uint32_t size : leading) ++counts[size];
+  const auto most =
+      std::ranges::max_element(leading, {}, [&](uint32_t size) { return counts[size]; });
+  return most == leading.end() ? 0 : *most;
+}
+
+// Empty if the bad elements fill most of the batch, as after a BatchNorm.
+std::optional<uint32_t> SampleOf(const Observation& bad, uint32_t batch_size) {
+  const Summary& summary = bad.summary;
+  if (batch_size == 0 || bad.leading != batch_size) return std::nullopt;
+  const int64_t each = summary.count / batch_size;
+  if (each == 0 || 2 * summary.nonfinite() > summary.count + each) return std::nullopt;
+  return summary.first_nonfinite / each;
+}
+
+// A name that was noted once in each micro-batch counts for this one. A list as long as the
+// micro-batch, or as the whole batch, gives the sample's item.
+std::string NotesOn(const BatchPlace& place, uint32_t batch_size, std::span<const Note> notes) {
+  std::map<std::string_view, std::vector<const Note*>> by_name;
+  for (const Note& note : notes) by_name[note.name].push_back(&note);
+  std::vector<Note> chosen;
+  for (const auto& [name, all] : by_name) {
+    const bool each = all.size() == place.micro_batches;
+    if (!each && all.size() != 1) continue;
+    const Note& note = *all[each ? *place.micro_batch : 0];
+    const size_t item =
+        place.sample.value_or(0) + (each ? 0 : size_t{batch_size} * *place.micro_batch);
+    if (!note.length) {
+      chosen.push_back(note);
+    } else if (place.sample && item < note.values.size() &&
+               note.length == size_t{batch_size} * (each ? 1 : place.micro_batches)) {
+      chosen.push_back({note.name, {note.values[item]}});
+    }
+  }
+  return TextOf(chosen);
+}
+
+}  // namespace
+
+BatchPlace PlaceInBatch(std::span<const TensorInfo> catalog, std::span<const Observation> rows,
+                        size_t bad, bool locates, std::span<const Note> notes) {
+  BatchPlace place;
+  std::vector<uint32_t> leading;
+  bool in_forward = false;
+  for (size_t row = 0; row < rows.size(); ++row) {
+    const Kind kind = catalog[rows[row].tensor].kind;
+    if (!Is(kind, kOfModule)) continue;
+    const bool forward = PassOf(kind) == Pass::kForward;
+    if (!std::exchange(in_forward, forward) && forward) {
+      ++place.micro_batches;
+      if (row <= bad) leading.clear();
+    }
+    if (row == bad && place.micro_batches > 0) place.micro_batch = place.micro_batches - 1;
+    if (forward && (row <= bad || place.micro_batch == place.micro_batches - 1)) {
+      leading.push_back(rows[row].leading);
+    }
+  }
+  if (!place.micro_batch) return {};
+  const uint32_t batch_size = BatchSizeOf(leading);
+  if (locates) place.sample = SampleOf(rows[bad], batch_size);
+  place.notes = NotesOn(place, batch_size, notes);
+  return place;
+}
+
+std::string TextOf(std::span<const Note> notes) {
+  std::string text;
+  for (const auto& [name, values, length] : notes) {
+    absl::StrAppend(&text, text.empty() ? "" : "; ", name, length ? "=[" : "=",
+                    absl::StrJoin(values, ", "), length > values.size() ? ", ..." : "",
+                    length ? "]" : "");
+  }
+  return text.substr(0, kMaxNoteBytes);
+}
+
+}  // namespace gradwatch::shim
