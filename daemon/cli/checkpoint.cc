@@ -12,8 +12,9 @@
 
 namespace gradwatch::daemon {
 
-std::optional<Checkpoint> ExistingCheckpoint(History& history) {
+std::optional<Checkpoint> ExistingCheckpoint(History& history, const Incident& incident) {
   for (Checkpoint& each : history.SafeCheckpoints()) {
+    if (!Suits(each, incident)) continue;
     std::error_code ignored;
     const bool remote = each.path.find("://") != std::string::npos;  // It cannot be looked for.
     if (remote || std::filesystem::exists(each.path, ignored)) return std::move(each);

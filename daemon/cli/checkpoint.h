@@ -8,6 +8,6 @@ namespace gradwatch::daemon {
 
 // The newest of the attempt's safe checkpoints that this machine can see. The daemon itself never
 // looks, since a network file system can hang it.
-std::optional<Checkpoint> ExistingCheckpoint(History& history);
+std::optional<Checkpoint> ExistingCheckpoint(History& history, const Incident& incident = {});
 
 }  // namespace gradwatch::daemon

@@ -38,9 +38,8 @@ std::string CauseInWords(const Difference& difference) {
     case Difference::Cause::kRandom:
       return "the RNG state differed when this step began; a checkpoint must hold each rank's";
     case Difference::Cause::kOptimizerState:
-      return "the first step after a resume was equal, and the second is not: the optimizer's "
-             "state was "
-             "lost, unless the data differs from here on";
+      return "the first step after a resume was equal, and the second is not. Most often the "
+             "optimizer's state was lost; other clipping or other data would look the same";
     case Difference::Cause::kLearningRate:
       return "the learning rate differed before this step; after a resume, see to the scheduler's "
              "state";

@@ -77,7 +77,7 @@ absl::Status Explain(const Selection& selection, const std::string& id) {
   }
   terminal.PrintVerdict(history->row(), history->Incidents());
   const std::optional<Checkpoint> newest = incident.checkpoint;
-  if (newest) incident.checkpoint = ExistingCheckpoint(*history);
+  if (newest) incident.checkpoint = ExistingCheckpoint(*history, incident);
   terminal.PrintIncident(incident, Terminal::Pointer::kNone);
   if (newest && newest != incident.checkpoint) {
     terminal.Print(absl::StrCat("  missing  ", Printable(newest->path), " (step ", newest->step,

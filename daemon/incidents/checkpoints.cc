@@ -45,7 +45,9 @@ void NameCheckpoint(std::span<Incident> incidents, const CheckpointSource& safe)
   if (safe && std::ranges::any_of(incidents, &Incident::may_need_checkpoint)) found = safe();
   for (Incident& incident : incidents) {
     incident.checkpoint.reset();
-    if (incident.may_need_checkpoint() && !found.empty()) incident.checkpoint = found.front();
+    const auto newest =
+        std::ranges::find_if(found, [&](const Checkpoint& each) { return Suits(each, incident); });
+    if (incident.may_need_checkpoint() && newest != found.end()) incident.checkpoint = *newest;
   }
 }
 

@@ -31,6 +31,11 @@ struct Saves {
 std::vector<Checkpoint> SafeCheckpoints(std::span<const Saves> attempts,
                                         std::span<const Checkpoint> later = {});
 
+// An incident that has healed speaks of an earlier step than the attempt's safe one.
+inline bool Suits(const Checkpoint& checkpoint, const Incident& incident) {
+  return checkpoint.step <= incident.safe.step.value_or(INT64_MAX);
+}
+
 // Gives the newest of them to the incidents that may need one. `safe` is called only then.
 using CheckpointSource = std::function<std::vector<Checkpoint>()>;
 void NameCheckpoint(std::span<Incident> incidents, const CheckpointSource& safe);

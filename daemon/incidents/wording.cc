@@ -209,7 +209,7 @@ std::string Cause(const Incident& incident) {
   if (!incident.rerun || incident.awaits_rerun()) return "";
   const Rerun& rerun = *incident.rerun;
   if (rerun.outcome == Rerun::Outcome::kUnclear) {
-    return "all was finite in a rerun, but that was not the same step, so it proves nothing";
+    return "a rerun proves nothing: it failed, or was not quite the same step";
   }
   if (rerun.outcome == Rerun::Outcome::kNotRepeated) {
     return "all was finite in a rerun with the same data and random numbers";

@@ -113,6 +113,22 @@ bool Differ(std::optional<double> a, std::optional<double> b) {
   return a && b && *a != *b && !(std::isnan(*a) && std::isnan(*b));
 }
 
+Difference Locate(const Timeline::Entry& a, const Timeline::Entry& b, const Parting& parting) {
+  Difference found{a.row.step, parting.ranks.front(), StepHash::kKindOfPart[parting.part]};
+  const std::optional<ClosedStep> first = a.history->Recorded(a.row.sequence);
+  const std::optional<ClosedStep> second = b.history->Recorded(b.row.sequence);
+  if (first && second) FindTensor(*first, *second, parting, found);
+  return found;
+}
+
+bool RandomDiffers(const RankHashes& a, const RankHashes& b) {
+  return std::ranges::any_of(a, [&](const auto& entry) {
+    const auto other = b.find(entry.first);
+    return other != b.end() && entry.second.random != 0 && other->second.random != 0 &&
+           entry.second.random != other->second.random;
+  });
+}
+
 }  // namespace
 
 Comparison Compare(std::span<History* const> a, std::span<History* const> b) {
@@ -120,6 +136,7 @@ Comparison Compare(std::span<History* const> a, std::span<History* const> b) {
   Timeline theirs(b);
   Comparison result;
   bool rates_differed = false;
+  bool random_differed = false;  // With no effect.
   auto x = ours.entries().begin();
   auto y = theirs.entries().begin();
   while (x != ours.entries().end() && y != theirs.entries().end()) {
@@ -133,21 +150,15 @@ Comparison Compare(std::span<History* const> a, std::span<History* const> b) {
     const RankHashes other = theirs.HashesOf(*y);
     const Parting parting = PartingOf(mine, other);
     if (!parting.ranks.empty()) {
-      Difference& found = result.difference.emplace(
-          Difference{x->row.step, parting.ranks.front(), StepHash::kKindOfPart[parting.part]});
-      const std::optional<ClosedStep> first = x->history->Recorded(x->row.sequence);
-      const std::optional<ClosedStep> second = y->history->Recorded(y->row.sequence);
-      if (first && second) FindTensor(*first, *second, parting, found);
-      const uint32_t rank = found.rank.value_or(0);
-      const uint32_t random = mine.at(rank).random;
+      Difference& found = result.difference.emplace(Locate(*x, *y, parting));
       // What the last update did shows in the weights, or in all that is made from them.
       const bool after_update = parting.part <= StepHash::kForward && result.equal_steps > 0;
       if (after_update && rates_differed) {
         found.cause = Difference::Cause::kLearningRate;
       } else if (after_update && (x->row.sequence == 1) != (y->row.sequence == 1)) {
         found.cause = Difference::Cause::kOptimizerState;  // A resume, whose first step was equal.
-      } else if (parting.part != StepHash::kWeights && random != 0 && other.at(rank).random != 0 &&
-                 random != other.at(rank).random) {
+      } else if (parting.part != StepHash::kWeights && !random_differed &&
+                 RandomDiffers(mine, other)) {
         found.cause = Difference::Cause::kRandom;
       }
       return result;
@@ -161,6 +172,7 @@ Comparison Compare(std::span<History* const> a, std::span<History* const> b) {
     ++result.equal_steps;
     result.coarse_steps += parting.compared ? 0 : 1;
     rates_differed |= Differ(x->row.learning_rate, y->row.learning_rate);
+    random_differed = RandomDiffers(mine, other);
     ++x;
     ++y;
   }

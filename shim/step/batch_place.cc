@@ -21,7 +21,7 @@ uint32_t BatchSizeOf(const std::vector<uint32_t>& leading) {
 // Empty if the bad elements fill most of the batch, as after a BatchNorm.
 std::optional<uint32_t> SampleOf(const Observation& bad, uint32_t batch_size) {
   const Summary& summary = bad.summary;
-  if (batch_size == 0 || bad.leading != batch_size) return std::nullopt;
+  if (batch_size == 0 || bad.leading == 0 || bad.leading % batch_size != 0) return std::nullopt;
   const int64_t each = summary.count / batch_size;
   if (each == 0 || 2 * summary.nonfinite() > summary.count + each) return std::nullopt;
   return summary.first_nonfinite / each;
@@ -55,6 +55,7 @@ BatchPlace PlaceInBatch(std::span<const TensorInfo> catalog, std::span<const Obs
                         size_t bad, bool locates, std::span<const Note> notes) {
   BatchPlace place;
   std::vector<uint32_t> leading;
+  uint32_t input = 0;  // The first dimension of the model's first argument, if that was read.
   bool in_forward = false;
   for (size_t row = 0; row < rows.size(); ++row) {
     const Kind kind = catalog[rows[row].tensor].kind;
@@ -62,7 +63,10 @@ BatchPlace PlaceInBatch(std::span<const TensorInfo> catalog, std::span<const Obs
     const bool forward = PassOf(kind) == Pass::kForward;
     if (!std::exchange(in_forward, forward) && forward) {
       ++place.micro_batches;
-      if (row <= bad) leading.clear();
+      if (row <= bad) {
+        leading.clear();
+        input = catalog[rows[row].tensor].name == kModelInput ? rows[row].leading : 0;
+      }
     }
     if (row == bad && place.micro_batches > 0) place.micro_batch = place.micro_batches - 1;
     if (forward && (row <= bad || place.micro_batch == place.micro_batches - 1)) {
@@ -70,7 +74,9 @@ BatchPlace PlaceInBatch(std::span<const TensorInfo> catalog, std::span<const Obs
     }
   }
   if (!place.micro_batch) return {};
-  const uint32_t batch_size = BatchSizeOf(leading);
+  uint32_t batch_size = BatchSizeOf(leading);
+  // A model may fold the positions into the first dimension.
+  if (input > 1 && batch_size % input == 0) batch_size = input;
   if (locates) place.sample = SampleOf(rows[bad], batch_size);
   place.notes = NotesOn(place, batch_size, notes);
   return place;

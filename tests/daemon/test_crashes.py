@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import math
 import random
+import re
 import signal
 import threading
 import time
@@ -42,7 +43,13 @@ def deliver(daemon, acknowledged, sizes, end=math.inf):
 def contents(daemon):
     steps = [{**row, "time": None} for row in daemon.steps()]
     counters = [daemon.metric(name) for name in ("steps_total", "overflow_steps_total")]
-    return steps, counters, daemon.incidents()
+    # Each daemon gets its steps at another time.
+    incidents = [
+        {key: value for key, value in each.items() if not key.endswith("time")}
+        | {"message": re.sub(r"[\d:]+ UTC|, last seen .*? UTC", "", each["message"])}
+        for each in daemon.incidents()
+    ]
+    return steps, counters, incidents
 
 
 def test_no_acknowledged_step_or_incident_is_lost_or_counted_twice(stopped_daemon, folder):

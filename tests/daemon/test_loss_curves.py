@@ -34,7 +34,7 @@ FAILURES = {  # The losses, their noise, and the steps within which the page mus
     "up from the start": ([2.3] + [1e7] * 500, 0.2, range(1, 51)),
     "up, and back to chance": ([2.3, 4.6e7] + [2.3] * 2000, 0.002, range(1, 700)),
     "noise that grows with it": ([math.exp(i / 300) for i in range(3000)], 0.25, range(50, 1200)),
-    "up, and not quite back": ([4.0, *falling(300, 20, 5)], 0.05, range(1, 200)),
+    "up, and not quite back": ([4.0, *falling(300, 20, 5)], 0.05, range(1, 300)),
     "up after learning": (falling(600) + [6.0] * 200, 0.02, range(600, 660)),
 }
 

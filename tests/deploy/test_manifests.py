@@ -52,8 +52,8 @@ def render(folder, values):
     return {(each["kind"], each["metadata"]["name"]): each for each in manifests}
 
 
-def assert_flags_exist(words):
-    known = re.findall(r"--[a-z-]+", run(BINARY, "serve", "--help"))
+def assert_flags_exist(words, command="serve"):
+    known = re.findall(r"--[a-z-]+", run(BINARY, command, "--help"))
     flags = [word.split("=")[0] for word in words if word.startswith("--")]
     assert flags and set(flags) <= set(known)
 
@@ -149,7 +149,7 @@ def test_the_sidecar_has_no_probe_that_training_waits_for():
 def test_the_stopping_job_fails_at_once_on_the_stop_status():
     job = yaml.safe_load((DEPLOY / "kubernetes/stopping-job.yml").read_text())
     validate(job)
-    assert_flags_exist(job["spec"]["template"]["spec"]["containers"][0]["command"])
+    assert_flags_exist(job["spec"]["template"]["spec"]["containers"][0]["command"], "run")
     (status,) = job["spec"]["podFailurePolicy"]["rules"][0]["onExitCodes"]["values"]
     assert f"exit with then [{status}]" in run(BINARY, "run", "--help")
 

@@ -162,6 +162,18 @@ def test_a_difference_is_dated_after_its_records_have_gone(folder):
     ]
 
 
+def test_a_generator_that_is_not_used_is_no_cause(daemon):
+    for seed in (0, 1):
+        model = Model(depth=1)
+        torch.manual_seed(seed)
+        with gradwatch.Watch(model) as watch:
+            for step in range(3):
+                loss_of(model, batch(step // 2 * seed)).backward()
+                watch.step()
+    found = diff(*attempts(daemon), "--data", daemon.data)
+    assert (found["step"], found["cause"]) == (2, None)
+
+
 def test_what_cannot_be_compared_is_not_called_equal(daemon):
     for step in (1, 2):
         with gradwatch.Watch(Model()) as watch:

@@ -20,11 +20,9 @@ class Block(nn.Module):
     def __init__(self):
         super().__init__()
         self.linear, self.dropout = nn.Linear(WIDTH, WIDTH), nn.Dropout(0.3)
-        self.register_buffer("calls", torch.zeros(()))
         self.floor, self.flips = 1.0, []
 
     def forward(self, x):
-        self.calls += 1
         y = self.dropout(self.linear(x))
         masked = y.masked_fill(torch.arange(WIDTH) > 5, -math.inf).softmax(-1)
         y = torch.sqrt(y.square() + self.floor)  # At 0, which dropout makes, it has no derivative.
@@ -199,8 +197,22 @@ def test_another_batch_or_a_late_call_never_blames_the_machine(daemon, caplog):
     assert "before the optimizer's step" in caplog.text
 
 
+@pytest.mark.parametrize("moved", ["input", "buffer"])
+def test_a_step_that_changes_what_it_reads_never_blames_the_machine(moved):
+    model, x = Scaled(lambda y: 1 / (y + model.offset)), torch.zeros(4)
+    model.register_buffer("offset", torch.zeros(4))
+
+    def closure():
+        loss = model(x * 1 if moved == "buffer" else x)
+        loss.backward()
+        (x if moved == "input" else model.offset).add_(1)
+        return loss
+
+    assert rerun_of(model, closure).repeated is None
+
+
 def test_a_closure_that_raises_leaves_all_as_it_was(daemon):
-    model, x = Net(), torch.randn(ROWS, WIDTH)
+    model, x = nn.Sequential(nn.BatchNorm1d(WIDTH), Net()), torch.randn(ROWS, WIDTH)
 
     def closure():
         model(x).backward()

@@ -10,11 +10,12 @@ from harness.daemon import BINARY
 
 # Ids, attempts, hosts, addresses and measured values differ from run to run.
 VARYING = r"(?<=explain )\w{6}$|(?<=  id       )\w+|\d{8}-\d{6}-\w+|(?<=rank 0 on )[^,]+|http://\S+"
+TIMES = r"(?<=  when     ).*"
 VALUES = r"\d*\.\d+(e-\d+)?|\d+(?= bad steps)"
 
 
 def pattern_of(text):
-    text = re.sub(VALUES, "0", re.sub(VARYING, "*", text, flags=re.MULTILINE))
+    text = re.sub(VALUES, "0", re.sub(f"{VARYING}|{TIMES}", "*", text, flags=re.MULTILINE))
     return [line.split() for line in text.splitlines()]
 
 

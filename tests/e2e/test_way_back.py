@@ -109,7 +109,8 @@ def test_the_checkpoint_is_the_newest_that_is_safe_and_still_there(daemon, folde
 
 def test_a_checkpoint_that_was_saved_over_or_given_up_is_not_named(daemon, folder):
     last, other = folder / "last", folder / "other"
-    go(range(1, 36), 25, {10: other, 20: last, 30: last})
+    (folder / "link").symlink_to(folder)
+    go(range(1, 36), 25, {10: other, 20: last, 30: folder / "link/last"})
     assert daemon.run("checkpoint") == f"{other}\n"
 
     go(range(11, 30), None, {25: last})
@@ -137,6 +138,16 @@ def test_notes_name_the_sample_and_stay_within_their_limit(daemon):
     assert (origin["micro_batch"], origin["sample"]) == (1, 412)
     assert origin["notes"].startswith("id=912; ") and len(origin["notes"]) <= 1024
     assert "shard=a\\x1b[2Jb" in daemon.run("explain")
+
+
+def test_the_row_is_a_sample_where_positions_are_folded_into_it(daemon):
+    model = nn.Sequential(nn.Flatten(0, 1), nn.Linear(2, 2), nn.Linear(2, 1))
+    model[1].register_forward_hook(lambda _, args, y: y.index_fill(0, torch.tensor(7), math.nan))
+    with gradwatch.Watch(model) as watch:
+        watch.note(id=list("abcd"))
+        watch.step(model(torch.ones(4, 3, 2)).sum())
+    origin = daemon.incidents()[0]["origin"]
+    assert (origin["sample"], origin["notes"]) == (2, "id=c")
 
 
 def test_a_capture_costs_nothing_when_all_is_well_and_one_line_when_it_fails(

@@ -1,12 +1,14 @@
 """What the framework adapters share."""
 
 import contextlib
+import copy
 import functools
 import importlib.metadata
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -29,6 +31,11 @@ def require(package: str, owner: object, attributes: Iterable[str]) -> None:
                 f"gradwatch cannot measure {package} {importlib.metadata.version(package)}: "
                 f"its {type(owner).__name__} has no {attribute}"
             )
+
+
+def fresh(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Copies for a rerun, since a step may take items out of its batch."""
+    return tuple(copy.copy(each) if isinstance(each, Mapping) else each for each in args)
 
 
 class _Checked(Exception):
@@ -114,6 +121,10 @@ class AdaptedWatch(Watch):
 
     def _open(self, options: Options) -> Session:
         return Session(options, *self._parts, rename=self._rename)
+
+    def note(self, /, **values: object) -> None:
+        if torch.is_grad_enabled():  # A trainer evaluates with the same code.
+            super().note(**values)
 
     def add_loss(self, loss: Tensor) -> None:
         """Adds a micro-batch's part of the step's loss."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from gradwatch._adapter import AdaptedWatch, wrap
+from gradwatch._adapter import AdaptedWatch, fresh, wrap
 
 
 def follow_batches(watch: AdaptedWatch, trainer: Any) -> None:
@@ -18,11 +18,13 @@ def follow_batches(watch: AdaptedWatch, trainer: Any) -> None:
     session.collection.passes.send_inputs_to(None)
 
     def training_step(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        kept = fresh(args)
+
         def again() -> Tensor | None:
-            session.actions.enter_pass(args, kwargs)
+            session.actions.enter_pass(kept, kwargs)
             undo = wrap(trainer.lightning_module, "log", lambda *args, **kwargs: None)
             try:
-                output = original(*args, **kwargs)
+                output = original(*fresh(kept), **kwargs)
             finally:
                 undo()
             loss: Tensor | None = output.get("loss") if isinstance(output, dict) else output
@@ -58,6 +60,9 @@ class Saves:
                     watch._wrap(callback, method, functools.partial(self._save, callback, method))
             if hasattr(callback, "_remove_checkpoint"):
                 watch._wrap(callback, "_remove_checkpoint", self._remove)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(None), ()  # A spawned data loader may get a copy of the trainer.
 
     def _write(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         if not self._response.stopped:

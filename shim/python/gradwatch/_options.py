@@ -126,13 +126,13 @@ def check_flag(argument: str, flag: object) -> bool:
 
 
 def check_path(argument: str, path: object) -> str:
-    """Absolute, unless it is a URL."""
+    """In the one spelling that all of a file's names share, unless it is a URL."""
     if not isinstance(path, (str, os.PathLike)):
         raise _wrong(argument, "a path", path)
     text = os.fsdecode(path)
     if not text or "\0" in text:
         raise ValueError(f"{argument} must be a path, not {text!r}")
-    text = text if "://" in text else str(Path(text).absolute())
+    text = text if "://" in text else os.path.realpath(text)
     if len(os.fsencode(text)) > _core.MAX_PATH_BYTES:
         raise ValueError(f"{argument} must have at most {_core.MAX_PATH_BYTES} bytes")
     return text

@@ -23,6 +23,7 @@ from gradwatch._log import warn
 from gradwatch._releases import is_too_old, refuse_old
 from gradwatch._result import StepResult
 from gradwatch._totals import GradientTotals, Totals
+from gradwatch._watch import CopiedWatch
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -93,16 +94,16 @@ class GradwatchCallback(*_CALLBACKS):  # type: ignore[misc]
         self._per_layer = per_layer
         self._options = options
         self._watch: AdaptedWatch | None = None
-        self.watch: AdaptedWatch | None = None  # The latest run's. It stays when that has ended.
+        self.stopped = False  # Whether `stop_on` has ended the latest run.
         self._saves: Saves | None = None
         self._engine_steps = False
         self._reset_backward()
         self._epoch = _Epoch()
 
     @property
-    def stopped(self) -> bool:
-        """Whether `stop_on` has ended the latest run."""
-        return self.watch is not None and self.watch._response.stopped
+    def watch(self) -> AdaptedWatch | CopiedWatch:
+        """Outside a run, its notes and probes do nothing."""
+        return self._watch or CopiedWatch()
 
     def _reset_backward(self) -> None:
         self._sees_backward = False  # Whether Lightning has run any backward pass.
@@ -161,7 +162,7 @@ class GradwatchCallback(*_CALLBACKS):  # type: ignore[misc]
             watch._listen(
                 functools.partial(self._after_vote, proxy, GradientTotals(watch._session))
             )
-        self._watch = self.watch = watch
+        self._watch, self.stopped = watch, False
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         if self._saves is not None:
@@ -242,6 +243,7 @@ class GradwatchCallback(*_CALLBACKS):  # type: ignore[misc]
     def _end_run(self, error: BaseException | None) -> None:
         watch, self._watch, self._saves = self._watch, None, None
         if watch is not None:
+            self.stopped = watch._response.stopped
             watch._end_run(error)
 
     def _after_vote(self, trainer: Trainer, read: GradientTotals, result: StepResult) -> None:

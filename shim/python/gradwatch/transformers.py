@@ -4,15 +4,16 @@ import contextlib
 import functools
 import shutil
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import transformers
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from gradwatch._adapter import AdaptedWatch, check_options, require, wrap
+from gradwatch._adapter import AdaptedWatch, check_options, fresh, require, wrap
 from gradwatch._releases import refuse_old
+from gradwatch._watch import CopiedWatch
 
 __all__ = ["attach"]
 
@@ -26,7 +27,7 @@ def attach(trainer: transformers.Trainer, **options: Any) -> "_Callback":
     """Watches each of the trainer's later `train()` calls.
 
     `options` are those of `Watch`, and `skip_overflow` and `rerun`. What it returns has `watch`,
-    which is the latest run's Watch, and `stopped`, which says whether `stop_on` has ended that run.
+    for use while it trains, and `stopped`, which says whether `stop_on` has ended the latest run.
     """
     if not isinstance(trainer, transformers.Trainer):
         raise TypeError(f"trainer must be a transformers.Trainer, not {type(trainer).__name__}")
@@ -51,17 +52,12 @@ def _optimizer_of(trainer: Any) -> Any:
     return optimizer
 
 
-def _fresh(args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """A step may take the labels out of its inputs."""
-    return tuple(dict(each) if isinstance(each, Mapping) else each for each in args)
-
-
 class _Callback(transformers.TrainerCallback):
     def __init__(self, trainer: transformers.Trainer, options: dict[str, Any]) -> None:
         self._trainer: Callable[[], Any] = weakref.ref(trainer)
         self._options = options
         self._watch: AdaptedWatch | None = None
-        self.watch: AdaptedWatch | None = None  # It stays when the run has ended.
+        self.stopped = False
         self._put_off = False  # The last save.
         self._in_train = False
         self._step_is_open = False
@@ -69,8 +65,9 @@ class _Callback(transformers.TrainerCallback):
         self._between_epochs = contextlib.ExitStack()
 
     @property
-    def stopped(self) -> bool:
-        return self.watch is not None and self.watch._response.stopped
+    def watch(self) -> AdaptedWatch | CopiedWatch:
+        """Outside a run, its notes and probes do nothing."""
+        return self._watch or CopiedWatch()
 
     def train(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """No callback hears of an exception."""
@@ -100,12 +97,12 @@ class _Callback(transformers.TrainerCallback):
         watch._wrap(trainer, "_maybe_log_save_evaluate", functools.partial(self._evaluate, watch))
         watch._wrap(trainer, "_save_checkpoint", functools.partial(self._save, watch))
         watch._wrap(trainer.callback_handler, "on_save", self._after_save)
-        self._watch = self.watch = watch
+        self._watch, self.stopped = watch, False
         self._put_off = False
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         control.should_save |= self._put_off
-        if self.stopped:
+        if self._watch is not None and self._watch._response.stopped:
             control.should_training_stop = True
             control.should_evaluate = False
 
@@ -154,6 +151,7 @@ class _Callback(transformers.TrainerCallback):
     def _end_run(self, error: BaseException | None) -> None:
         watch, self._watch = self._watch, None
         if watch is not None:
+            self.stopped = watch._response.stopped
             watch._end_run(error)
         self._step_is_open = self._epoch_has_ended = False
         self._between_epochs.close()
@@ -176,10 +174,10 @@ class _Callback(transformers.TrainerCallback):
 
     def _training_step(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._step_is_open = False  # A subclass may clip each micro-batch.
-        kept = _fresh(args)
+        kept = fresh(args)
         loss = original(*args, **kwargs)
         if self._watch is not None:
-            self._watch._response.add_pass(lambda: original(*_fresh(kept), **kwargs))
+            self._watch._response.add_pass(lambda: original(*fresh(kept), **kwargs))
             self._watch.add_loss(loss)  # Before the Trainer filters NaN out of its log.
             self._step_is_open = True
         return loss

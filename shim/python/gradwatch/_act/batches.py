@@ -59,7 +59,8 @@ class Pass:
         if not self.inputs:
             return True
         return len(tensors) == len(self.inputs) and all(
-            (then := ref()) is None or then._version != version or equal(then, now)
+            # One that has been written to since may not have been put back.
+            (then := ref()) is None or (then._version == version and equal(then, now))
             for (ref, version), now in zip(self.inputs, tensors, strict=True)
         )
 

@@ -23,7 +23,7 @@ class RandomState:
     @staticmethod
     def now(device: torch.device) -> "RandomState":
         """It does not wait for the device, whose generator lives on the host."""
-        on_gpu = devices.is_gpu(device) and not devices.capturing()
+        on_gpu = devices.is_gpu(device) and torch.cuda.is_initialized() and not devices.capturing()
         numpy = sys.modules.get("numpy.random")
         return RandomState(
             torch.get_rng_state(),

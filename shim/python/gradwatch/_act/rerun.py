@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.modules.batchnorm import _NormBase
 
 from gradwatch._act.batches import Batches, Step, equal
 from gradwatch._act.tracer import Blame, Tracer
@@ -80,6 +81,14 @@ class _Originals:
             for piece, then in zip(self._pieces, self._gradients, strict=True)
         )
 
+    def has_state_moved(self) -> bool:
+        """Then the step had moved it too. A norm layer's statistics do not count in training."""
+        return any(
+            not isinstance(module, _NormBase) and not equal(then, local(module._buffers[name]))
+            for module, name, _, then in self._buffers
+            if then is not None and module._buffers[name] is not None
+        )
+
     @contextlib.contextmanager
     def put_aside(self) -> Iterator[None]:
         with torch.no_grad():
@@ -123,7 +132,7 @@ def rerun(
         bad = any(not _values(local(each)).isfinite().all() for each in made if each is not None)
         ours = [
             bad,
-            comparable and replay.was_faithful(),
+            comparable and replay.was_faithful() and not originals.has_state_moved(),
             comparable and originals.gradients_are_same(),
         ]
     bad_ranks, faithful, same = zip(*group.gather([int(each) for each in ours]), strict=True)
