@@ -9,13 +9,22 @@ VERSIONS_DIR ?= build-versions
 BIN := $(CURDIR)/.venv/bin
 
 .PHONY: setup demo test-setup test test-gpu test-kit test-aarch64 test-versions sanitize fuzz
-.PHONY: benchmark packages gpu-kit dashboards lint format clean configure
+.PHONY: benchmark packages gpu-kit dashboards lint format clean configure programs
 
 setup: configure
+	@if [ -e build/.for-demo ]; then \
+	  cmake --preset default --log-level=WARNING -DGRADWATCH_CUDA=ON -UGRADWATCH_CUDA_ARCHITECTURES && \
+	  rm build/.for-demo; fi
+	@$(MAKE) --no-print-directory programs
+
+programs: .venv/.attachable
 	@cmake --build build --target gradwatch _core
 	@ln -sf ../../build/bin/gradwatch "$(BIN)/gradwatch"
 
-demo: setup
+# A first build for the demo is for this machine's GPUs alone. Any other target adds the rest.
+demo: export FOR_DEMO = yes
+demo: configure
+	@$(MAKE) --no-print-directory programs
 	@OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=lo "$(BIN)/gradwatch" run --data build/demo -- \
 	  "$(BIN)/python" -m torch.distributed.run --nproc-per-node 2 --standalone \
 	  --local-addr 127.0.0.1 examples/demo.py build/checkpoints
@@ -92,7 +101,12 @@ configure:
 	@$(MAKE) --no-print-directory --silent build/build.ninja
 
 build/build.ninja: | .venv/.installed
-	cmake --preset default --log-level=WARNING
+	cmake --preset default --log-level=WARNING $(if $(FOR_DEMO),"$$(scripts/gpu-flags)")
+	$(if $(FOR_DEMO),touch build/.for-demo)
+
+.venv/.attachable: shim/python/gradwatch_attach.pth | .venv/.installed
+	@cp $< "$$("$(BIN)/python" -c 'import site; print(site.getsitepackages()[0])')"
+	@touch $@
 
 .venv/.frameworks: requirements-test.txt | configure
 	@echo "Installing the frameworks that the tests run in into .venv"
@@ -102,6 +116,6 @@ build/build.ninja: | .venv/.installed
 .venv/.installed: requirements-dev.txt
 	echo "Installing Python packages, PyTorch among them, into .venv"
 	$(PYTHON) -m venv .venv
-	"$(BIN)/python" -m pip install --quiet -r requirements-dev.txt
+	"$(BIN)/python" -m pip install --progress-bar on -r requirements-dev.txt
 	echo "$(CURDIR)/shim/python" > "$$("$(BIN)/python" -c 'import site; print(site.getsitepackages()[0])')/gradwatch.pth"
 	touch $@

@@ -1,31 +1,34 @@
-"""The page of a run with a million steps and 2,000 tensors: its time, size, and time to draw."""
+"""The page of a run with a million steps and 2,000 tensors: how long each thing takes."""
 
 import shutil
 import sqlite3
-import subprocess
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from scoreboard import Race, Scoreboard
 from torch import nn
 
 import gradwatch
+from harness.browser import browser_page, click_on, drag
 from harness.daemon import Daemon
 
 STEPS, RECORDED = 1_000_000, 400
 
 
-def store_long_run(daemon: Daemon) -> None:
-    """Real records, spread out over a million rows as thinning would leave them."""
+def store_long_runs(daemon: Daemon) -> None:
+    """Two runs of real records, spread over a million rows as thinning would leave them."""
     model = nn.ModuleList(nn.Sequential(*(nn.Linear(2, 2) for _ in range(10))) for _ in range(100))
-    with gradwatch.Watch(model, address=daemon.address, activations="none") as watch:
-        for _ in range(RECORDED):
-            for parameter in model.parameters():
-                parameter.grad = torch.randn_like(parameter)
-            watch.step(1.0)
-            time.sleep(0.002)
+    for job in ("before", "after"):
+        with gradwatch.Watch(model, job=job, address=daemon.address, activations="none") as watch:
+            for step in range(0, STEPS, STEPS // RECORDED):
+                for parameter in model.parameters():
+                    parameter.grad = torch.randn_like(parameter)
+                watch.step(1.0, step)
+                time.sleep(0.002)
     daemon.stop()
     with sqlite3.connect(daemon.data / "gradwatch.db") as database:
         database.executescript(f"""
@@ -33,41 +36,69 @@ def store_long_run(daemon: Daemon) -> None:
             UPDATE filed_records SET sequence = -sequence;
             WITH RECURSIVE n(i) AS (SELECT 0 UNION ALL SELECT i + 1 FROM n WHERE i < {STEPS - 1})
             INSERT OR REPLACE INTO steps
-                SELECT 1, i, i, 0, 2 + 1e4 / (1e3 + i), 1 + i % 7, NULL, NULL, 0, 1 FROM n;
-            UPDATE attempts SET steps = {STEPS}, next_sequence = {STEPS};
+                SELECT id, i, i, 0, id + 1e4 / (1e3 + i), 1 + i % 7, NULL, NULL, 0, 1
+                FROM attempts, n;
+            UPDATE attempts SET steps = {STEPS} - 10, next_sequence = {STEPS} - 10;
+            UPDATE ranks SET next_sequence = {STEPS};
         """)
+
+
+def seconds(action: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    action()
+    return time.perf_counter() - started
+
+
+def explore(page: Any, board: Scoreboard, where: str, live: bool) -> None:
+    """Each is timed until it is drawn, with the daemon's detail if there is a daemon."""
+
+    def until(condition: str) -> None:
+        page.wait_for_function(f"() => {condition}")
+        page.evaluate("() => new Promise((done) => requestAnimationFrame(() => setTimeout(done)))")
+
+    def overlay() -> None:
+        page.select_option("#with", index=1)
+        until("document.querySelector('#curves .legend')")
+
+    def zoom() -> None:
+        drag(page, "#curves svg", 0.4, 0.6)
+        until("zoomed" if live else "view.from")
+
+    def open_layer() -> None:
+        click_on(page, "#heat .layer")
+        until("document.querySelector('#layer svg')")
+
+    for name, action in (("overlay a run", overlay), ("zoom", zoom), ("open a layer", open_layer)):
+        board.at_most(f"{where}: seconds to {name}", seconds(action), 1)
+
+
+def show_new_steps(page: Any, daemon: Daemon) -> None:
+    with sqlite3.connect(daemon.data / "gradwatch.db") as database:
+        database.execute(f"UPDATE attempts SET steps = {STEPS}, next_sequence = {STEPS}")
+    page.wait_for_selector(f"text=steps: {STEPS:,}")
 
 
 def measure(board: Scoreboard) -> None:
     with tempfile.TemporaryDirectory() as folder:
         daemon = Daemon(Path(folder)).start()
-        store_long_run(daemon)
-        page = Path(folder) / "report.html"
-        race = Race({"report": lambda: daemon.run("report", "-o", page)}, 3)
-        board.note("seconds to write the report", race.seconds("report"))
-        board.note("its size in KiB", page.stat().st_size / 1024)
+        store_long_runs(daemon)
+        report = Path(folder) / "report.html"
+        race = Race({"report": lambda: daemon.run("report", "-o", report)}, 3)
+        board.note("seconds to write the report, with the other run", race.seconds("report"))
+        board.note("its size in KiB", report.stat().st_size / 1024)
         if not shutil.which("chromium"):
-            board.skip("seconds to draw it", "needs Chromium")
+            board.skip("the page in a browser", "needs Chromium")
             return
-
-        def draw(url: str) -> None:
-            flags = [
-                "--headless",
-                "--no-sandbox",
-                "--disable-gpu",
-                "--host-resolver-rules=MAP * ~NOTFOUND",
-            ]
-            command = [
-                "chromium",
-                *flags,
-                f"--user-data-dir={folder}/b",
-                f"--screenshot={folder}/s.png",
-                url,
-            ]
-            subprocess.run(command, capture_output=True, check=True)
-
-        race = Race({"page": lambda: draw(page.as_uri()), "blank": lambda: draw("about:blank")}, 3)
-        board.note("seconds to draw it, beyond a blank page", race.extra("page", "blank"))
+        with daemon, browser_page() as page:
+            board.note("report: seconds to open it", seconds(lambda: page.goto(report.as_uri())))
+            explore(page, board, "report", live=False)
+            board.note(
+                "live: seconds to open it", seconds(lambda: page.goto(f"http://{daemon.http}/"))
+            )
+            board.at_most(
+                "live: seconds to show new steps", seconds(lambda: show_new_steps(page, daemon)), 1
+            )
+            explore(page, board, "live", live=True)
 
 
 if __name__ == "__main__":

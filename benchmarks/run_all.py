@@ -15,6 +15,7 @@ BENCHMARKS = [
     "gpu_ranks.py",
     "host.py",
     "training.py",
+    "attaching.py",
     "foresight.py",
     "replay.py",
     "page.py",

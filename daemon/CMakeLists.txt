@@ -20,13 +20,17 @@ target_link_libraries(gradwatch_daemon PUBLIC
   gradwatch_http_client gradwatch_proto absl::cleanup absl::synchronization absl::time PkgConfig::YAML nlohmann_json::nlohmann_json PkgConfig::SQLITE
   PkgConfig::PROMETHEUS ${httplib} OpenSSL::SSL Threads::Threads)
 
-# The page's one template, with its style and script, becomes a string in the binary.
-foreach(part html css js)
-  file(READ views/page.${part} page_${part})
-  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS views/page.${part})
+# The page's one template, with its style and scripts, becomes a string in the binary. So does the file
+# that `run --attach` writes.
+foreach(file views/page.html views/page.css views/charts.js views/runs.js views/page.js cli/sitecustomize.py)
+  cmake_path(GET file FILENAME name)
+  string(MAKE_C_IDENTIFIER ${name} name)
+  file(READ ${file} ${name})
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${file})
 endforeach()
 string(CONFIGURE "${page_html}" page @ONLY)
 file(CONFIGURE OUTPUT generated/page.inc CONTENT "R\"page(@page@)page\"\n" @ONLY)
+file(CONFIGURE OUTPUT generated/sitecustomize.inc CONTENT "R\"py(@sitecustomize_py@)py\"\n" @ONLY)
 target_include_directories(gradwatch_daemon PRIVATE "${CMAKE_CURRENT_BINARY_DIR}/generated")
 
 add_executable(gradwatch cli/main.cc)

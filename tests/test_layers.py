@@ -23,7 +23,16 @@ DAEMON = [
     "serve",
     "cli",
 ]
-PYTHON = ["_core", "_log", "_model", "_options", "_vote", "_observe", "_act"]  # And then the rest.
+PYTHON = [
+    "_core",
+    "_log",
+    "_record",
+    "_model",
+    "_options",
+    "_vote",
+    "_observe",
+    "_act",
+]  # And then the rest.
 PACKAGE = ROOT / "shim/python/gradwatch"
 
 

@@ -73,13 +73,14 @@ std::string Child::Exit::Failure() const {
   return code == 0 ? "" : absl::StrCat("exited with status ", code);
 }
 
-int Child::Start(std::vector<std::string> command, const std::string& address,
-                 const sigset_t& mask) {
-  std::vector<std::string> environment = {"GRADWATCH_ADDRESS=" + address};
+int Child::Start(std::vector<std::string> command,
+                 const std::map<std::string, std::string>& variables, const sigset_t& mask) {
+  std::vector<std::string> environment;
   for (char** entry = environ; *entry != nullptr; ++entry) {
-    if (!std::string_view(*entry).starts_with("GRADWATCH_ADDRESS="))
+    if (!variables.contains(std::string(*entry, std::strcspn(*entry, "="))))
       environment.emplace_back(*entry);
   }
+  for (const auto& [name, value] : variables) environment.push_back(absl::StrCat(name, "=", value));
   const int error =
       Spawn(std::move(command), Pointers(environment).data(), mask, std::nullopt, pid_);
   if (error != 0) return error;

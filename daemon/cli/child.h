@@ -4,6 +4,7 @@
 #include <sys/types.h>
 
 #include <csignal>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -32,7 +33,8 @@ class Child {
 
   // Returns 0, or an errno. `mask` is the child's signal mask. From then on, if the daemon aborts,
   // this process still waits for the child, forwards signals to it, and exits with its status.
-  int Start(std::vector<std::string> command, const std::string& address, const sigset_t& mask);
+  int Start(std::vector<std::string> command, const std::map<std::string, std::string>& variables,
+            const sigset_t& mask);
 
   // Does not wait.
   std::optional<Exit> Poll() const;

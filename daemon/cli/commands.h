@@ -45,6 +45,11 @@ struct StopOptions {
   int status = 93;
 };
 
+struct AttachOptions {
+  bool on = false;
+  std::vector<std::string> options;  // Each is NAME=VALUE.
+};
+
 // Which stored data a command reads.
 struct Selection {
   std::vector<std::string> data;
@@ -61,6 +66,10 @@ struct ExportOptions {
   bool per_rank = false;
   bool histograms = false;
   bool updates = false;
+  bool attempts = false;
+  std::optional<uint32_t> rank;
+  std::string kind;  // Empty for all.
+  std::vector<std::string> globs;
   int64_t from_step = INT64_MIN;
   int64_t to_step = INT64_MAX;
   int64_t summary_steps = 0;  // Summarizes each run of this many steps.
@@ -82,12 +91,13 @@ struct ReplayOptions {
   ColumnChoice columns;
   std::string objective;
   bool rows = false;
+  std::string report;
 };
 
 absl::Status Serve(const ServeOptions& options);
 
 // Returns the command's exit status.
-absl::StatusOr<int> Run(ServeOptions options, const StopOptions& stop,
+absl::StatusOr<int> Run(ServeOptions options, const StopOptions& stop, const AttachOptions& attach,
                         const std::vector<std::string>& command);
 
 absl::Status ListIncidents(const Selection& selection, bool json);
@@ -99,6 +109,6 @@ absl::StatusOr<bool> Diff(const Selection& selection, const std::string& a, cons
 absl::Status Show(const Selection& selection, const ShowOptions& options);
 absl::Status WriteReport(const Selection& selection, const std::string& output);
 absl::Status Replay(const ReplayOptions& options, bool json);
-absl::Status Export(const Selection& selection, const ExportOptions& options);
+absl::Status Export(const Selection& selection, ExportOptions options);
 
 }  // namespace gradwatch::daemon

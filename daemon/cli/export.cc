@@ -3,6 +3,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
+#include "base/names.h"
 #include "base/status.h"
 #include "daemon/cli/commands.h"
 #include "daemon/cli/event_file.h"
@@ -49,8 +50,8 @@ void AddScalars(const std::vector<std::string>& columns, const std::vector<Cell>
 absl::Status ExportEvents(const Selected& selected, const ExportOptions& options) {
   if (options.output.empty())
     return absl::InvalidArgumentError("--format tensorboard needs -o DIR");
-  if (options.histograms)
-    return absl::InvalidArgumentError("--histograms are exported as csv or jsonl");
+  if (options.histograms || options.attempts)
+    return absl::InvalidArgumentError("--histograms and --attempts are exported as csv or jsonl");
   std::vector<ExportOptions> parts = {options};
   if (options.tensors) parts.insert(parts.begin(), options)->tensors = false;
   for (History* history : selected.attempts) {
@@ -77,6 +78,26 @@ absl::Status ExportEvents(const Selected& selected, const ExportOptions& options
   return absl::OkStatus();
 }
 
+// An empty table would look like an answer.
+absl::Status CheckFilters(const Selected& selected, const ExportOptions& options) {
+  if (options.globs.empty() && !options.rank) return absl::OkStatus();
+  std::set<std::string_view> names;
+  bool has_rank = !options.rank;
+  for (History* history : selected.attempts) {
+    for (const TensorInfo& tensor : history->roster().tensors()) names.insert(tensor.name);
+    has_rank = has_rank || history->roster().ranks().contains(options.rank.value_or(0));
+  }
+  for (const std::string& glob : options.globs) {
+    if (std::ranges::none_of(
+            names, [&](std::string_view name) { return IsUnder(std::string(name), glob); })) {
+      return absl::NotFoundError(NoSuch("tensor", glob, names));
+    }
+  }
+  return has_rank
+             ? absl::OkStatus()
+             : absl::NotFoundError(absl::StrCat("the data has no rank ", options.rank.value_or(0)));
+}
+
 absl::Status ExportText(const Selected& selected, const ExportOptions& options) {
   using Format = TableWriter::Format;
   const ExportTable table = TableFor(options);
@@ -91,9 +112,14 @@ absl::Status ExportText(const Selected& selected, const ExportOptions& options) 
 
 }  // namespace
 
-absl::Status Export(const Selection& selection, const ExportOptions& options) {
+absl::Status Export(const Selection& selection, ExportOptions options) {
+  // A filter on tensors asks for tensors.
+  options.per_rank |= options.rank.has_value();
+  options.tensors |= !options.histograms && !options.updates &&
+                     (options.per_rank || !options.kind.empty() || !options.globs.empty());
   const absl::StatusOr<Selected> selected = Select(selection);
   GW_RETURN_IF_ERROR(selected.status());
+  GW_RETURN_IF_ERROR(CheckFilters(*selected, options));
   GW_RETURN_IF_ERROR(options.format == "tensorboard" ? ExportEvents(*selected, options)
                                                      : ExportText(*selected, options));
   return selected->archive->TakeStatus();

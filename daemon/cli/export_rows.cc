@@ -1,8 +1,11 @@
 #include "daemon/cli/export_rows.h"
-#include "daemon/incidents/verdict.h"
 
+#include <algorithm>
 #include <cmath>
 #include <map>
+
+#include "base/names.h"
+#include "daemon/incidents/verdict.h"
 
 namespace gradwatch::daemon {
 namespace {
@@ -11,6 +14,13 @@ using Write = ExportTable::Write;
 
 bool InRange(int64_t step, const ExportOptions& options) {
   return step >= options.from_step && step <= options.to_step;
+}
+
+bool IsWanted(const TensorInfo& tensor, const ExportOptions& options) {
+  return (options.kind.empty() || options.kind == NameOf(tensor.kind)) &&
+         (options.globs.empty() || std::ranges::any_of(options.globs, [&](const std::string& glob) {
+            return IsUnder(tensor.name, glob);
+          }));
 }
 
 // The first step of the run of steps that `step` is summarized with.
@@ -30,6 +40,20 @@ void Steps(History& history, const ExportOptions& options, const Write& write) {
            applied == Applied::kUnknown ? Cell() : Cell(applied == Applied::kYes),
            CellOf(step.loss_scale), CellOf(step.learning_rate), step.partial, step.time, verdict});
   });
+}
+
+void Attempts(History& history, const ExportOptions& /*options*/, const Write& write) {
+  const AttemptRow& row = history.row();
+  std::optional<int64_t> last;
+  history.ForEachStep([&](const StepRow& step, Applied) { last = step.step; },
+                      row.next_sequence - std::min<uint64_t>(row.next_sequence, 2));
+  const SafeStep safe = history.Safe().value_or(SafeStep{last});
+  write({row.job, row.name, last ? Cell(*last) : Cell(), static_cast<int64_t>(row.steps),
+         int64_t{row.world_size}, row.started,
+         NameOf(VerdictOf(history.Incidents(), row.next_sequence, row.end)),
+         safe.step ? Cell(*safe.step) : Cell(),
+         !safe.step ? Cell()
+                    : Cell(std::string_view(safe.attempt.empty() ? row.name : safe.attempt))});
 }
 
 void StepSummaries(History& history, const ExportOptions& options, const Write& write) {
@@ -123,7 +147,7 @@ void Tensors(History& history, const ExportOptions& options, const Write& write)
   // A summary pools a tensor's elements over the steps of a run.
   std::map<const TensorInfo*, Entry> pooled;
   const auto add = [&](Entry entry) {
-    if (!InRange(entry.step, options)) return;
+    if (!InRange(entry.step, options) || !IsWanted(*entry.tensor, options)) return;
     if (options.summary_steps == 0) return emit(entry);
     entry.step = RunOf(entry.step, options);
     const auto [held, is_new] = pooled.try_emplace(entry.tensor, entry);
@@ -142,6 +166,7 @@ void Tensors(History& history, const ExportOptions& options, const Write& write)
       if (!per_rank(tensor.kind)) add({number(tensor.kind), Cell(), &tensor, seen});
     }
     for (const auto& [rank, record] : step.ranks) {
+      if (options.rank && options.rank != rank->number) continue;
       for (const Observation& seen : record.observations) {
         const TensorInfo& tensor = rank->catalog[seen.tensor];
         if (per_rank(tensor.kind)) add({number(tensor.kind), int64_t{rank->number}, &tensor, seen});
@@ -155,7 +180,7 @@ void Histograms(History& history, const ExportOptions& options, const Write& wri
   ForEachRecorded(history, [&](const ClosedStep& step, const auto& number) {
     for (const auto& [id, counts] : MergeHistograms(step)) {
       const TensorInfo& tensor = step.roster->tensors()[id];
-      if (!InRange(number(tensor.kind), options)) continue;
+      if (!InRange(number(tensor.kind), options) || !IsWanted(tensor, options)) continue;
       for (const auto& [exponent, count] : counts) {
         write({history.row().job, history.row().name, number(tensor.kind), NameOf(tensor.kind),
                tensor.name, int64_t{exponent}, static_cast<int64_t>(count)});
@@ -168,6 +193,7 @@ void Updates(History& history, const ExportOptions& options, const Write& write)
   ForEachRecorded(history, [&](const ClosedStep& step, const auto& number) {
     if (!InRange(number(Kind::kUpdate), options)) return;
     for (const auto& [id, sums] : step.updates) {
+      if (!IsWanted(step.roster->tensors()[id], options)) continue;
       write({history.row().job, history.row().name, number(Kind::kUpdate),
              step.roster->tensors()[id].name, sums.count, sums.update_rms(), sums.relative(),
              sums.surprise_rms()});
@@ -178,6 +204,11 @@ void Updates(History& history, const ExportOptions& options, const Write& write)
 }  // namespace
 
 ExportTable TableFor(const ExportOptions& options) {
+  if (options.attempts) {
+    return {{"job", "attempt", "step", "steps", "ranks", "started", "verdict", "safe_step",
+             "safe_attempt"},
+            Attempts};
+  }
   if (options.histograms)
     return {{"job", "attempt", "step", "kind", "tensor", "exponent", "count"}, Histograms};
   if (options.updates) {

@@ -25,6 +25,10 @@ void AddOutput(CLI::App& command, std::string& path) {
   command.add_option("-o,--output", path, "Write here, not to standard output")->type_name("PATH");
 }
 
+CLI::IsMember IsKind() {
+  return CLI::IsMember(std::vector<std::string>(std::begin(kKindNames) + 1, std::end(kKindNames)));
+}
+
 void AddExportOptions(CLI::App& command, ExportOptions& options) {
   command.add_option("--format", options.format, "The format [csv]; tensorboard needs -o DIR")
       ->check(CLI::IsMember({"csv", "jsonl", "tensorboard"}));
@@ -40,6 +44,23 @@ void AddExportOptions(CLI::App& command, ExportOptions& options) {
       command
           .add_flag("--updates", options.updates, "A row for each sampled update of each weight")
           ->excludes(tensors, histograms);
+  command
+      .add_flag("--attempts", options.attempts,
+                "A row for each attempt, with its verdict and safe step")
+      ->excludes(tensors, histograms, updates);
+  command
+      .add_option("names", options.globs,
+                  "Only tensors that match these globs, or lie under these names")
+      ->type_name("GLOB");
+  command.add_option("--kind", options.kind, "Only tensors of this kind")->check(IsKind());
+  command.add_option("--rank", options.rank, "Only this rank's values")
+      ->type_name("RANK")
+      ->excludes(histograms, updates);
+  command
+      .add_option_function<int64_t>(
+          "--step", [&options](int64_t step) { options.from_step = options.to_step = step; },
+          "Only this step")
+      ->type_name("STEP");
   command.add_option("--from-step", options.from_step, "Leave out earlier steps")
       ->type_name("STEP");
   command.add_option("--to-step", options.to_step, "Leave out later steps")->type_name("STEP");
@@ -58,9 +79,7 @@ void AddShowOptions(CLI::App& command, ShowOptions& options) {
       ->type_name("GLOB");
   command.add_option("--step", options.step, "The step [the last]")->type_name("STEP");
   command.add_option("--rank", options.rank, "One rank's values [all, merged]")->type_name("RANK");
-  command.add_option("--kind", options.kind, "What to show [grad]")
-      ->check(CLI::IsMember(
-          std::vector<std::string>(std::begin(kKindNames) + 1, std::end(kKindNames))));
+  command.add_option("--kind", options.kind, "What to show [grad]")->check(IsKind());
   command.add_option("--sort", options.sort, "The order of siblings [order]")
       ->check(CLI::IsMember({"order", "name", "norm", "rms", "abs_max", "nonfinite"}));
   command.add_option("--depth", options.depth, "Fold the tree below this level")
@@ -190,10 +209,19 @@ int Main(int argc, char** argv) {
   AddServeOptions(serve, serve_options);
 
   CLI::App& run = AddCommand(app, "run", "Run a command under a daemon of its own.",
-                             "  gradwatch run -- torchrun --nproc-per-node 8 train.py");
+                             "  gradwatch run --attach -- torchrun --nproc-per-node 8 train.py");
   AddServeOptions(run, serve_options);
   StopOptions stop_options;
   AddStopOptions(run, stop_options);
+  AttachOptions attach_options;
+  run.option_defaults()->group("Attaching");
+  CLI::Option* attach =
+      run.add_flag("--attach", attach_options.on, "Watch a script that has no Watch of its own");
+  run.add_option("--set", attach_options.options,
+                 "An option of that Watch, as in activations=all; repeatable")
+      ->allow_extra_args(false)
+      ->type_name("NAME=VALUE")
+      ->needs(attach);
   std::vector<std::string> command;
   run.footer("The command follows --.\n\n" + run.get_footer());
 
@@ -259,6 +287,9 @@ int Main(int argc, char** argv) {
   AddReplayOptions(replay, replay_options);
   replay.add_flag("--rows", replay_options.rows, "Print what was read, as CSV, and run no rules")
       ->excludes(replay.add_flag("--json", json, "Print one JSON array"));
+  replay.add_option("-o,--report", replay_options.report, "Also write the page, as one HTML file")
+      ->type_name("PATH")
+      ->excludes("--rows");
 
   // What follows "--" is the user's command, which the parser must not touch.
   char** const dashes = std::find(argv, argv + argc, std::string_view("--"));
@@ -276,7 +307,7 @@ int Main(int argc, char** argv) {
 
   if (serve) return Report(Serve(serve_options));
   if (run) {
-    const absl::StatusOr<int> status = Run(serve_options, stop_options, command);
+    const absl::StatusOr<int> status = Run(serve_options, stop_options, attach_options, command);
     return status.ok() ? *status : Report(status.status());
   }
   if (incidents) return Report(ListIncidents(selection, json));
@@ -286,7 +317,7 @@ int Main(int argc, char** argv) {
   if (show) return Report(Show(selection, show_options));
   if (report) return Report(WriteReport(selection, report_path));
   if (replay) return Report(Replay(replay_options, json));
-  if (exporter) return Report(Export(selection, export_options));
+  if (exporter) return Report(Export(selection, std::move(export_options)));
   std::fputs(app.help().c_str(), stderr);
   return kUsageError;
 }

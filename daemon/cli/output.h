@@ -7,6 +7,7 @@
 #include <system_error>
 
 #include "absl/status/status.h"
+#include "base/log.h"
 
 namespace gradwatch::daemon {
 
@@ -24,6 +25,13 @@ inline absl::Status WithOutput(const std::string& path,
   if (written) return absl::OkStatus();
   return absl::UnavailableError("cannot write " + (path.empty() ? "the output" : path) + ": " +
                                 std::generic_category().message(errno));
+}
+
+inline absl::Status WritePage(const std::string& page, const std::string& path) {
+  const absl::Status status =
+      WithOutput(path, [&](std::FILE* file) { std::fwrite(page.data(), 1, page.size(), file); });
+  if (status.ok() && !path.empty()) Log("the report is in " + path);
+  return status;
 }
 
 }  // namespace gradwatch::daemon

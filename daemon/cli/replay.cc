@@ -7,11 +7,13 @@
 #include "base/log.h"
 #include "base/status.h"
 #include "daemon/cli/commands.h"
+#include "daemon/cli/output.h"
 #include "daemon/cli/table_writer.h"
 #include "daemon/cli/terminal.h"
 #include "daemon/replay/replayer.h"
 #include "daemon/rules/config.h"
 #include "daemon/views/incident_json.h"
+#include "daemon/views/page.h"
 
 namespace gradwatch::daemon {
 namespace {
@@ -57,6 +59,14 @@ absl::Status Replay(const ReplayOptions& options, bool json) {
   Settings settings = config->For(job);
   if (!options.objective.empty()) settings.objective = ObjectiveNamed(options.objective);
   Replayer replayer(job, settings);
+  std::vector<LoggedAttempt> drawn;  // The last few.
+  if (!options.report.empty()) {
+    replayer.ShowStepsTo([&](const StepRow& step) {
+      if (step.sequence == 0 && drawn.size() > kMaxOverlays) drawn.erase(drawn.begin());
+      if (step.sequence == 0) drawn.emplace_back();
+      drawn.back().curves.Add(step);
+    });
+  }
   RowPrinter printer;
   const absl::StatusOr<LogAccount> account = ReadLog(
       file.get(), options.columns,
@@ -70,7 +80,8 @@ absl::Status Replay(const ReplayOptions& options, bool json) {
 
   const Terminal terminal(stdout);
   std::vector<Incident> all;
-  for (const auto& [row, incidents] : replayer.Finish()) {
+  const std::vector<Replayer::Attempt> attempts = replayer.Finish();
+  for (const auto& [row, incidents] : attempts) {
     all.insert(all.end(), incidents.begin(), incidents.end());
     if (json) continue;
     for (const Incident& incident : incidents)
@@ -78,7 +89,13 @@ absl::Status Replay(const ReplayOptions& options, bool json) {
     terminal.PrintVerdict(row, incidents);
   }
   if (json) terminal.Print(IncidentsAsJson(all));
-  return absl::OkStatus();
+  for (size_t i = 0; i < drawn.size(); ++i) {
+    const auto& [row, incidents] = attempts[attempts.size() - drawn.size() + i];
+    drawn[i].row = row;
+    drawn[i].incidents = incidents;
+  }
+  return options.report.empty() ? absl::OkStatus()
+                                : WritePage(RenderLogPage(drawn), options.report);
 }
 
 }  // namespace gradwatch::daemon

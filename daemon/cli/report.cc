@@ -1,4 +1,3 @@
-#include "base/log.h"
 #include "base/status.h"
 #include "daemon/cli/commands.h"
 #include "daemon/cli/output.h"
@@ -10,10 +9,9 @@ namespace gradwatch::daemon {
 absl::Status WriteReport(const Selection& selection, const std::string& output) {
   const absl::StatusOr<Selected> selected = Select(selection);
   if (!selected.ok()) return selected.status();
-  const std::string page = RenderPage(selected->Latest().value_or(nullptr), nullptr);
-  GW_RETURN_IF_ERROR(
-      WithOutput(output, [&](std::FILE* file) { std::fwrite(page.data(), 1, page.size(), file); }));
-  if (!output.empty()) Log("the report is in " + output);
+  const std::string page =
+      RenderPage(selected->Latest().value_or(nullptr), selected->attempts, PageIs::kReport);
+  GW_RETURN_IF_ERROR(WritePage(page, output));
   return selected->archive->TakeStatus();
 }
 

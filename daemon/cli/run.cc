@@ -7,6 +7,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "base/log.h"
+#include "daemon/cli/attach.h"
 #include "daemon/cli/child.h"
 #include "daemon/cli/commands.h"
 #include "daemon/cli/daemon.h"
@@ -46,7 +47,7 @@ int Supervise(const Child& child, Daemon& daemon, std::optional<Stopper>& stoppe
   }
 }
 
-void PrintVerdicts(const Node& node, int status) {
+void PrintVerdicts(const Node& node, int status, bool attached) {
   const Terminal terminal(stderr);
   bool any = false;
   node.Inspect([&](const Node::View& view) {
@@ -61,14 +62,16 @@ void PrintVerdicts(const Node& node, int status) {
   if (!any && status != 0) {
     Log(absl::StrCat("no data: the command failed, with status ", status, ", before it reported"));
   } else if (!any) {
-    Log("no data: nothing reported. Does the command create a gradwatch.Watch, and is "
-        "GRADWATCH_DISABLE unset?");
+    Log(absl::StrCat("no data: nothing reported. ",
+                     attached ? "Does the command train, in a Python that has gradwatch installed"
+                              : "Does the command create a gradwatch.Watch (if not, use --attach)",
+                     ", and is GRADWATCH_DISABLE unset?"));
   }
 }
 
 }  // namespace
 
-absl::StatusOr<int> Run(ServeOptions options, const StopOptions& stop,
+absl::StatusOr<int> Run(ServeOptions options, const StopOptions& stop, const AttachOptions& attach,
                         const std::vector<std::string>& command) {
   // Not under TMPDIR, which may be too long for a socket's path.
   std::string folder = "/tmp/gradwatch-run-XXXXXX";
@@ -82,14 +85,19 @@ absl::StatusOr<int> Run(ServeOptions options, const StopOptions& stop,
   };
   if (options.listen.empty()) options.listen = absl::StrCat("unix:", folder, "/daemon.sock");
 
+  absl::StatusOr<std::map<std::string, std::string>> variables =
+      std::map<std::string, std::string>();
+  if (attach.on) variables = PrepareAttach(attach, stop, folder);
+  if (!variables.ok()) return variables.status();
+
   const auto started = Daemon::Start(options, Daemon::Defaults::kYielding);
   if (!started.ok()) return started.status();
   Daemon& daemon = **started;
   Log(absl::StrCat("page and /metrics at ", daemon.url(), "/; data in ", daemon.data_folder()));
 
+  (*variables)["GRADWATCH_ADDRESS"] = daemon.ingest_address().ToString();
   Child child;
-  if (const int error =
-          child.Start(command, daemon.ingest_address().ToString(), daemon.original_signal_mask());
+  if (const int error = child.Start(command, *variables, daemon.original_signal_mask());
       error != 0) {
     Log(absl::StrCat("cannot run ", command.front(), ": ", std::generic_category().message(error)));
     return error == ENOENT ? kNotFound : kCannotExecute;
@@ -98,7 +106,7 @@ absl::StatusOr<int> Run(ServeOptions options, const StopOptions& stop,
   if (const auto least = FromName<Severity>(kSeverityNames, stop.on)) stopper.emplace(*least);
   const int status = Supervise(child, daemon, stopper);
   daemon.StopIngest(Daemon::JobIs::kOver);
-  PrintVerdicts(daemon.node(), status);
+  PrintVerdicts(daemon.node(), status, attach.on);
   if (stopper) stopper->Look(daemon.node(), Now());
   const std::optional<std::string> reason = stopper ? stopper->reason() : std::nullopt;
   if (reason) Log(absl::StrCat("stopped, with status ", stop.status, ", for ", *reason));

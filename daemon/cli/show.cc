@@ -150,7 +150,7 @@ class Filter {
     names_.insert(name);
     bool wanted = globs_.empty();
     for (const std::string& glob : globs_) {
-      if (!MatchesGlob(glob, name) && !MatchesGlob(glob + ".*", name)) continue;
+      if (!IsUnder(name, glob)) continue;
       wanted = true;
       unmatched_.erase(glob);
     }

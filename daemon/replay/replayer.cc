@@ -61,6 +61,8 @@ void Replayer::RunOldest() {
   step_.learning_rate = values[kRateRole];
   step_.guarded = std::any_of(ahead_.begin(), ahead_.end(), Works);
   engine_->OnStep(step_);
+  attempt.overflow_steps += step_.overflow() ? 1 : 0;
+  if (visit_) visit_(step_);
   ahead_.pop_front();
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -25,6 +26,9 @@ class Replayer {
 
   Replayer(std::string job, const Settings& settings) : job_(std::move(job)), settings_(settings) {}
 
+  // `visit` gets each step as the rules see it.
+  void ShowStepsTo(std::function<void(const StepRow&)> visit) { visit_ = std::move(visit); }
+
   absl::Status Add(const LogRow& row);
   std::vector<Attempt> Finish();
 
@@ -40,6 +44,7 @@ class Replayer {
   std::optional<Engine> engine_;
   std::deque<LogRow> ahead_;
   ClosedStep step_;
+  std::function<void(const StepRow&)> visit_;
 };
 
 }  // namespace gradwatch::daemon

@@ -51,17 +51,35 @@ bool HasToken(const Request& request, const std::string& token) {
 
 // From the store, through a connection of its own, so that drawing a page never holds up ingest.
 void ServePage(const std::string& data_folder, const Request& request, Response& response) {
+  Stretch stretch;
+  const uint64_t most_columns = stretch.columns;
+  for (const auto& [key, number] : {std::pair{"first", &stretch.first},
+                                    {"last", &stretch.last},
+                                    {"columns", &stretch.columns}}) {
+    if (request.has_param(key) &&
+        (!absl::SimpleAtoi(request.get_param_value(key), number) || *number > kMaxSequence)) {
+      return Reply(response, 400, "first, last and columns must be whole numbers");
+    }
+  }
+  stretch.columns = std::min(stretch.columns, most_columns);
   const auto archive = Archive::Open({data_folder});
   if (!archive.ok()) return Reply(response, 503, std::string(archive.status().message()));
   History* shown = nullptr;
+  std::vector<History*> all;
   for (const auto& history : (*archive)->attempts()) {
     const auto wanted = [&](const char* key, const std::string& value) {
       return !request.has_param(key) || request.get_param_value(key) == value;
     };
+    all.push_back(history.get());
     if (wanted("job", history->row().job) && wanted("attempt", history->row().name))
       shown = history.get();
   }
-  response.set_content(RenderPage(shown, archive->get()), "text/html; charset=utf-8");
+  if (request.path == "/") {
+    response.set_content(RenderPage(shown, all, PageIs::kLive), "text/html; charset=utf-8");
+  } else {
+    // As JSON, the library would compress it, which takes longer than all the rest.
+    response.set_content(RenderPageData(shown, all, stretch), "application/octet-stream");
+  }
 }
 
 void ServeQuestion(const std::string& store_path, const Question& question, const Request& request,
@@ -150,9 +168,11 @@ void HttpServer::State::Route(const Node& node) {
   // This server starts last, so whenever it answers, ranks can connect.
   server->Get("/-/ready", [](const Request&, Response& r) { Reply(r, 200, "ready"); });
 
-  RouteToStore("/", [this](const Request& request, Response& response) {
-    ServePage(options.data_folder, request, response);
-  });
+  for (const char* route : {"/", "/_page"}) {
+    RouteToStore(route, [this](const Request& request, Response& response) {
+      ServePage(options.data_folder, request, response);
+    });
+  }
   std::string path;
   node.Inspect([&](const Node::View& view) { path = view.store.path(); });
   for (const Question* question : kQuestions) {

@@ -112,6 +112,10 @@ std::vector<Incident> History::Incidents() {
   return incidents;
 }
 
+std::optional<SafeStep> History::Safe() {
+  return SafeStepOf(MergedIncidents(), [this] { return ReadPast(); });
+}
+
 std::vector<Checkpoint> History::Checkpoints() {
   std::vector<Checkpoint> all;
   // Every rank declares them, so a few nodes speak for all.

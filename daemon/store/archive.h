@@ -27,6 +27,9 @@ class History {
   // An episode that several nodes saw is one incident, with the best origin among them.
   std::vector<Incident> Incidents();
 
+  // Empty if no harm stands.
+  std::optional<SafeStep> Safe();
+
   // Newest first. Whether they still exist is for the caller to see.
   std::vector<Checkpoint> SafeCheckpoints();
 

@@ -1,14 +1,32 @@
+// The page: one HTML file with its data in it, and the same data for the live page's script.
 #pragma once
 
+#include <span>
 #include <string>
+#include <vector>
 
 #include "daemon/store/archive.h"
+#include "daemon/views/columns.h"
+#include "daemon/views/curves.h"
 
 namespace gradwatch::daemon {
 
-// One attempt as a page that needs nothing else. Its size is bounded whatever the run's: steps are
-// gathered into buckets and tensors into layers. `history` is null if there is no data. With
-// `others`, the page links to their pages.
-std::string RenderPage(History* history, const Archive* others);
+inline constexpr size_t kMaxOverlays = 3;  // The other attempts whose curves a report has.
+
+// `history` is null if nothing has reported. `all` are listed beside it. A report has the curves of
+// some of those, which a live page fetches.
+enum class PageIs { kLive, kReport };
+std::string RenderPage(History* history, std::span<History* const> all, PageIs kind);
+
+// As JSON. With no columns, it has only the curves.
+std::string RenderPageData(History* history, std::span<History* const> all, Stretch stretch);
+
+// The report of a log: its last attempt, with the others to overlay.
+struct LoggedAttempt {
+  AttemptRow row;
+  std::vector<Incident> incidents;
+  Curves curves;
+};
+std::string RenderLogPage(std::span<const LoggedAttempt> attempts);
 
 }  // namespace gradwatch::daemon

@@ -1,158 +1,157 @@
-"use strict";
-// Names come from users. They reach the page only as text nodes, never as markup.
-const data = JSON.parse(document.getElementById("data").textContent);
-const tip = document.getElementById("tip");
+// The page. What it shows is in its address, so every view is a link.
 const TONES = { diverged: "critical", crashed: "critical", "not learning": "critical", stalled: "warning", unwatched: "warning", interrupted: "info", recovered: "warning", "no data": "info" };
-const COLOURS = ["#2f7ed8", "#e8810c", "#2ca05a", "#b55bc9", "#1fa8b5", "#a3822b", "#e0608a", "#7a869a"];
-const SHAPES = new Set(["svg", "path", "rect", "line", "text", "circle"]);
+const [MOST_POINTS, MOST_COLUMNS] = [4000, 400]; // Past these, the live page starts afresh.
+const first = JSON.parse(document.getElementById("data").textContent);
+const chosen = Object.fromEntries([...new URLSearchParams(location.search)].filter(([key]) => key === "job" || key === "attempt"));
+const unfolded = new Map(); // By id: what the reader has opened or closed.
+let view = {}, run = new Run(first), zoomed = null, overlay = null, frame = {}, lost = false;
 
-function make(tag, attributes = {}, ...children) {
-  const node = SHAPES.has(tag) ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
-  for (const [key, value] of Object.entries(attributes)) node.setAttribute(key, value);
-  node.append(...children.flat().filter((child) => child !== null && child !== false));
+const nameOf = ({ job, attempt }) => `${job} (${attempt})`;
+const badge = (verdict, attributes) => make("span", { class: `badge ${TONES[verdict] ?? "good"}`, ...attributes }, verdict);
+
+function change(changes) {
+  view = Object.fromEntries(Object.entries({ ...view, ...changes }).filter(([, value]) => value != null));
+  try {
+    history.pushState(null, "", `#${new URLSearchParams(view)}`);
+  } catch {
+    // In a notebook, the page has no address.
+  }
+  show();
+}
+
+// Draws at once with what is known, and again with the daemon's detail.
+async function show() {
+  const [asked, { job, attempt, others }] = [view, run.facts];
+  const other = others.find((each) => nameOf(each) === view.with);
+  if (overlay && nameOf(overlay.facts) !== view.with) overlay = null;
+  if (other?.curves) overlay = new Run(other);
+  if (zoomed?.key !== `${view.from} ${view.to}`) zoomed = null;
+  render();
+  if (!first.live) return;
+  try {
+    const [detail, curves] = await Promise.all([
+      view.from && !zoomed && ask({ job, attempt, ...run.stretch(+view.from, +view.to) }),
+      other && !overlay && ask({ job: other.job, attempt: other.attempt, columns: 0 }),
+    ]);
+    if (asked !== view || !(detail || curves)) return;
+    if (detail) zoomed = Object.assign(new Run(detail), { key: `${view.from} ${view.to}` });
+    if (curves) overlay = new Run(curves);
+  } catch {
+    lost = true;
+  }
+  if (!frame.dragging) render();
+}
+
+async function follow(drawn) {
+  const began = performance.now();
+  try {
+    if (!document.hidden) {
+      const answer = await ask({ ...chosen, first: run.facts.next ?? 0, columns: 2 });
+      const afresh = nameOf(answer) !== nameOf(run.facts) || run.curves.length > MOST_POINTS || run.columns > MOST_COLUMNS;
+      if (afresh) [run, zoomed] = [new Run(await ask(chosen)), null];
+      else run.add(answer);
+      lost = false;
+    }
+  } catch {
+    lost = true;
+  }
+  const state = JSON.stringify([lost, run.facts.next, run.facts.verdict, run.facts.incidents, run.facts.others]);
+  const busy = frame.dragging || document.activeElement.tagName === "SELECT" || !getSelection().isCollapsed;
+  if (state !== drawn && (!busy || lost)) render();
+  setTimeout(follow, Math.max(700, 2 * (performance.now() - began)), busy ? drawn : state);
+}
+
+function foldable(id, attributes, open, ...children) {
+  const node = make("details", attributes, children);
+  node.open = unfolded.get(id) ?? open;
+  node.firstChild.onclick = () => void unfolded.set(id, !node.open);
   return node;
 }
 
-function number(value) {
-  const size = Math.abs(value);
-  return size !== 0 && (size < 1e-3 || size >= 1e5) ? value.toExponential(1) : String(+value.toPrecision(3));
-}
-
-function nearest(items, at) {
-  return items.reduce((best, item) => (Math.abs(item.at - at) < Math.abs(best.at - at) ? item : best));
-}
-
-// Shows `describe(x, y)`, in the picture's own units, beside the pointer.
-function withTip(svg, describe) {
-  svg.onmousemove = (event) => {
-    const box = svg.getBoundingClientRect(), unit = svg.viewBox.baseVal.width / box.width;
-    tip.textContent = describe((event.clientX - box.left) * unit, (event.clientY - box.top) * unit);
-    tip.hidden = !tip.textContent;
-    tip.style.left = `${Math.min(event.clientX + 12, innerWidth - 260)}px`;
-    tip.style.top = `${event.clientY + 14}px`;
-  };
-  svg.onmouseleave = () => (tip.hidden = true);
-  return svg;
-}
-
-// The horizontal axis, by position in the attempt, since step numbers may jump or go back.
-function stepAxis(left, right, bottom) {
-  const first = data.curves[0].at, last = Math.max(data.curves.at(-1).at, data.columns.at(-1)?.at ?? 0, first + 1);
-  const x = (at) => left + ((Math.min(Math.max(at, first), last) - first) / (last - first)) * (right - left);
-  const marks = new Set([0, 1, 2, 3, 4].map((i) => nearest(data.curves, first + ((last - first) * i) / 4)));
-  const labels = [...marks].map((mark) => make("text", { x: x(mark.at), y: bottom + 15, "text-anchor": "middle" }, mark.step.toLocaleString("en")));
-  return { x, labels, at: (position) => first + ((position - left) / (right - left)) * (last - first) };
-}
-
-// Each series has a colour and points with `at`, and `value` or `range` ([low, mean, high]).
-function chart(title, series, legend = null) {
-  const [width, height, left, right, top, bottom] = [540, 190, 48, 515, 8, 168];
-  const values = series.flatMap((one) => one.points.flatMap((point) => point.range ?? point.value ?? []));
-  if (values.length === 0) return make("section", {}, make("h2", {}, title), make("p", { class: "dim" }, "No finite values."));
-  let [low, high] = [Math.min(...values), Math.max(...values)];
-  const logarithmic = low > 0 && high > 20 * low, warp = logarithmic ? Math.log10 : (value) => value;
-  [low, high] = low === high ? [low - 1, high + 1] : [warp(low), warp(high)];
-  const y = (value) => (bottom - ((warp(value) - low) / (high - low)) * (bottom - top)).toFixed(1);
-  const axis = stepAxis(left, right, bottom);
-  const svg = make("svg", { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": title }, axis.labels);
-  for (let i = 0; i <= 3; i++) {
-    const level = low + ((high - low) * i) / 3, value = logarithmic ? 10 ** level : level;
-    svg.append(make("line", { x1: left, x2: right, y1: y(value), y2: y(value), stroke: "var(--rule)" }),
-      make("text", { x: left - 5, y: +y(value) + 4, "text-anchor": "end" }, number(value)));
-  }
-  for (const { from, to, severity } of data.incidents) {
-    const span = Math.max(axis.x(to) - axis.x(from), 2.5);
-    svg.append(make("rect", { class: `mark ${severity}`, x: axis.x(from) - 1, y: top, width: span, height: bottom - top, fill: "var(--tone)", opacity: span > 20 ? 0.16 : 0.5 }));
-  }
-  for (const { points, colour } of series) {
-    let line = "", ranges = "", joined = false;
-    for (const { at, range, value } of points) {
-      const middle = range ? range[1] : value, x = axis.x(at).toFixed(1);
-      if (middle != null) line += `${joined ? "L" : "M"}${x} ${y(middle)}h0.01`;
-      if (range) ranges += `M${x} ${y(range[0])}V${y(range[2])}`;
-      joined = middle != null;
-    }
-    svg.append(make("path", { d: ranges, stroke: colour, opacity: 0.4 }),
-      make("path", { d: line, stroke: colour, fill: "none", "stroke-width": 1.4, "stroke-linecap": "round" }));
-  }
-  withTip(svg, (x) => {
-    const shown = series.map(({ points }) => nearest(points, axis.at(x))).map(({ range, value }) => range?.[1] ?? value);
-    return `step ${nearest(data.curves, axis.at(x)).step}: ${shown.map((value) => (value == null ? "none" : number(value))).join(", ")}`;
-  });
-  return make("section", {}, make("h2", {}, title, logarithmic && make("span", { class: "dim" }, " (log scale)")), svg, legend);
-}
-
-function heatColour(norm, usual) {
-  if (norm === "NaN") return "#7b1fa2";
-  const shift = norm === 0 ? -1 : Math.max(-1, Math.min(1, Math.log10(norm / usual)));
-  return `rgba(${shift > 0 ? "226,74,38" : "47,126,216"},${(0.06 + 0.94 * Math.abs(shift)).toFixed(2)})`;
-}
-
-function heatMap() {
-  const row = Math.max(11, Math.min(18, 300 / data.layers.length)), [left, right] = [170, 1095];
-  const bottom = row * data.layers.length, axis = stepAxis(left, right, bottom);
-  const edges = [left, ...data.columns.slice(1).map((column, i) => (axis.x(column.at) + axis.x(data.columns[i].at)) / 2), right];
-  const svg = make("svg", { id: "heat", viewBox: `0 0 1120 ${bottom + 22}`, "shape-rendering": "crispEdges" }, axis.labels);
-  data.layers.forEach(({ name, norms }, i) => {
-    const sorted = norms.filter((norm) => norm > 0).sort((a, b) => a - b), usual = sorted[sorted.length >> 1];
-    svg.append(make("text", { x: left - 6, y: row * (i + 0.5) + 3, "text-anchor": "end" }, name.length > 26 ? `\u2026${name.slice(-25)}` : name));
-    norms.forEach((norm, j) => norm !== null &&
-      svg.append(make("rect", { x: edges[j], y: row * i, width: edges[j + 1] - edges[j], height: row - 1, fill: heatColour(norm, usual) })));
-  });
-  withTip(svg, (x, y) => {
-    const layer = data.layers[Math.floor(y / row)], column = nearest(data.columns, axis.at(x));
-    const norm = layer?.norms[data.columns.indexOf(column)];
-    return norm == null ? "" : `${layer.name} at step ${column.step}: ${norm === "NaN" ? "not finite" : number(norm)}`;
-  });
-  const key = [["a tenth or less", 0.1], ["its median", 1], ["ten times or more", 10], ["not finite", "NaN"]];
-  return make("section", {}, make("h2", {}, "Gradient norm by layer, each against its own median"), svg,
-    legendOf(key.map(([name, norm]) => ({ name, colour: heatColour(norm, 1) }))));
-}
-
-function legendOf(entries) {
-  return make("div", { class: "legend dim" }, entries.map(({ name, colour }) => make("span", {}, make("i", { style: `background:${colour}` }), name)));
-}
-
-function tableOf({ title, columns, rows, text }) {
-  const cells = (tag, values) => values.map((value, i) => make(tag, { class: i < text ? "text" : "" }, value));
-  return make("table", {}, make("caption", {}, title), make("tr", {}, cells("th", columns)),
-    rows.map((row) => make("tr", { class: row.marked ? "marked" : "" }, cells("td", row.cells))));
-}
-
-function incidentCard(incident, index) {
-  const { lines } = incident;
-  const card = make("details", { class: `incident ${incident.severity}` },
-    make("summary", {}, make("span", { class: "badge" }, incident.severity), `${incident.kind} at step ${incident.firstStep}`,
-      make("span", { class: "dim" }, `${incident.open ? ", still open" : `, until step ${incident.lastStep}`} \u00b7 gradwatch explain ${incident.id}`)),
+function incidentCard({ id, kind, severity, first: onset, last, open, lines }, index) {
+  return foldable(id, { class: `incident ${severity}` }, index === 0 && severity !== "info",
+    make("summary", {}, make("span", { class: "badge" }, severity), `${kind} at step ${onset.step}`,
+      make("span", { class: "dim" }, `${open ? ", still open" : `, until step ${last.step}`}${run.facts.worldSize ? ` \u00b7 gradwatch explain ${id}` : ""}`)),
     make("dl", {}, lines.flatMap(([label, text]) => [make("dt", {}, label), make("dd", {}, text)])),
-    make("div", { class: "tables" }, incident.tables.map(tableOf)));
-  card.open = index === 0 && incident.severity !== "info";
-  return card;
+    make("div", { class: "tables" }, (run.tables.get(id) ?? []).map(tableOf)));
 }
 
-function ranksSideBySide() {
-  const ranks = data.ranks.map((rank, i) => ({ ...rank, colour: COLOURS[i % COLOURS.length] }));
-  const of = (field) => ranks.map(({ points, colour }) => ({ colour, points: points.map((point) => ({ at: point.at, value: point[field] })) }));
-  return make("div", { class: "pair", id: "ranks" }, chart("Loss by rank", of("loss"), legendOf(ranks)), chart("Own gradient norm by rank", of("norm"), legendOf(ranks)));
+function choice(label, key, options) {
+  const onchange = ({ target }) => (target.blur(), change({ [key]: target.value || null }));
+  const select = make("select", { id: key, onchange }, options.map(([value, text]) => make("option", { value }, text)));
+  select.value = options.some(([value]) => value === view[key]) ? view[key] : "";
+  return make("label", {}, label, select);
+}
+
+function controls({ others }) {
+  const drawable = others.filter((other) => first.live || other.curves).map(nameOf);
+  return make("nav", {},
+    view.from ? make("button", { id: "unzoom", onclick: () => change({ from: null, to: null }) }, `Steps ${view.from} to ${view.to}: show all`) : make("span", { class: "dim" }, "Drag across a chart to zoom."),
+    drawable.length > 0 && choice("Overlay ", "with", [["", "nothing"], ...drawable.map((name) => [name, name])]),
+    choice("Scheme ", "scheme", [["", "the system's"], ["light", "light"], ["dark", "dark"]]));
+}
+
+function attempts({ others }) {
+  const row = (other) => make("tr", {},
+    make("td", { class: "text" }, first.live ? make("a", { href: `?${new URLSearchParams({ job: other.job, attempt: other.attempt })}` }, nameOf(other)) : nameOf(other)),
+    make("td", { class: "text" }, badge(other.verdict)), make("td", {}, `${other.steps.toLocaleString("en")} steps`));
+  return foldable("others", { id: "others" }, false, make("summary", {}, `Other jobs and attempts (${others.length})`), make("table", {}, others.map(row)));
+}
+
+function charts(facts) {
+  const axis = run.axis, shown = zoomed ?? run;
+  const ends = [run, overlay].flatMap((each) => (each?.curves.length ? [each.curves[0], each.curves.at(-1)] : [])).map((point) => point[axis]);
+  ends.push(...run.lines("layer", axis).slice(0, 1).map(({ points }) => points.at(-1).x));
+  const [from, to] = +view.to > +view.from ? [+view.from, +view.to] : [Math.min(...ends), Math.max(...ends, ends[0] + 1)];
+  const marks = facts.incidents.map(({ first: onset, last, severity }) => ({ from: onset[axis], to: last[axis], severity }));
+  frame = { from, to, marks, zoom: (low, high) => change({ from: String(low), to: String(high) }) };
+  const whole = (title, field) => chart(frame, title, overlay ? [shown.curve(field, axis, nameOf(facts)), overlay.curve(field, axis, nameOf(overlay.facts))] : [shown.curve(field, axis)]);
+  const of = (title, name) => chart(frame, title, shown.lines(name, axis));
+  const layers = shown.lines("layer", axis).sort((a, b) => facts.layers.indexOf(a.name) - facts.layers.indexOf(b.name));
+  const empty = (title, why) => make("section", {}, make("h2", {}, title), make("p", { class: "dim" }, why));
+  const pair = (attributes, ...parts) => make("div", { class: "pair", ...attributes }, parts);
+  return [
+    pair({ id: "curves" }, whole("Loss", "loss") ?? empty("Loss", "No finite values."), whole("Gradient norm", "norm")),
+    layers.length > 0 && heatMap(frame, layers, view.layer, (name) => change({ layer: name === view.layer ? null : name })),
+    view.layer && pair({ id: "layer" }, of(`Gradient norms in ${readable(view.layer)}`, `grad ${view.layer}`) ?? empty(readable(view.layer), "Its tensors are not kept for these steps."),
+      of(`RMS of the weights in ${readable(view.layer)}`, `param ${view.layer}`)),
+    pair({ id: "signals" }, of("RMS of activations", "activation"), of("Largest attention logit, or a bound on it", "attention"),
+      of("Update, as a share of the weights", "update"), whole("Learning rate", "rate"), whole("Loss scale", "scale")),
+    pair({ id: "ranks" }, of("Loss by rank", "rank loss"), of("Own gradient norm by rank", "rank norm")),
+  ];
+}
+
+function headroom(tables) {
+  const formats = Object.keys(tables).filter((name) => name !== "own");
+  return make("section", { id: "headroom" }, make("h2", {}, "Headroom ", choice("in ", "format", [["", "their own format"], ...formats.map((name) => [name, name])])),
+    make("div", { class: "tables" }, tableOf(formats.includes(view.format) ? tables[view.format] : tables.own)));
+}
+
+function summary(facts) {
+  if (facts.attempt === undefined) return "No job has reported yet. Does it create a gradwatch.Watch, or run with --attach?";
+  const parts = [`steps: ${facts.steps.toLocaleString("en")}`, `with an overflow: ${facts.overflowSteps}`, facts.worldSize && `ranks: ${facts.worldSize}`, `attempt ${facts.attempt}`];
+  return [...parts, facts.updated && `last heard ${new Date(1000 * facts.updated).toLocaleString()}`].filter(Boolean).join(" \u00b7 ");
 }
 
 function render() {
-  const curve = (field) => [{ colour: "var(--line)", points: data.curves.map((bucket) => ({ at: bucket.at, range: bucket[field] })) }];
-  const facts = data.attempt === undefined ? "No job has reported yet. Does it create a gradwatch.Watch?"
-    : `steps: ${data.steps.toLocaleString("en")} \u00b7 with an overflow: ${data.overflowSteps} \u00b7 ranks: ${data.worldSize} \u00b7 attempt ${data.attempt} \u00b7 last heard ${new Date(1000 * data.updated).toLocaleString()}`;
-  const drawn = data.curves.length > 0, unlisted = data.incidentCount - data.incidents.length;
-  const [worst, ...rest] = data.incidents.map(incidentCard);
-  document.title = `${data.job}: ${data.verdict}`;
-  document.querySelector("main").append(make("div", {},
-    make("header", {}, make("h1", {}, data.job), make("span", { id: "verdict", class: `badge ${TONES[data.verdict] ?? "good"}` }, data.verdict), make("p", { class: "dim" }, facts)),
-    worst ?? null,
-    drawn && make("div", { class: "pair" }, chart("Loss", curve("loss")), chart("Gradient norm", curve("norm"))),
-    drawn && data.layers.length > 0 && heatMap(),
-    drawn && data.ranks.length > 1 && ranksSideBySide(),
-    data.headroom?.rows.length > 0 && make("section", { id: "headroom" }, make("h2", {}, "Headroom"), make("div", { class: "tables" }, tableOf(data.headroom))),
-    rest, unlisted > 0 && make("p", { class: "dim" }, `${unlisted} more: gradwatch incidents`),
-    data.others.length > 0 && make("section", {}, make("h2", {}, "Other attempts"),
-      data.others.map((other) => make("a", { href: `?${new URLSearchParams(other)}` }, `${other.job} (${other.attempt})`)))));
+  const { facts } = run, [worst, ...rest] = facts.incidents.map(incidentCard), unlisted = facts.incidentCount - facts.incidents.length;
+  document.title = `${facts.job}: ${lost ? "no answer" : facts.verdict}`;
+  document.documentElement.style.colorScheme = view.scheme === "dark" || view.scheme === "light" ? view.scheme : "";
+  document.querySelector("main").replaceChildren(make("div", {},
+    make("header", {}, make("h1", {}, facts.job), badge(facts.verdict, { id: "verdict" }),
+      lost && make("span", { id: "lost", class: "badge warning" }, "the daemon does not answer, so this may be out of date"), make("p", { id: "facts", class: "dim" }, summary(facts))),
+    facts.others.length > 0 && attempts(facts),
+    worst,
+    run.curves.length > 0 && [controls(facts), ...charts(facts)],
+    facts.headroom?.own.rows.length > 0 && headroom(facts.headroom),
+    rest, unlisted > 0 && make("p", { class: "dim" }, `${unlisted} more: gradwatch incidents`)));
 }
 
-render();
+function readAddress() {
+  view = Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
+  show();
+}
+
+addEventListener("popstate", readAddress);
+readAddress();
+if (first.live) setTimeout(follow, 700);

@@ -8,6 +8,11 @@ foreach(architecture IN LISTS GRADWATCH_CUDA_ARCHITECTURES)
     set(newest ${architecture})
   endif()
 endforeach()
+if(NOT newest)  # The GPU is newer than nvcc.
+  set(architectures 80-real)
+  set(names sm_80)
+  set(newest 80)
+endif()
 set(CMAKE_CUDA_ARCHITECTURES ${architectures} ${newest}-virtual)
 list(JOIN names ", " names)
 

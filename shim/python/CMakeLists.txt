@@ -14,6 +14,7 @@ endfunction()
 gradwatch_python_module(_core gradwatch_cuda)
 if(SKBUILD)
   install(TARGETS _core LIBRARY DESTINATION gradwatch COMPONENT python)
+  install(FILES _gradwatch_boot.py gradwatch_attach.pth DESTINATION . COMPONENT python)
 elseif(GRADWATCH_SANITIZE)
   set_target_properties(_core PROPERTIES
     LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/python/gradwatch")

@@ -1,45 +1,19 @@
 import gc
 import importlib.metadata
 import importlib.util
-import os
 import types
 
 import pytest
 import torch
 
 import gradwatch
+from harness.engines import make_engine
 from harness.models import Model, batch, break_backward, loss_of, place
 from harness.oracle import adam_update, assert_close, assert_updates, total_norm
 from harness.pauses import dawdle, start_impatient
 from harness.ranks import Ranks, run_ranks
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs deepspeed")
-
-
-def make_engine(stage, precision="fp32", **zero):
-    os.environ["DS_ACCELERATOR"] = "cpu"
-    import deepspeed
-
-    # It would spend a minute compiling an optional extension.
-    importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None
-    if deepspeed.__version__.startswith("0.18."):  # Gloo cannot gather into what it would make.
-        owner = deepspeed.runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer
-        owner.flatten_dense_tensors_aligned = torch.no_grad()(owner.flatten_dense_tensors_aligned)
-    model = Model()
-    config = {
-        "train_micro_batch_size_per_gpu": 4,
-        "gradient_accumulation_steps": 2,
-        "gradient_clipping": 0.01,
-        "zero_optimization": {"stage": stage, "reduce_bucket_size": 10_000, **zero},
-        "bf16": {"enabled": precision != "fp32"},
-        "zero_force_ds_cpu_optimizer": False,
-    }
-    if precision == "bf16-fp32-sums":
-        config["data_types"] = {"grad_accum_dtype": "fp32"}
-    matrices = [each for each in model.parameters() if each.ndim == 2]
-    others = [each for each in model.parameters() if each.ndim != 2]
-    optimizer = torch.optim.AdamW([{"params": matrices}, {"params": others}])
-    return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
 
 
 def holds(root, target, besides):
@@ -192,9 +166,45 @@ def test_bf16_weights_with_masters_are_not_stuck_until_the_rate_is_zero(daemon, 
     assert incident["kind"] == "not_learning" and "rate is zero" in incident["message"]
 
 
-def offloading(rank):
-    with pytest.raises(ValueError, match="DeepSpeed with offloading"):
-        gradwatch.deepspeed.attach(make_engine(2, offload_optimizer={"device": "cpu"}))
+def offloading(rank, stage, precision, offloads):
+    engine = make_engine(stage, precision, **{each: {"device": "cpu"} for each in offloads})
+    norms = []
+    with gradwatch.deepspeed.attach(engine, skip_overflow=True):
+        for step in range(4):
+            fault = break_backward(engine.module.blocks[1].up) if (rank, step) == (1, 2) else None
+            for micro in range(2):
+                engine.backward(loss_of(engine, batch(2 * step + micro, rank)))
+                engine.step()
+            norms.append(float(engine.get_global_grad_norm()))
+            if fault:
+                fault.remove()
+    return norms
+
+
+@pytest.mark.parametrize(
+    ("stage", "precision", "offloads"),
+    [
+        (1, "fp32", ["offload_optimizer"]),
+        (2, "bf16", ["offload_optimizer"]),
+        (3, "fp32", ["offload_optimizer", "offload_param"]),
+    ],
+)
+def test_offloaded_gradients_are_measured(daemon, stage, precision, offloads):
+    norms, _ = run_ranks(offloading, 2, stage, precision, offloads)
+    rows = daemon.steps()
+    assert [row["applied"] for row in rows] == [True, True, False, True]
+    for step in (0, 1, 3):
+        close = 1e-5 if precision == "fp32" else 1e-2
+        assert rows[step]["grad_norm"] == pytest.approx(norms[step], rel=close)
+    (incident,) = daemon.incidents()
+    assert place(incident) == (3, 1, "backward", "blocks.1")
+
+
+def refusals(rank):
+    engine = make_engine(3, offload_optimizer={"device": "cpu"})
+    engine.zero_offload_optimizer().device = "nvme"
+    with pytest.raises(ValueError, match="DeepSpeed with offloading to NVMe"):
+        gradwatch.deepspeed.attach(engine)
     with pytest.raises(ValueError, match=r"gradwatch\.deepspeed\.attach"):
         gradwatch.Watch(make_engine(2))
     for option in ({"wrong": 1}, {"skip_overflow": "no"}):
@@ -203,7 +213,7 @@ def offloading(rank):
 
 
 def test_what_cannot_be_measured_is_refused_by_name():
-    run_ranks(offloading, 1)
+    run_ranks(refusals, 1)
 
 
 def saving(rank, folder):

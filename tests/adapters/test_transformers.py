@@ -28,12 +28,12 @@ def make_trainer(folder, kind=None, **options):
         "per_device_train_batch_size": 2,
         "gradient_accumulation_steps": 2,
         "save_strategy": "no",
+        "report_to": [],
     }
     arguments = transformers.TrainingArguments(
         str(folder),
         use_cpu=True,
         logging_steps=1,
-        report_to=[],
         disable_tqdm=True,
         **usual | options,
     )

@@ -125,7 +125,7 @@ def test_the_page_in_a_browser_with_hostile_names(daemon, folder):
         assert "<img" not in body
         assert f'the backward pass of module "{shown}.blocks.2" (' in body
         assert body.count('class="incident ') == 2
-        assert body.count('class="mark critical"') == 4  # Loss and norm, for the job and by rank.
-        heat = body[body.index('id="heat"') : body.index('id="ranks"')]
-        assert heat.count("<rect") > 7 * 100 and 'fill="#7b1fa2"' in heat
+        assert body.count('class="mark critical"') == body.count("<h2>") - 2  # On every chart.
+        heat = body[body.index('id="heat"') : body.index('id="signals"')]
+        assert heat.count("z") > 7 * 100 and 'fill="#7b1fa2"' in heat
         assert "doublings left" in body

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from gradwatch._act import scalars
 from gradwatch._model.pieces import Piece
 from gradwatch._model.updates import Updates
 from gradwatch._options import Options
@@ -130,6 +131,16 @@ class AdaptedWatch(Watch):
         """Adds a micro-batch's part of the step's loss."""
         part = loss.detach().float().mean()
         self._loss = part if self._loss is None else self._loss + part
+
+    def _take_scalars(self, last: bool = False) -> dict[str, float]:
+        """For the trainer's own log. At its `last` row, the daemon gets a moment to answer."""
+        session = self._session
+        if session.actions.logs or session.group.rank != session.group.ranks[0]:
+            return {}
+        session.actions.read_mail(wait=last)
+        tally = None if last else session.latest_tally
+        values = {} if tally is None else scalars.of_step(tally)
+        return values | scalars.of_incidents(session.actions.take_unlogged())
 
     def _listen(self, listener: Callable[[StepResult], None]) -> None:
         """`listener` gets the result of each later step."""

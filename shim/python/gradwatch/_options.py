@@ -38,6 +38,7 @@ class Options:
     stop_on: str | None
     on_incident: Callable[[Any], object] | None
     capture: Path | None
+    log: Callable[[dict[str, float], int], object] | None
 
     def reports(self, name: str) -> bool:
         included = not self.include or names.matches(name, self.include)

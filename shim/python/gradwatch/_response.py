@@ -47,6 +47,10 @@ class Response:
         if wishes.skip_overflow:
             session.updates.note_guard()
 
+    def note_scaler(self) -> None:
+        self._scaled = True
+        self._session.updates.note_guard()
+
     def add_pass(self, again: Callable[[], object]) -> None:
         """`again` runs one micro-batch's forward and backward passes."""
         if self._wishes.rerun:

@@ -87,6 +87,7 @@ class Session:
         self._movement = Movement()
         self._missed_gradients = False  # In this step's backward pass.
         self._blind_steps = 0
+        self._doubt: Tensor | None = None
         self._pauses = 0
         self._ending: Ending | None = None
         self.options = options
@@ -114,7 +115,7 @@ class Session:
         names.warn_if_unmatched("include", options.include, known)
         names.warn_if_unmatched("exclude", options.exclude, known)
         self.collection = self._start_collection({tensor.device for tensor in tensors})
-        self.actions = Actions(options, group.rank, home)
+        self.actions = Actions(options, group.rank, group.rank == group.ranks[0], home)
         self._latest: tuple[Tensor, object] | None = None  # The tally, and the loss scale then.
         if self.collection is not None and self.collection.reporter.on:
             self.actions.connect(self.collection.reporter.collector)
@@ -127,6 +128,10 @@ class Session:
     def send_gradient_sums_to(self, receive: Callable[[list[Sums | None] | None], None]) -> None:
         """`receive` gets what the vote found in each piece. Each step then waits for the device."""
         self._on_gradient_sums = receive
+
+    def doubt_next_step(self, changed: Tensor) -> None:
+        """If the 0-dim flag is set, the gradients are no longer what the backward pass made."""
+        self._doubt = changed
 
     def _join_hook(self, ddp: DistributedDataParallel, **options: Any) -> VotingJoinHook:
         self._join_hooks.close()
@@ -222,9 +227,13 @@ class Session:
             self._on_gradient_sums(self.collection.read_gradients() if self.collection else None)
         self._report(tally, step, previous)
         self._latest = tally, self._mark_of_scale()
-        self.actions.act()
+        self.actions.act(tally)
         stops_on_overflow = self.options.stop_on is not None and not self.updates.guarded
         return StepResult(tally, self._result_device, stops_on_overflow)
+
+    @property
+    def latest_tally(self) -> Tensor | None:
+        return None if self._latest is None else self._latest[0]
 
     def _mark_of_scale(self) -> object:
         """Changes when the loss scale may have, and is read without waiting for the device."""
@@ -297,6 +306,9 @@ class Session:
             fallback.cast(ballot, zip(gradients, copies, each, strict=True), loss)
         if blind:
             fallback.void(ballot)
+        doubt, self._doubt = self._doubt, None
+        if doubt is not None:
+            fallback.void_if(ballot, doubt)
         return blind
 
     def _why_no_gradients(self, gradients: list[Tensor | None], loss: Tensor | None) -> str | None:
@@ -313,10 +325,14 @@ class Session:
         elsewhere = loss is not None and loss.grad_fn is not None and not ledger.has_pass
         return "the loss does not come from the model that the Watch has" if elsewhere else None
 
+    def note_unwatched(self, reason: str) -> None:
+        if self.collection is not None:
+            self.collection.reporter.collector.note_unwatched(reason)
+
     def _note_blindness(self, reason: str | None) -> None:
         self._blind_steps = self._blind_steps + 1 if reason else 0
-        if self._blind_steps == _BLIND_STEPS and self.collection is not None:
-            self.collection.reporter.collector.note_unwatched(f"{reason}, so the norm is not known")
+        if self._blind_steps == _BLIND_STEPS:
+            self.note_unwatched(f"{reason}, so the norm is not known")
 
     def _place(self) -> list[Placement]:
         first = self.placements is None

@@ -15,9 +15,9 @@ from torch.optim import Optimizer
 
 from gradwatch import _core, _options
 from gradwatch._act.capture import step_of
-from gradwatch._act.record import Record
 from gradwatch._act.rerun import Rerun
 from gradwatch._observe.compiled import never_compile_alone
+from gradwatch._record import Record
 from gradwatch._result import StepResult
 from gradwatch._session import Session
 from gradwatch._summary import narrow_format
@@ -54,6 +54,7 @@ class Watch:
         stop_on: "critical" or "warning": at an incident this severe, a step's `stop` becomes true.
         on_incident: Is called with each new warning or critical incident, inside `step`.
         capture: A folder, in which to save the inputs and RNG state of a step that began one.
+        log: Is called on the first rank, on a thread, with a few scalars and the step's number.
     """
 
     def __init__(
@@ -77,6 +78,7 @@ class Watch:
         stop_on: str | None = None,
         on_incident: Callable[[Record], object] | None = None,
         capture: str | os.PathLike[str] | None = None,
+        log: Callable[[dict[str, float], int], object] | None = None,
     ) -> None:
         models = _options.one_or_many("model", model, nn.Module, "a torch.nn.Module")
         optimizers, their_scaler = _options.check_optimizers(optimizer)
@@ -99,6 +101,7 @@ class Watch:
             stop_on=_options.check_stop_on(stop_on),
             on_incident=_options.check_function("on_incident", on_incident),
             capture=None if capture is None else Path(_options.check_path("capture", capture)),
+            log=_options.check_function("log", log),
         )
         self._session = self._open(options)
         # Also when the Watch is dropped, and at exit. Hooks hold no reference to it.

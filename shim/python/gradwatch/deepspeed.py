@@ -71,6 +71,7 @@ def _attach(engine: Any, options: dict[str, Any]) -> AdaptedWatch:
     find = functools.partial(_pieces, engine.module, optimizer, fragments, group)
     watch = AdaptedWatch(engine.module, updates=updates, find=find, **options)
     alive: Callable[[], Any] = weakref.ref(engine)
+    offloads = bool(_offloads(engine))
 
     def backward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         loss = original(*args, **kwargs)  # Divided by the number of micro-batches.
@@ -79,6 +80,8 @@ def _attach(engine: Any, options: dict[str, Any]) -> AdaptedWatch:
         return loss
 
     def take_model_step(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        if offloads:  # The copies to the host may still be under way.
+            deepspeed.accelerator.get_accelerator().synchronize()
         watch._end_step(alive().global_steps + 1)
         if watch._response.skips:
             _skip(optimizer, stage, lambda: original(*args, **kwargs))
@@ -103,7 +106,8 @@ def _check(engine: Any) -> None:
         (engine.pipeline_parallelism, "pipeline parallelism"),
         (_group(engine).size() != dist.get_world_size(), "model parallelism"),
         (engine.has_moe_layers, "experts"),
-        (engine.zero_use_cpu_optimizer() or engine.zero_offload_param(), "offloading"),
+        (any(each.device == "nvme" for each in _offloads(engine)), "offloading to NVMe"),
+        (getattr(engine.optimizer, "zenflow", False), "ZenFlow"),
         (getattr(engine, "torch_autocast_z0_gradscaler", None), "fp16 autocast without ZeRO"),
         (any(getattr(parameter, "use_muon", False) for parameter in parameters), "Muon"),
         (type(engine.optimizer).__name__ == "MiCS_Optimizer", "MiCS"),
@@ -114,6 +118,11 @@ def _check(engine: Any) -> None:
         require("deepspeed", engine.optimizer, (_STAGE_3_GRADIENTS, "_overflow_clean_up"))
     elif _is_stage_1_or_2(engine.optimizer):
         require("deepspeed", engine.optimizer, _STAGE_1_AND_2)
+
+
+def _offloads(engine: Any) -> list[Any]:
+    configs = engine.zero_offload_optimizer(), engine.zero_offload_param()
+    return [each for each in configs if each is not None and each.device != "none"]
 
 
 def _is_stage_1_or_2(optimizer: Any) -> bool:

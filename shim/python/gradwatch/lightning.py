@@ -17,9 +17,10 @@ import torch
 from torch import Tensor
 
 from gradwatch import _options
+from gradwatch._act import scalars
 from gradwatch._adapter import AdaptedWatch, check_options, require
 from gradwatch._lightning_response import Saves, follow_batches
-from gradwatch._log import warn
+from gradwatch._log import unwatched_on_error, warn
 from gradwatch._releases import is_too_old, refuse_old
 from gradwatch._result import StepResult
 from gradwatch._totals import GradientTotals, Totals
@@ -115,7 +116,14 @@ class GradwatchCallback(*_CALLBACKS):  # type: ignore[misc]
     def log_metrics(self, trainer: Trainer, metrics: dict[str, float]) -> None:
         """Gets a step's or an epoch's values, on rank 0."""
         for logger in trainer.loggers:
-            logger.log_metrics(metrics, step=trainer.global_step)
+            if type(logger).__name__ == "WandbLogger":  # A row of ours would advance its step.
+                prefix = logger._prefix + logger.LOGGER_JOIN_CHAR if logger._prefix else ""
+                row = {prefix + key: value for key, value in metrics.items()}
+                logger.experiment.log(
+                    row | {"trainer/global_step": trainer.global_step}, commit=False
+                )
+            else:
+                logger.log_metrics(metrics, step=trainer.global_step)
 
     def on_explosion(self, trainer: Trainer, norm: float) -> None:
         """Called on rank 0."""
@@ -157,7 +165,7 @@ class GradwatchCallback(*_CALLBACKS):  # type: ignore[misc]
         for callback in trainer.checkpoint_callbacks:  # They also have loggers upload it.
             watch._pause_in(callback, "_save_checkpoint", "_remove_checkpoint")
         self._saves = Saves(watch, trainer)
-        watch._wrap(trainer.fit_loop, "on_run_end", self._after_training)
+        watch._wrap(trainer.fit_loop, "on_run_end", functools.partial(self._after_training, proxy))
         if self._logs:
             watch._listen(
                 functools.partial(self._after_vote, proxy, GradientTotals(watch._session))
@@ -167,6 +175,14 @@ class GradwatchCallback(*_CALLBACKS):  # type: ignore[misc]
     def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         if self._saves is not None:
             self._saves.after_batch()
+        self._log_incidents(trainer, last=False)
+
+    def _log_incidents(self, trainer: Trainer, last: bool) -> None:
+        if self._logs and self._watch is not None and trainer.loggers and trainer.is_global_zero:
+            actions = self._watch._session.actions
+            actions.read_mail(wait=last)
+            if incidents := scalars.of_incidents(actions.take_unlogged()):
+                self.log_metrics(trainer, incidents)
 
     def on_before_backward(
         self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
@@ -232,11 +248,12 @@ class GradwatchCallback(*_CALLBACKS):  # type: ignore[misc]
             self._watch._end_step(trainer.global_step)
             self._watch._drop_gradients_if_skipping()
 
-    def _after_training(self, original: Callable[[], None]) -> None:
+    def _after_training(self, trainer: Trainer, original: Callable[[], None]) -> None:
         """Around every `on_train_end`. Those may take long to save or upload, and may fail."""
         with self._watch.paused() if self._watch else contextlib.nullcontext():
             if self._saves is not None:
                 self._saves.catch_up(can_wait=False)
+            self._log_incidents(trainer, last=True)
             original()
         self._end_run(None)
 
@@ -268,6 +285,20 @@ class GradwatchCallback(*_CALLBACKS):  # type: ignore[misc]
         every = max(trainer.log_every_n_steps, 1)
         if trainer.is_global_zero and (trainer.global_step + 1) % every == 0:
             self.log_metrics(trainer, _named("train", norms, totals))
+
+
+class _UnaskedCallback(GradwatchCallback):
+    """For a script that knows nothing of gradwatch."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def on_explosion(self, trainer: Trainer, norm: float) -> None:
+        """The daemon tells of it."""
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        with unwatched_on_error():
+            super().on_train_start(trainer, pl_module)
 
 
 def _writes_to_gradients(module: torch.nn.Module) -> int:

@@ -12,6 +12,7 @@ import transformers
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from gradwatch._adapter import AdaptedWatch, check_options, fresh, require, wrap
+from gradwatch._log import unwatched_on_error
 from gradwatch._releases import refuse_old
 from gradwatch._watch import CopiedWatch
 
@@ -21,6 +22,7 @@ refuse_old("transformers", transformers.__version__)
 
 # TRL's trainers whose loss is not meant to fall.
 _RL_TRAINERS = ("GRPO", "PPO", "RLOO", "OnlineDPO")
+_TRACKERS = "transformers.integrations"  # The module of their callbacks.
 
 
 def attach(trainer: transformers.Trainer, **options: Any) -> "_Callback":
@@ -29,6 +31,12 @@ def attach(trainer: transformers.Trainer, **options: Any) -> "_Callback":
     `options` are those of `Watch`, and `skip_overflow` and `rerun`. What it returns has `watch`,
     for use while it trains, and `stopped`, which says whether `stop_on` has ended the latest run.
     """
+    callback = _add_callback(trainer, options)
+    wrap(trainer, "train", callback.train, hold=True)
+    return callback
+
+
+def _add_callback(trainer: transformers.Trainer, options: dict[str, Any]) -> "_Callback":
     if not isinstance(trainer, transformers.Trainer):
         raise TypeError(f"trainer must be a transformers.Trainer, not {type(trainer).__name__}")
     check_options(options, no_rerun_under="DeepSpeed" if trainer.is_deepspeed_enabled else "")
@@ -41,7 +49,6 @@ def attach(trainer: transformers.Trainer, **options: Any) -> "_Callback":
         options = {"objective": "other"} | options
     callback = _Callback(trainer, options)
     trainer.add_callback(callback)
-    wrap(trainer, "train", callback.train, hold=True)
     return callback
 
 
@@ -58,7 +65,9 @@ class _Callback(transformers.TrainerCallback):
         self._options = options
         self._watch: AdaptedWatch | None = None
         self.stopped = False
+        self.forgiving = False  # Where the script has not asked for gradwatch.
         self._put_off = False  # The last save.
+        self._scalars: tuple[object, dict[str, float]] = None, {}  # For that row of the log.
         self._in_train = False
         self._step_is_open = False
         self._epoch_has_ended = False
@@ -83,6 +92,10 @@ class _Callback(transformers.TrainerCallback):
         return output
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        with unwatched_on_error() if self.forgiving else contextlib.nullcontext():
+            self._begin_run()
+
+    def _begin_run(self) -> None:
         # `auto_find_batch_size` starts over when memory runs out, which is no crash.
         self._end_run(KeyboardInterrupt())
         trainer = self._trainer()
@@ -97,8 +110,22 @@ class _Callback(transformers.TrainerCallback):
         watch._wrap(trainer, "_maybe_log_save_evaluate", functools.partial(self._evaluate, watch))
         watch._wrap(trainer, "_save_checkpoint", functools.partial(self._save, watch))
         watch._wrap(trainer.callback_handler, "on_save", self._after_save)
+        for each in trainer.callback_handler.callbacks:
+            if any(kind.__module__.startswith(_TRACKERS) for kind in type(each).__mro__):
+                watch._wrap(each, "on_log", functools.partial(self._with_scalars, watch))
         self._watch, self.stopped = watch, False
         self._put_off = False
+
+    def _with_scalars(
+        self, watch: AdaptedWatch, on_log: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """They join a row of the Trainer's, so the tracker's step stays as it is."""
+        logs = kwargs.get("logs") or {}
+        if "loss" in logs or "train_runtime" in logs:
+            if self._scalars[0] is not logs:  # Each tracker gets the same.
+                self._scalars = logs, watch._take_scalars(last="train_runtime" in logs)
+            kwargs["logs"] = logs | self._scalars[1]
+        return on_log(*args, **kwargs)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         control.should_save |= self._put_off

@@ -7,29 +7,34 @@ from typing import Any
 import torch
 
 from gradwatch import _core
-from gradwatch._act import notes
+from gradwatch._act import notes, scalars
 from gradwatch._act.batches import Batches
 from gradwatch._act.capture import Captures
 from gradwatch._act.inbox import Callback, Inbox
-from gradwatch._act.record import Record
 from gradwatch._act.rerun import Rerun, outcome_of
 from gradwatch._log import describe, warn
 from gradwatch._options import Options
+from gradwatch._record import Record
 
 _PATIENCE_MS = 1000  # For the daemon, where an answer is needed. A dead one costs nothing.
 _MOST_CHECKPOINTS = 1000
+_MOST_UNLOGGED = 256
 
 
 class Actions:
     """Nothing in here raises into the job."""
 
-    def __init__(self, options: Options, rank: int, device: torch.device) -> None:
+    def __init__(self, options: Options, rank: int, leads: bool, device: torch.device) -> None:
         self.inbox = Inbox(options.stop_on)
         self.batches = Batches(device)
         self._rank = rank
         self._callback = options.on_incident and Callback(options.on_incident, device)
         self._captures = options.capture and Captures(options.capture, rank)
-        self._listens = bool(options.stop_on or options.on_incident or options.capture)
+        self._logger = scalars.Logger(options.log) if options.log and leads else None
+        self._listens = bool(
+            options.stop_on or options.on_incident or options.capture or options.log
+        )
+        self._unlogged: collections.deque[Record] = collections.deque(maxlen=_MOST_UNLOGGED)
         self._collector: _core.Collector | None = None
         self._mailbox: _core.Mailbox | None = None
         self._fresh: list[Record] = []
@@ -40,6 +45,10 @@ class Actions:
             maxlen=_MOST_CHECKPOINTS
         )
         self._said: set[str] = set()
+
+    @property
+    def logs(self) -> bool:
+        return self._logger is not None
 
     def connect(self, collector: _core.Collector) -> None:
         self._collector, self._mailbox = collector, collector.mailbox()
@@ -115,11 +124,18 @@ class Actions:
         try:
             if mail := self._mailbox.take_news():
                 fresh = self.inbox.read(mail)
+                self._unlogged += fresh
                 self._fresh += fresh if self._callback or self._captures else []
         except Exception as error:
             self._fail("the daemon's word on an incident cannot be read", error)
 
-    def act(self) -> None:
+    def take_unlogged(self) -> list[Record]:
+        """The incidents that no tracker has had."""
+        return [self._unlogged.popleft() for _ in range(len(self._unlogged))]
+
+    def act(self, tally: torch.Tensor | None = None) -> None:
+        if self._logger:
+            self._logger.add(tally, self._step or 0, self.take_unlogged())
         if not self._fresh:
             return
         fresh, self._fresh = self._fresh, []
@@ -140,5 +156,8 @@ class Actions:
         self.read_mail()
         self._collector = self._mailbox = None
         self.act()
+        if self._logger:
+            self._logger.close()
+            self._logger = None
         if self._captures:
             self._captures.close()

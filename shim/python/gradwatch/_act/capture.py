@@ -13,9 +13,9 @@ from torch import Tensor
 
 from gradwatch._act.batches import Pass, Step, map_tensors, tensors_in
 from gradwatch._act.randomness import RandomState
-from gradwatch._act.record import Record
 from gradwatch._log import describe, warn
 from gradwatch._model.tensors import local
+from gradwatch._record import Record
 
 _FORMAT = 1
 _MOST_STEPS = 128

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable
 
 import torch
 
-from gradwatch._act.record import Record
 from gradwatch._log import describe, warn
 from gradwatch._model import devices
+from gradwatch._record import Record
 
 _SEVERITIES = ("info", "warning", "critical")
 _MOST_INCIDENTS = 10_000

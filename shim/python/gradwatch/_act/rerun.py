@@ -84,9 +84,9 @@ class _Originals:
     def has_state_moved(self) -> bool:
         """Then the step had moved it too. A norm layer's statistics do not count in training."""
         return any(
-            not isinstance(module, _NormBase) and not equal(then, local(module._buffers[name]))
+            not isinstance(module, _NormBase) and not equal(then, local(now))
             for module, name, _, then in self._buffers
-            if then is not None and module._buffers[name] is not None
+            if then is not None and (now := module._buffers[name]) is not None
         )
 
     @contextlib.contextmanager

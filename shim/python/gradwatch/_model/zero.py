@@ -18,6 +18,9 @@ class _Partition:
         self._starts: list[int] = []  # Of the tensors that hold the gradient, padding among them.
 
     def gradient(self, start: int, length: int) -> Tensor | None:
+        if self._optimizer.cpu_offload:
+            whole = self.master().grad
+            return None if whole is None else whole.narrow(0, start, length)
         # Looked up each time, since older releases replace this table when they skip a step.
         tensors = self._optimizer.averaged_gradients.get(self._group)
         if tensors is None:

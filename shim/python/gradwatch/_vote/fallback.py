@@ -37,6 +37,10 @@ def void(ballot: Tensor) -> None:
     ballot[_core.UNMEASURED].fill_(1)
 
 
+def void_if(ballot: Tensor, condition: Tensor) -> None:
+    _raise_flag(ballot[_core.UNMEASURED], condition.to(ballot.device))
+
+
 def ask_to_stop(ballot: Tensor) -> None:
     ballot[_core.STOP].fill_(1)
 

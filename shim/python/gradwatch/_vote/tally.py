@@ -46,6 +46,13 @@ def saw_nonfinite(tally: Tensor) -> bool:
     return bool(entries[_core.BAD_GRADIENT] + entries[_core.BAD_LOSS] > 0)
 
 
+def loss(tally: Tensor) -> float:
+    """The mean over the ranks that gave one. NaN if none did, or if one was not finite."""
+    entries = tally.tolist()
+    known = entries[_core.WITH_LOSS] > 0 and entries[_core.BAD_LOSS] == 0
+    return float(entries[_core.LOSS_SUM] / entries[_core.WITH_LOSS]) if known else math.nan
+
+
 def saw_bad_loss(tally: Tensor) -> bool:
     return bool(tally[_core.BAD_LOSS] > 0)
 

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <cstdint>
+#include <nlohmann/json_fwd.hpp>
+#include <span>
+
+#include "daemon/store/archive.h"
+
+namespace gradwatch::daemon {
+
+// Sequences, with both ends included.
+struct Stretch {
+  uint64_t first = 0;
+  uint64_t last = kMaxSequence;
+  uint64_t columns = 160;  // The most recorded steps to show of it.
+};
+
+// Adds what the recorded steps show: `columns`, `series` of layers, ranks and tensors, and
+// `headroom`.
+void AddColumns(History& history, std::span<const Incident> incidents, Stretch stretch,
+                nlohmann::json& page);
+
+}  // namespace gradwatch::daemon

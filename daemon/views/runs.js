@@ -1,0 +1,51 @@
+// What the page knows of an attempt, and how it learns more from a daemon.
+class Run {
+  constructor(answer) {
+    this.curves = [];
+    this.columns = 0;
+    this.charts = new Map(); // By chart, and then by name: points with `at`, `step` and `value`.
+    this.tables = new Map(); // By incident. An answer has only those that may have changed.
+    this.add(answer);
+  }
+
+  // `answer` goes on where the last one ended.
+  add(answer) {
+    this.facts = { headroom: this.facts?.headroom, ...answer };
+    this.curves.push(...answer.curves);
+    this.columns += answer.columns?.length ?? 0;
+    for (const { chart, name, values } of answer.series ?? []) {
+      if (!this.charts.has(chart)) this.charts.set(chart, new Map());
+      const lines = this.charts.get(chart), points = lines.get(name) ?? [];
+      for (let i = 0; i < values.length; i += 2) points.push({ ...answer.columns[values[i]], value: values[i + 1] });
+      lines.set(name, points);
+    }
+    for (const { id, tables } of answer.incidents ?? []) if (tables) this.tables.set(id, tables);
+  }
+
+  // Step numbers are the axis, unless they go back. Then it is the position in the attempt.
+  get axis() {
+    return this.curves.every(({ step }, i) => i === 0 || step >= this.curves[i - 1].step) ? "step" : "at";
+  }
+
+  // The positions around a part of the axis.
+  stretch(from, to) {
+    const axis = this.axis, after = this.curves.find((point) => point[axis] > to);
+    return { first: (this.curves.findLast((point) => point[axis] <= from) ?? { at: 0 }).at, last: after?.at ?? this.facts.next };
+  }
+
+  curve(field, axis, name = "") {
+    return { name, points: this.curves.map((point) => ({ x: point[axis], step: point.step, value: point[field] })) };
+  }
+
+  lines(chart, axis) {
+    return [...(this.charts.get(chart) ?? [])].map(([name, points]) => ({ name, points: points.map((point) => ({ ...point, x: point[axis] })) }));
+  }
+}
+
+async function ask(parameters) {
+  const url = new URL(`_page?${new URLSearchParams(parameters)}`, location.href);
+  url.username = url.password = "";
+  const response = await fetch(url, { signal: AbortSignal.timeout(20000) });
+  if (!response.ok) throw new Error(await response.text());
+  return response.json();
+}

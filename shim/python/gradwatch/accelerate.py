@@ -1,0 +1,103 @@
+"""gradwatch for Accelerate: `gradwatch.accelerate.attach(accelerator)`, after `prepare`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import accelerate
+from torch import Tensor, nn
+
+from gradwatch._adapter import AdaptedWatch, check_options, require
+from gradwatch._loop import Loop
+from gradwatch._options import check_optimizers
+
+__all__ = ["attach"]
+
+
+def attach(accelerator: accelerate.Accelerator, **options: Any) -> AdaptedWatch:
+    """Watches every later step of the model and the optimizers that have been prepared. Collective.
+
+    `options` are those of `Watch`, and `skip_overflow`. With `stop_on`, the optimizer's step raises
+    `SystemExit(93)`. Returns the Watch.
+    """
+    if not isinstance(accelerator, accelerate.Accelerator):
+        raise TypeError(f"accelerator must be an Accelerator, not {type(accelerator).__name__}")
+    check_options(options, no_rerun_under="Accelerate; call watch.rerun in your loop")
+    require("accelerate", accelerator, ("_models", "_optimizers", "unscale_gradients"))
+    if engine := getattr(accelerator, "deepspeed_engine_wrapped", None):
+        from gradwatch import deepspeed
+
+        watch = deepspeed.attach(engine.engine, **options)
+    else:
+        watch = _watch_steps(accelerator, options)
+    watch._pause_in(accelerator, "save_state", "load_state", "save_model")
+    add_scalars(accelerator, lambda: watch, watch._wrap)
+    return watch
+
+
+def add_scalars(
+    accelerator: Any, current: Callable[[], AdaptedWatch | None], wrap: Callable[..., object]
+) -> None:
+    """They join the script's own rows, so the tracker's step stays as it is."""
+    last_step = None
+
+    def log(
+        original: Callable[..., Any], /, values: Any, step: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        nonlocal last_step
+        last_step, watch = step, current()
+        return original(
+            {**values, **watch._take_scalars()} if watch else values, step, *args, **kwargs
+        )
+
+    def end_training(original: Callable[[], None]) -> None:
+        watch = current()
+        for tracker in (
+            accelerator.trackers if watch and (left := watch._take_scalars(last=True)) else ()
+        ):
+            tracker.log(left, step=None if tracker.name == "wandb" else last_step)
+        original()
+
+    wrap(accelerator, "log", log)
+    wrap(accelerator, "end_training", end_training)
+
+
+def _watch_steps(accelerator: Any, options: dict[str, Any]) -> AdaptedWatch:
+    optimizers, _ = check_optimizers(accelerator._optimizers)
+    held = {
+        id(each) for one in optimizers for group in one.param_groups for each in group["params"]
+    }
+    models: list[nn.Module] = [
+        model for model in accelerator._models if not held.isdisjoint(map(id, model.parameters()))
+    ]
+    if len(models) != 1:
+        raise ValueError(
+            f"the prepared optimizers train {len(models)} prepared models; attach after prepare. "
+            "For several models, give each a Watch, or use `gradwatch run --attach`"
+        )
+    watch = AdaptedWatch(models[0], optimizers, scaler=accelerator.scaler, **options)
+    loop = Loop(watch, optimizers)
+
+    def backward(original: Callable[..., None], /, loss: Tensor, **kwargs: Any) -> None:
+        original(loss, **kwargs)
+        loop.after_backward(loss.detach() / accelerator.gradient_accumulation_steps)
+
+    def use(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if accelerator.sync_gradients:
+            loop.end_step()
+        return original(*args, **kwargs)
+
+    def save_state(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not watch._response.may_save():
+            watch._exit_if_stopped()
+        folder = original(*args, **kwargs)
+        watch.checkpoint(folder)
+        return folder
+
+    watch._wrap(accelerator, "backward", backward)
+    watch._wrap(accelerator, "save_state", save_state)
+    for method in ("unscale_gradients", "clip_grad_norm_", "clip_grad_value_"):
+        watch._wrap(accelerator, method, use)
+    for optimizer in accelerator._optimizers:
+        watch._wrap(optimizer, "step", use)
+        watch._exit_after(optimizer, "step")
+    return watch
