@@ -42,6 +42,30 @@ def assert_runs_a_job(programs, folder, prefix=()):
     assert len(run(*gradwatch, "export", "--format=jsonl").splitlines()) == 5
 
 
+def assert_attaches(programs, folder):
+    """By the flag, and by the variable alone."""
+    script = (
+        "import torch; model = torch.nn.Linear(1, 1);"
+        "optimizer = torch.optim.SGD(model.parameters());"
+        "model(torch.tensor([torch.inf])).backward(); optimizer.step()"
+    )
+    for flags, variables in ((["--attach"], []), ([], ["GRADWATCH_ATTACH=1"])):
+        data = ["--data", folder / f"attached-{len(flags)}"]
+        job = ["env", *variables, programs / "python", "-c", script]
+        run(
+            programs / "gradwatch",
+            "run",
+            "--http=127.0.0.1:0",
+            *data,
+            *flags,
+            "--",
+            *job,
+            cwd=folder,
+        )
+        (incident,) = strict_json(run(programs / "gradwatch", "incidents", *data, "--json"))
+        assert place(incident) == (0, 0, "forward", "input")
+
+
 def assert_has_its_notices(wheel):
     with zipfile.ZipFile(wheel) as archive:
         files = {name: archive.read(name) for name in archive.namelist() if name[-1] != "/"}
@@ -96,6 +120,7 @@ def test_the_wheels_from_the_source_distribution(folder, monkeypatch):
         folder, "--no-index", "--only-binary=:all:", "--find-links=dist", "gradwatch"
     )
     assert_runs_a_job(programs, folder)
+    assert_attaches(programs, folder)
 
     hidden = with_mounts(hiding_what_the_wheel_bundles())
     built = ROOT / "build/bin/gradwatch"

@@ -91,12 +91,13 @@ class Loop:
     def _check(self) -> None:
         """It never waits for the device, so a change there is told of a step later."""
         session = self.watch._session
-        changed = torch.tensor(self._is_tampered or self.versions() != self._versions)
-        known = bool(changed)
-        if not known and self._norms is not None and (now := self._witness()) is not None:
+        known = self._is_tampered or self.versions() != self._versions
+        if known:
+            session.doubt_next_step(torch.ones((), dtype=torch.bool, device=session.group.device))
+        elif self._norms is not None and (now := self._witness()) is not None:
             changed = ~now.isclose(self._norms, rtol=0, atol=0, equal_nan=True).all()
             known = bool(self._seen.copy_(changed, non_blocking=True))
-        session.doubt_next_step(changed)
+            session.doubt_next_step(changed)
         if known and not self._is_tampered:
             self._is_tampered = True
             session.note_unwatched(
