@@ -48,6 +48,31 @@ if(GRADWATCH_CUDA)
   endif()
 endif()
 
+# A static library that is compiled a folder at a time, since most of a file's time goes on headers.
+# Its twin, <target>_by_file, gives clangd and clang-tidy each file's flags. The units are not CMake's
+# own, whose absolute paths would keep ccache from serving another checkout.
+function(gradwatch_library_by_folder target)
+  set(folders "")
+  foreach(source ${ARGN})
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(GET folder FILENAME folder)
+    cmake_path(RELATIVE_PATH source BASE_DIRECTORY "${PROJECT_SOURCE_DIR}")
+    list(APPEND folders ${folder})
+    string(APPEND unit_${folder} "#include \"${source}\"\n")
+  endforeach()
+  list(REMOVE_DUPLICATES folders)
+  add_library(${target} STATIC)
+  foreach(folder ${folders})
+    file(CONFIGURE OUTPUT units/${folder}.cc CONTENT "${unit_${folder}}")
+    target_sources(${target} PRIVATE "${CMAKE_CURRENT_BINARY_DIR}/units/${folder}.cc")
+  endforeach()
+  # GCC takes the included files for headers, in which private types would be a mistake.
+  target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
+  add_library(${target}_by_file OBJECT EXCLUDE_FROM_ALL ${ARGN})
+  target_link_libraries(${target}_by_file PRIVATE ${target})
+  target_include_directories(${target}_by_file PRIVATE $<TARGET_PROPERTY:${target},INCLUDE_DIRECTORIES>)
+endfunction()
+
 include(GNUInstallDirs)
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)

@@ -15,7 +15,7 @@ endif()
 
 file(GLOB sources CONFIGURE_DEPENDS */*.cc)
 list(FILTER sources EXCLUDE REGEX "cli/main.cc$")
-add_library(gradwatch_daemon STATIC ${sources})
+gradwatch_library_by_folder(gradwatch_daemon ${sources})
 target_link_libraries(gradwatch_daemon PUBLIC
   gradwatch_http_client gradwatch_proto absl::cleanup absl::synchronization absl::time PkgConfig::YAML nlohmann_json::nlohmann_json PkgConfig::SQLITE
   PkgConfig::PROMETHEUS ${httplib} OpenSSL::SSL Threads::Threads)

@@ -1,5 +1,5 @@
 file(GLOB sources CONFIGURE_DEPENDS send/*.cc step/*.cc)
-add_library(gradwatch_collector STATIC ${sources})
+gradwatch_library_by_folder(gradwatch_collector ${sources})
 target_link_libraries(gradwatch_collector PUBLIC gradwatch_kernels gradwatch_proto)
 
 add_subdirectory(api)

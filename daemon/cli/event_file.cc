@@ -11,9 +11,9 @@
 namespace gradwatch::daemon {
 namespace {
 
-using Message = google::protobuf::UnknownFieldSet;
+using Fields = google::protobuf::UnknownFieldSet;
 
-std::string Bytes(const Message& message) {
+std::string Bytes(const Fields& message) {
   std::string bytes;
   return message.SerializeToString(&bytes) ? bytes : "";
 }
@@ -21,24 +21,24 @@ std::string Bytes(const Message& message) {
 }  // namespace
 
 EventFile::EventFile(std::FILE* file) : file_(file) {
-  Message event;
+  Fields event;
   event.AddLengthDelimited(kFileVersion, "brain.Event:2");
   Write(Bytes(event));
 }
 
 void EventFile::Add(std::string_view tag, double value) {
-  Message scalar;
+  Fields scalar;
   scalar.AddLengthDelimited(kTag, std::string(tag));
   const double in_range = std::fabs(value) > FLT_MAX ? value * INFINITY : value;
   scalar.AddFixed32(kSimpleValue, std::bit_cast<uint32_t>(static_cast<float>(in_range)));
-  Message summary;
+  Fields summary;
   summary.AddLengthDelimited(kValue, Bytes(scalar));
   summary_ += Bytes(summary);
 }
 
 void EventFile::EndStep(int64_t step, double time) {
   if (summary_.empty()) return;
-  Message event;
+  Fields event;
   event.AddFixed64(kWallTime, std::bit_cast<uint64_t>(time));
   event.AddVarint(kStep, step);
   event.AddLengthDelimited(kSummary, summary_);

@@ -1,10 +1,12 @@
 """Finds where a step ends in a loop that does not say: at the first use of its gradients."""
 
+import collections
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.optim import Optimizer
 
 from gradwatch._adapter import AdaptedWatch
@@ -28,6 +30,8 @@ class Loop:
         self._norms: Tensor | None = None
         self._seen = devices.host_mirror(watch._session.vote.new_ballot()[0].zero_())
         self._is_tampered = False
+        self._parts: Tensor | None = None  # The sum of the latest losses.
+        self._updates: collections.Counter[int] = collections.Counter()  # Since a backward pass.
         self.set_optimizers(optimizers)
 
     def set_optimizers(self, optimizers: Sequence[Optimizer]) -> None:
@@ -50,12 +54,29 @@ class Loop:
 
     def forget(self) -> None:
         """The gradients so far have been cleared."""
-        self.is_open, self.watch._loss = False, None
+        self.is_open, self.watch._loss, self._parts = False, None, None
+
+    def count_update(self, optimizer: Optimizer) -> int:
+        """Returns how many it has made, with gradients, since the last backward pass."""
+        if any(each.grad is not None for each in parameters_of(optimizer)):
+            self._updates[id(optimizer)] += 1
+        return self._updates[id(optimizer)]
+
+    def _add_loss(self, loss: Tensor) -> None:
+        """A chunked loss runs a pass for each chunk, and then one for their sum, which a custom
+        function ties to the model. That sum must not count again."""
+        value = local(loss.detach()).float().mean()
+        if not isinstance(loss.grad_fn, BackwardCFunction):
+            self._parts = value if self._parts is None else self._parts + value
+        elif self._parts is not None:
+            value, self._parts = value.masked_fill(value.isclose(self._parts, 1e-3), 0), None
+        self.watch.add_loss(value)
 
     def after_backward(self, loss: Tensor | None) -> None:
         if loss is not None:
-            self.watch.add_loss(loss)
+            self._add_loss(loss)
         self.is_open = True
+        self._updates.clear()
         if self.steps % _EVERY == 0:
             self._follow_parameters()
         if not self._is_tampered:
@@ -82,7 +103,7 @@ class Loop:
         """Before the gradients are unscaled, clipped or used."""
         if not self.is_open or devices.capturing():
             return
-        self.is_open = False
+        self.is_open, self._parts = False, None
         self._check()
         self.steps += 1
         self.watch._end_step(None)

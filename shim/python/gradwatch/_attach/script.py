@@ -24,6 +24,7 @@ _Method = TypeVar("_Method", bound=Callable[..., None])
 _MOST_WATCHES = 256  # In a process's life.
 _FOR_MARKS = 10.0  # Seconds.
 _FOR_PEERS = 300.0
+_MOST_UPDATES = 8  # With no backward pass between them. A wrapped optimizer counts each twice.
 
 
 def _guarded(method: _Method) -> _Method:
@@ -70,9 +71,7 @@ class Script:
         self.is_attaching = False  # A Watch that is made now is not the script's own.
         self.loops: list[Loop] = []
         self._waiting: list[weakref.ref[Optimizer]] = []
-        self._idle: dict[
-            Loop, int
-        ] = {}  # With the steps that each had at the latest new optimizer.
+        self._idle: dict[Loop, int] = {}  # Each one's steps at the latest new optimizer.
         self._strangers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._scaled: tuple[Any, int, object] | None = None
         self._watches = 0
@@ -211,6 +210,14 @@ class Script:
     @_guarded
     def before_update(self, optimizer: Optimizer) -> None:
         self.before_use(parameters_of(optimizer))
+        if any(
+            optimizer in loop.optimizers and loop.count_update(optimizer) > _MOST_UPDATES
+            for loop in self.loops
+        ):
+            return self.give_up(
+                "its optimizer goes on with no call of backward, as with a CUDA graph or "
+                "autograd.grad (write a Watch of your own)"
+            )
         if any(each() is optimizer for each in self._waiting) and not self._is_closure_due(
             optimizer
         ):
