@@ -55,8 +55,10 @@ absl::StatusOr<uint64_t> FuzzIngest(std::string_view frames) {
   const auto archive = daemon::Archive::Open({folder.path()});
   GW_RETURN_IF_ERROR(archive.status());
   uint64_t steps = 0;
+  std::vector<daemon::History*> all;
   for (const auto& history : (*archive)->attempts()) {
-    daemon::RenderPage(history.get(), archive->get());
+    all.push_back(history.get());
+    daemon::RenderPage(history.get(), all, daemon::PageIs::kReport);
     steps += history->row().steps;
   }
   GW_RETURN_IF_ERROR((*archive)->TakeStatus());
