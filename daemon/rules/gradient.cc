@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "daemon/incidents/wording.h"
 #include "daemon/rules/rules.h"
+#include "daemon/rules/stillness.h"
 #include "daemon/rules/window.h"
 
 namespace gradwatch::daemon {
@@ -68,6 +69,38 @@ class TensorSpikes {
   std::vector<Past> pasts_;
 };
 
+// The part of the norm that reaches any weight. Nothing clears the gradient of a weight that no
+// optimizer holds, so it grows without end, and does no harm.
+class AppliedShare {
+ public:
+  double Of(const ClosedStep& step) {
+    if (stillness_.Add(step)) {
+      idle_.clear();
+      for (const Stillness::Still& still : stillness_.still()) {
+        if (still.cause != Stillness::Cause::kNoOptimizer) continue;
+        idle_.resize(step.roster->tensors().size());
+        idle_[still.gradient] = true;
+      }
+    }
+    if (idle_.empty()) return 1;
+    double applied = 0;
+    double all = 0;
+    for (const Observation& seen : step.tensors) {
+      if (step.roster->tensors()[seen.tensor].kind != Kind::kGrad) continue;
+      const double squared = seen.summary.norm() * seen.summary.norm();
+      all += squared;
+      if (seen.tensor >= idle_.size() || !idle_[seen.tensor]) applied += squared;
+    }
+    if (applied > 0) latest_ = std::sqrt(applied / all);
+    return latest_;
+  }
+
+ private:
+  Stillness stillness_{0};
+  std::vector<bool> idle_;
+  double latest_ = 1;  // For the steps in which the gradients are not read one by one.
+};
+
 class GradientRule final : public Rule {
  public:
   explicit GradientRule(const Settings& settings)
@@ -79,8 +112,9 @@ class GradientRule final : public Rule {
   std::string_view name() const override { return "gradient"; }
 
   Answer Check(const ClosedStep& step) override {
+    const double share = applied_.Of(step);
     if (!step.grad_norm || !std::isfinite(*step.grad_norm)) return Unknown{};
-    const double norm = *step.grad_norm;
+    const double norm = share * *step.grad_norm;
     TensorSpikes::Spike tensor = tensors_.Check(step, settings_);
     // Some gradients, such as those of queries and keys, start tiny and come alive all at once.
     if (recent_.size() < kYoungSteps && norm < recent_.Median()) tensor = {};
@@ -194,6 +228,7 @@ class GradientRule final : public Rule {
   const double layer_spike_factor_;
   Window recent_{kRecentSteps};
   TensorSpikes tensors_;
+  AppliedShare applied_;
   double first_norm_ = 0;
   bool always_over_ = true;  // Whether every step so far was over the limit.
   double previous_norm_ = 0;

@@ -1,4 +1,4 @@
-// Finds the weights that get gradients and do not move, for stuck_weights and not_learning.
+// Finds the weights that get gradients and do not move.
 #pragma once
 
 #include <optional>

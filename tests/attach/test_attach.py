@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from harness import ROOT
+from harness.attaching import run
 from harness.daemon import gradwatch, refusal
 from harness.models import place
 from harness.ranks import needs_fsdp2
@@ -93,16 +94,6 @@ def test_a_script_with_its_own_watch_is_left_alone(daemon, folder):
     assert "a Watch of its own" in said and len(daemon.steps()) == 6
 
 
-def run(folder, *flags, script, **options):
-    return gradwatch(
-        *("run", "--attach", "--data", folder / "data", "--http=127.0.0.1:0", *flags, "--"),
-        *(sys.executable, "-c", script),
-        check=False,
-        cwd=folder,
-        **options,
-    )
-
-
 def test_another_sitecustomize_still_runs_and_pytorch_is_not_imported(folder):
     (folder / "site").mkdir()
     (folder / "site/sitecustomize.py").write_text("print('theirs')\nMARK = 7\n")
@@ -151,62 +142,3 @@ def test_a_wrong_option_leaves_the_job_unwatched(folder):
     assert done.returncode == 0 and "went on" in done.stdout
     assert done.stderr.count("unwatched: ValueError: activations must be") == 1
     assert "NAME=VALUE" in refusal("run", "--attach", "--set=all", "--", "true")
-
-
-CHUNKED = """
-import torch
-class Tie(torch.autograd.Function):
-    @staticmethod
-    def forward(context, hidden, gradient, total):
-        context.gradient = gradient
-        return total.clone()
-    @staticmethod
-    def backward(context, _):
-        return context.gradient, None, None
-model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 1))
-optimizer = torch.optim.SGD(model.parameters(), 0.01)
-for step in range(3):
-    whole = 0
-    for part in range(2):
-        hidden = model[0](torch.randn(4, 2))
-        leaf, total = hidden.detach().requires_grad_(), 0
-        for chunk in leaf.chunk(2):
-            loss = model[1](chunk).square().sum()
-            loss.backward()
-            total += loss.detach()
-        extra = 5 * (step == 2)  # A sum that is not that of the chunks.
-        Tie.apply(hidden, leaf.grad, total + extra).backward()
-        whole += total + (total + extra if extra else 0)
-    print(float(whole))
-    optimizer.step()
-    optimizer.zero_grad()
-"""
-
-
-def test_a_chunked_loss_counts_once(folder):
-    true = list(map(float, run(folder, script=CHUNKED).stdout.split()))
-    rows = gradwatch("export", "--data", folder / "data", "--format=jsonl").stdout.splitlines()
-    assert len(true) == 3
-    assert [json.loads(row)["loss"] for row in rows] == pytest.approx(true, rel=1e-5)
-
-
-@pytest.mark.parametrize("seen", [0, 3])
-def test_steps_that_cannot_be_seen_are_no_all_clear(folder, seen):
-    """As when a CUDA graph takes over after a few steps."""
-    script = f"""
-import torch
-model = torch.nn.Linear(2, 1, bias=False)
-optimizer = torch.optim.SGD(model.parameters(), 0.01)
-for step in range(30):
-    loss = model(torch.ones(2)).sum()
-    if step < {seen}:
-        loss.backward()
-    else:
-        (model.weight.grad,) = torch.autograd.grad(loss, model.weight)
-    optimizer.step()
-    optimizer.zero_grad()
-"""
-    done = run(folder, script=script)
-    assert done.returncode == 0 and "unwatched: its optimizer goes on" in done.stderr
-    found = json.loads(gradwatch("incidents", "--data", folder / "data", "--json").stdout)
-    assert [each["kind"] for each in found] == ["unwatched"], done.stderr

@@ -1,6 +1,7 @@
 """The public face of a Session."""
 
 import contextlib
+import multiprocessing.util
 import numbers
 import operator
 import os
@@ -106,6 +107,8 @@ class Watch:
         self._session = self._open(options)
         # Also when the Watch is dropped, and at exit. Hooks hold no reference to it.
         self._finalizer = weakref.finalize(self, self._session.close)
+        if multiprocessing.parent_process() is not None:  # A forked one runs no exit handlers.
+            multiprocessing.util.Finalize(None, self._finalizer, exitpriority=0)
 
     def _open(self, options: _options.Options) -> Session:
         return Session(options)

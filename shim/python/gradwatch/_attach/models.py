@@ -10,12 +10,25 @@ def ids_in(module: nn.Module) -> set[int]:
     return set(map(id, module.parameters()))
 
 
+def _is_sharded(module: nn.Module) -> bool:
+    return any("FSDP" in type(each).__name__ for each in module.modules())
+
+
+def is_collective(module: nn.Module) -> bool:
+    """Whether its passes wait for the other ranks anyway."""
+    wrappers = {"DistributedDataParallel", "FullyShardedDataParallel"}
+    return (
+        _is_sharded(module)
+        or any(kind.__name__ in wrappers for one in module.modules() for kind in type(one).__mro__)
+        or any(hasattr(each, "device_mesh") for each in module.parameters())
+    )
+
+
 def model_of(called: nn.Module, parameters: Sequence[Tensor]) -> list[nn.Module]:
     """`called` is the first module that has been called with any of these parameters in it."""
     wanted = set(map(id, parameters))
     # FSDP shows other objects than the optimizer's while a module is gathered.
-    sharded = any("FSDP" in type(each).__name__ for each in called.modules())
-    if sharded or wanted <= ids_in(called):
+    if _is_sharded(called) or wanted <= ids_in(called):
         return [called]
     holders = [
         each

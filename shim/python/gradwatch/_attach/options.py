@@ -12,10 +12,15 @@ import torch
 from gradwatch._act.scalars import Log
 
 
-def read() -> dict[str, Any]:
+def given() -> dict[str, Any]:
     options = json.loads(os.environ.get("GRADWATCH_OPTIONS") or "{}")
     if not isinstance(options, dict):
         raise ValueError("GRADWATCH_OPTIONS must be a JSON object")
+    return options
+
+
+def read() -> dict[str, Any]:
+    options = given()
     for name, value in options.items():
         if name in ("job", "capture") and isinstance(value, (int, float)):
             options[name] = str(value)
@@ -34,7 +39,7 @@ def read() -> dict[str, Any]:
 
 def _to_wandb(values: dict[str, float], step: int) -> None:
     if run := getattr(sys.modules.get("wandb"), "run", None):
-        run.log(values, commit=False)
+        run.log(values | {"gradwatch/step": step}, commit=False)
 
 
 def _to_mlflow(values: dict[str, float], step: int) -> None:

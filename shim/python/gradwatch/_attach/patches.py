@@ -20,7 +20,8 @@ from torch.optim.optimizer import (
 
 from gradwatch._adapter import wrap
 from gradwatch._attach import options
-from gradwatch._attach.script import Script, mark_rank, say_attached, why_not_all_ranks
+from gradwatch._attach.peers import mark_rank, why_not_all_ranks
+from gradwatch._attach.script import Script, say_attached
 from gradwatch._log import unwatched_on_error
 from gradwatch._model.tensors import parameters_of
 from gradwatch._observe.compiled import never_compile_alone
@@ -107,20 +108,26 @@ def _patch_torch(module: ModuleType) -> None:
 
     @_around(Optimizer, name="zero_grad")
     def zero_grad(original: _Original, self: Optimizer, /, *args: Any, **kwargs: Any) -> None:
+        _script.before_clearing(parameters_of(self))
         original(self, *args, **kwargs)
-        _script.after_clearing(self)
+
+    @_around(nn.Module, name="zero_grad")
+    def zero_model(original: _Original, self: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+        _script.before_clearing(self.parameters())
+        original(self, *args, **kwargs)
 
     @_around(torch.autograd, name="backward")
     def backward(original: _Original, /, tensors: Any, *args: Any, **kwargs: Any) -> None:
         if not _script.loops or _in_backward():  # Checkpointing has passes of its own.
             original(tensors, *args, **kwargs)
         else:
-            _script.backward(functools.partial(original, tensors, *args, **kwargs), tensors)
+            run = functools.partial(original, tensors, *args, **kwargs)
+            _script.backward(run, tensors, args[0] if args else kwargs.get("grad_tensors"))
 
     def clip(original: _Original, /, parameters: Any, *args: Any, **kwargs: Any) -> Any:
         parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-        _script.before_use(parameters)
-        return original(parameters, *args, **kwargs)
+        with _script.clipping(parameters, args[0] if args else kwargs.get("max_norm")):
+            return original(parameters, *args, **kwargs)
 
     _patch_scaler(torch.amp.GradScaler)
     for name in ("clip_grad_norm_", "clip_grad_value_"):
@@ -139,6 +146,7 @@ def _patch_torch(module: ModuleType) -> None:
     register_optimizer_step_post_hook(hook(_script.after_update))
 
     if dist.is_available():
+        from torch.distributed.algorithms.join import Join
 
         @_around(dist, dist.distributed_c10d, name="init_process_group")
         def init_process_group(original: _Original, /, *args: Any, **kwargs: Any) -> Any:
@@ -146,6 +154,15 @@ def _patch_torch(module: ModuleType) -> None:
             with contextlib.suppress(Exception):
                 mark_rank()
             return result
+
+        @_around(Join, name="__init__")
+        def join(
+            original: _Original, self: Any, /, joinables: Any, *args: Any, **kwargs: Any
+        ) -> None:
+            for each in joinables:  # The vote must be among the hooks that it now collects.
+                if isinstance(each, nn.Module):
+                    _script.before_call(each)
+            original(self, joinables, *args, **kwargs)
 
 
 def _patch_fsdp(module: ModuleType) -> None:

@@ -2,17 +2,18 @@
 
 import contextlib
 import functools
-import time
+import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradwatch._adapter import AdaptedWatch, check_options
-from gradwatch._attach import models, options
+from gradwatch._attach import models, options, peers
 from gradwatch._log import describe, warn
 from gradwatch._loop import Loop
 from gradwatch._model import names
@@ -22,8 +23,7 @@ from gradwatch._model.tensors import parameters_of
 _Method = TypeVar("_Method", bound=Callable[..., None])
 
 _MOST_WATCHES = 256  # In a process's life.
-_FOR_MARKS = 10.0  # Seconds.
-_FOR_PEERS = 300.0
+_FOR_PEERS = 300.0  # Seconds.
 _MOST_UPDATES = 8  # With no backward pass between them. A wrapped optimizer counts each twice.
 
 
@@ -46,24 +46,6 @@ def say_attached(what: str) -> None:
         warn(f"attached to {what}")
 
 
-def mark_rank() -> None:
-    """Tells the other ranks that this one will come to the vote."""
-    dist.distributed_c10d._get_default_store().set(f"gradwatch/attached/{dist.get_rank()}", "")
-
-
-def why_not_all_ranks() -> str | None:
-    if not distributed():
-        return None
-    mark_rank()
-    store, deadline = dist.distributed_c10d._get_default_store(), time.monotonic() + _FOR_MARKS
-    for rank in range(dist.get_world_size()):
-        while not store.check([f"gradwatch/attached/{rank}"]):
-            if time.monotonic() > deadline:
-                return f"rank {rank} was not started with --attach or GRADWATCH_ATTACH=1"
-            time.sleep(0.05)
-    return None
-
-
 class Script:
     def __init__(self) -> None:
         self.is_on = True  # For plain loops.
@@ -75,6 +57,7 @@ class Script:
         self._strangers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._scaled: tuple[Any, int, object] | None = None
         self._watches = 0
+        self._is_alone = False  # Whether the other ranks have not come to some model.
         self._jobs: dict[Loop, str] = {}
 
     @property
@@ -123,6 +106,8 @@ class Script:
 
     @_guarded
     def before_call(self, module: nn.Module) -> None:
+        if not torch.is_grad_enabled():  # One rank alone may evaluate, or print a summary.
+            return
         if type(module).__hash__ is not object.__hash__ or module in self._strangers:
             return
         waiting = [one for each in self._waiting if (one := each()) is not None]
@@ -133,18 +118,32 @@ class Script:
             found = models.model_of(module, [each for one in ours for each in parameters_of(one)])
             inside = set().union(*map(models.ids_in, found))
             ours = [one for one in waiting if not inside.isdisjoint(map(id, parameters_of(one)))]
+        if ours and not self._all_ranks_call(module):
+            return
         self._waiting = [weakref.ref(one) for one in waiting if one not in ours]
         if ours:
             self._attach(found, ours)
 
+    def _all_ranks_call(self, module: nn.Module) -> bool:
+        """They must if it is wrapped or sharded. Otherwise it may be one rank's own affair."""
+        if reason := peers.why_not_all_ranks():
+            self.give_up(reason)
+            return False
+        given = options.given()
+        if models.is_collective(module) or "group" in given:
+            return True
+        place = f"{self._watches}/{type(module).__name__}"
+        if peers.all_come_to(place, given.get("timeout", peers.PATIENCE)):
+            return True
+        self._strangers.update(module.modules())
+        self._is_alone = True
+        return False
+
     def _attach(self, found: list[nn.Module], optimizers: list[Optimizer]) -> None:
         self._retire_idle_loops()
         self._watches += 1
-        reason = (
-            f"it trains more than {_MOST_WATCHES} models" if self._watches > _MOST_WATCHES else None
-        )
-        if reason := reason or why_not_all_ranks():
-            return self.give_up(reason)
+        if self._watches > _MOST_WATCHES:
+            return self.give_up(f"it trains more than {_MOST_WATCHES} models")
         chosen: dict[str, Any] = {"timeout": _FOR_PEERS} | options.read()
         name = type(names.tree(found[0]).layers[-1]).__name__
         if self.loops:  # Each of a GAN's models is a job of its own.
@@ -175,30 +174,59 @@ class Script:
             updates.scaler = scaler
             loop.watch._response.note_scaler()
 
-    def backward(self, run: Callable[[], None], roots: object) -> None:
-        before: list[list[int]] = []
+    def backward(self, run: Callable[[], None], roots: object, weights: object) -> None:
+        before: dict[Loop, tuple[list[int] | None, bool]] = {}
         self._before_backward(before)
         run()
-        self._after_backward(roots, before)
+        self._after_backward(roots, weights, before)
 
     @_guarded
-    def _before_backward(self, versions: list[list[int]]) -> None:
+    def _before_backward(self, before: dict[Loop, tuple[list[int] | None, bool]]) -> None:
         """With several models, only its gradients tell whose pass it is."""
-        for loop in self.loops if len(self.loops) > 1 else ():
-            versions.append(loop.versions())
-            if not versions[-1]:
+        for loop in self.loops:
+            versions = loop.versions() if len(self.loops) > 1 else None
+            before[loop] = versions, loop.holds_clipped_gradients
+            if versions == []:
                 loop.forget()
 
     @_guarded
-    def _after_backward(self, roots: object, before: list[list[int]]) -> None:
+    def _after_backward(
+        self, roots: object, weights: object, before: dict[Loop, tuple[list[int] | None, bool]]
+    ) -> None:
         scaled, self._scaled = self._scaled, None
         loss: Any = roots if isinstance(roots, Tensor) and roots.numel() == 1 else None
         if loss is not None and scaled is not None:
             scaler, result, original = scaled
             loss = original if id(loss) == result else loss.detach() / scaler._scale
-        for place, loop in enumerate(self.loops):
-            if place >= len(before) or loop.versions() != before[place]:
+        if loss is not None and isinstance(weights, Tensor):
+            loss = loss.detach() * weights.detach()
+        for loop, (versions, was_clipped) in before.items():
+            if loop.watch._session.updates.stepped_in_backward:
                 loop.after_backward(loss)
+                loop.end_step()
+                loop.watch._exit_if_stopped()
+            elif versions is None or loop.versions() != versions:
+                if was_clipped:
+                    return self.give_up(
+                        "it clips between the backward passes of one update, so neither its steps "
+                        "nor its norm can be told (clip once, after the last of them)"
+                    )
+                loop.after_backward(loss)
+
+    @contextlib.contextmanager
+    def clipping(self, parameters: list[Any], limit: object) -> Iterator[None]:
+        """With no limit it only measures, which one rank may do alone. So that ends no step."""
+        if isinstance(limit, float) and limit == math.inf:
+            with contextlib.ExitStack() as stack:
+                for loop in self.loops:
+                    stack.enter_context(loop.measured())
+                yield
+        else:
+            self.before_use(parameters)
+            yield
+            for loop in self.loops:
+                if loop.has(parameters):
+                    loop.note_clipping()
 
     @_guarded
     def before_use(self, parameters: Iterable[Any]) -> None:
@@ -222,10 +250,13 @@ class Script:
             optimizer
         ):
             self._waiting = [each for each in self._waiting if each() is not optimizer]
-            warn(
-                f"the {type(optimizer).__name__} is not watched, because no module with its "
-                "parameters has been called. For Megatron, use gradwatch.megatron.attach."
+            why = (
+                "the ranks did not all call its model in time. If they all do, raise `timeout`."
+                if self._is_alone
+                else "no module with its parameters has been called. For Megatron, use "
+                "gradwatch.megatron.attach."
             )
+            warn(f"the {type(optimizer).__name__} is not watched, because {why}")
 
     @staticmethod
     def _is_closure_due(optimizer: Optimizer) -> bool:
@@ -239,7 +270,9 @@ class Script:
                 loop.watch._exit_if_stopped()
 
     @_guarded
-    def after_clearing(self, optimizer: Optimizer) -> None:
-        for loop in self.loops:
-            if loop.is_open and loop.optimizers == [optimizer]:
-                loop.forget()
+    def before_clearing(self, parameters: Iterable[Any]) -> None:
+        if open_loops := [loop for loop in self.loops if loop.is_open]:
+            parameters = list(parameters)
+            for loop in open_loops:
+                if loop.is_within(parameters):
+                    loop.drop()
