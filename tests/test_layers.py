@@ -96,3 +96,29 @@ def test_there_is_no_cycle(graph):
 def test_cpp_imports_no_python_but_pytorch():
     sources = "".join(file.read_text() for file in (ROOT / "shim/python").glob("*.cc"))
     assert re.findall(r"import_\((.*?)\)", sources) == ['"torch"']
+
+
+def functions_in(text):
+    """Those that are declared at the left margin."""
+    return set(re.findall(r"^\w[^(=\n/]*[ &*](\w+)\(", text, re.MULTILINE))
+
+
+def test_no_private_function_overloads_one_that_only_its_neighbours_see():
+    """A folder is compiled as one unit, in which a call could then silently choose the other."""
+    graph, wrong = includes(), []
+    texts = {file: (ROOT / file).read_text() for file in graph}
+
+    def seen_by(files):
+        found = set(files)
+        while more := {header for file in found for header in graph.get(file, ())} - found:
+            found |= more
+        return found & texts.keys()
+
+    sources = [file for file in graph if re.match(r"(daemon|shim/s\w+)/.*\.cc", file)]
+    for file in sources:
+        blocks = re.findall(r"^namespace \{$(.*?)^\}  // namespace$", texts[file], re.M | re.S)
+        unit = [each for each in sources if each.rpartition("/")[0] == file.rpartition("/")[0]]
+        for other in seen_by(unit) - seen_by([file]):
+            shared = functions_in("".join(blocks)) & functions_in(texts[other])
+            wrong += [(file, name, other) for name in shared]
+    assert len(sources) > 50 and wrong == []

@@ -13,7 +13,7 @@ bool HasExponent(std::string_view number) {
   return number.find_first_of("eE") != std::string_view::npos;
 }
 
-std::string Quoted(std::string_view cell) { return "'" + std::string(cell.substr(0, 40)) + "'"; }
+std::string Excerpt(std::string_view cell) { return "'" + std::string(cell.substr(0, 40)) + "'"; }
 
 }  // namespace
 
@@ -47,8 +47,8 @@ absl::StatusOr<LogRow> RowBuilder::Parse(const Cells& cells, uint64_t where) {
     if (needed && (!row.values[role] || (role == kNormRole && *row.values[role] < 0 &&
                                          std::isfinite(*row.values[role])))) {
       return absl::InvalidArgumentError(
-          absl::StrCat(unit, " ", where, ": ", Quoted(cells[role]), " in ",
-                       Quoted(account.columns[role]), " is not a ", std::string(kRoleNames[role]),
+          absl::StrCat(unit, " ", where, ": ", Excerpt(cells[role]), " in ",
+                       Excerpt(account.columns[role]), " is not a ", std::string(kRoleNames[role]),
                        decimal_mark == ',' ? " with a decimal comma, as the others are" : ""));
     }
   }
@@ -143,8 +143,8 @@ absl::Status RowBuilder::Add(const Cells& cells, uint64_t where, bool incomplete
   if (!step) {
     ++account.stepless;
     deferred_.Update(absl::InvalidArgumentError(
-        absl::StrCat(unit, " ", where, ": ", Quoted(cells[kStepRole]), " in ",
-                     Quoted(account.columns[kStepRole]), " is not a step")));
+        absl::StrCat(unit, " ", where, ": ", Excerpt(cells[kStepRole]), " in ",
+                     Excerpt(account.columns[kStepRole]), " is not a step")));
     return absl::OkStatus();
   }
   GW_RETURN_IF_ERROR(deferred_);
@@ -161,7 +161,7 @@ absl::Status RowBuilder::Add(const Cells& cells, uint64_t where, bool incomplete
   // A restart goes back now and then; a file that is sorted some other way does all the time.
   if (held_ && *step < held_->step && ++account.steps_back > 2 + account.rows / 5) {
     return absl::InvalidArgumentError(absl::StrCat(
-        unit, " ", where, ": the rows are not in order of ", Quoted(account.columns[kStepRole]),
+        unit, " ", where, ": the rows are not in order of ", Excerpt(account.columns[kStepRole]),
         "; sort them, or give --epoch if steps start again in each epoch, or --step none"));
   }
   if (held_) GW_RETURN_IF_ERROR(sink_(*held_));
@@ -183,8 +183,8 @@ absl::Status RowBuilder::Finish() {
   GW_RETURN_IF_ERROR(deferred_);
   if (account.stepless > 0) {
     return absl::InvalidArgumentError(
-        absl::StrCat("no line has both ", Quoted(account.columns[kStepRole]), " and ",
-                     Quoted(account.columns[kLossRole]), "; give --step none to count the rows"));
+        absl::StrCat("no line has both ", Excerpt(account.columns[kStepRole]), " and ",
+                     Excerpt(account.columns[kLossRole]), "; give --step none to count the rows"));
   }
   return AskForLoss(names);
 }

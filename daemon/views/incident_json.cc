@@ -23,7 +23,7 @@ OrderedJson OrNull(const std::optional<T>& value) {
 
 OrderedJson TimeOrNull(double time) { return time > 0 ? OrderedJson(time) : OrderedJson(); }
 
-OrderedJson ToJson(Origin origin, const Rerun& rerun) {
+OrderedJson Described(Origin origin, const Rerun& rerun) {
   // A reduced gradient shows no rank, but a rerun does.
   if (origin.ranks.empty() && origin.basis == Basis::kReduced && !rerun.operation.empty())
     origin.ranks = {rerun.rank};
@@ -42,7 +42,7 @@ OrderedJson ToJson(Origin origin, const Rerun& rerun) {
           {"repeated", OrNull(rerun.repeated())}};
 }
 
-OrderedJson ToJson(const Incident& incident) {
+OrderedJson Described(const Incident& incident) {
   OrderedJson precursors = OrderedJson::array();
   for (const Precursor& each : incident.precursors) precursors.push_back(each.id);
   return {
@@ -66,10 +66,10 @@ OrderedJson ToJson(const Incident& incident) {
       {"checkpoint", incident.checkpoint ? OrderedJson(incident.checkpoint->path) : OrderedJson()},
       {"preceded_by", precursors},
       {"message", Message(incident)},
-      {"origin", ToJson(incident.origin.Named(), incident.rerun.value_or(Rerun{}))}};
+      {"origin", Described(incident.origin.Named(), incident.rerun.value_or(Rerun{}))}};
 }
 
-std::string Text(const OrderedJson& json) {
+std::string Dumped(const OrderedJson& json) {
   return json.dump(2, ' ', false, OrderedJson::error_handler_t::replace) + "\n";
 }
 
@@ -77,20 +77,20 @@ std::string Text(const OrderedJson& json) {
 
 std::string IncidentsAsJson(std::span<const Incident> incidents) {
   OrderedJson array = OrderedJson::array();
-  for (const Incident& incident : incidents) array.push_back(ToJson(incident));
-  return Text(array);
+  for (const Incident& incident : incidents) array.push_back(Described(incident));
+  return Dumped(array);
 }
 
-std::string IncidentAsJson(const Incident& incident) { return Text(ToJson(incident)); }
+std::string IncidentAsJson(const Incident& incident) { return Dumped(Described(incident)); }
 
 std::string WebhookJson(const Incident& incident) {
-  OrderedJson json = ToJson(incident);
+  OrderedJson json = Described(incident);
   // Chat services read <!channel> and <url|label> in it as markup.
   json["text"] = absl::StrReplaceAll(
       absl::StrCat(absl::AsciiStrToUpper(std::string(NameOf(incident.severity))), " ",
                    Message(incident)),
       {{"&", "&amp;"}, {"<", "&lt;"}, {">", "&gt;"}});
-  return Text(json);
+  return Dumped(json);
 }
 
 }  // namespace gradwatch::daemon

@@ -117,5 +117,7 @@ def run_ranks(function, size, *arguments, backend="gloo", timeout=240):
     """The ranks' results. gradwatch must have had nothing to complain of."""
     with Ranks(function, size, *arguments, backend=backend) as ranks:
         results = ranks.results(timeout)
-        assert [line for rank in range(size) for line in ranks.messages(rank)] == []
+        said = [line for rank in range(size) for line in ranks.messages(rank)]
+        # On a busy machine, one rank may be seconds later than another in making its Watch.
+        assert [line for line in said if "created a Watch; waiting up to" not in line] == []
         return results
