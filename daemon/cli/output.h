@@ -28,7 +28,7 @@ inline absl::Status WithOutput(const std::string& path,
 }
 
 inline absl::Status WritePage(const std::string& page, const std::string& path) {
-  const absl::Status status =
+  absl::Status status =
       WithOutput(path, [&](std::FILE* file) { std::fwrite(page.data(), 1, page.size(), file); });
   if (status.ok() && !path.empty()) Log("the report is in " + path);
   return status;

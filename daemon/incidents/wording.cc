@@ -62,9 +62,9 @@ std::string StepOf(const SafeStep& safe) {
 }
 
 std::string Restart(const Incident& incident) {
-  const std::string from = incident.safe.step
-                               ? absl::StrCat("restart from ", StepOf(incident.safe), " or earlier")
-                               : "restart from before this attempt began";
+  std::string from = incident.safe.step
+                         ? absl::StrCat("restart from ", StepOf(incident.safe), " or earlier")
+                         : "restart from before this attempt began";
   if (!incident.checkpoint) return from;
   return absl::StrCat(from, ": use ", Printable(incident.checkpoint->path), " (step ",
                       incident.checkpoint->step, ")");

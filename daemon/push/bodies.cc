@@ -65,6 +65,7 @@ Note NoteOf(const Incident& incident, const Home& home) {
   };
   const std::string severity = absl::AsciiStrToUpper(std::string(NameOf(incident.severity)));
   std::vector<std::string> lines;
+  lines.reserve(story.size() + 1);
   for (const auto& [label, text] : story) lines.push_back(line(label, text));
   lines.push_back(
       line("details", absl::StrCat("gradwatch explain ", incident.id, ", on ", home.host)));
