@@ -77,7 +77,7 @@ def gpt2_under_ddp(rank: int, captures: str | None) -> tuple[dict[str, float], i
     Its time comes from a profile of its own calls. Steps with no pass hurry the count along.
     """
     model = DDP(GPT())
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)  # So that it stays healthy.
     options: dict[str, Any] = {"stop_on": "critical", "on_incident": print, "capture": captures}
     watch = gradwatch.Watch(model, optimizer, **options) if captures else None
 

@@ -128,6 +128,12 @@ def test_clipping_after_each_micro_batch(folder, limit):
         assert kinds(folder) == []
 
 
+def test_a_skipped_update_is_not_taken_for_clipping_between_micro_batches(folder):
+    body = "optimizer.zero_grad(); [loss_of(model).backward() for _ in range(4)];"
+    train(folder, body + "clip_grad_norm_(model.parameters(), 0.1); step == 5 or optimizer.step()")
+    assert len(steps(folder)) == 30 and kinds(folder) == []
+
+
 def test_optimizers_that_step_inside_backward(folder):
     before = """
     del optimizer

@@ -66,7 +66,7 @@ class Loop:
         return self._ids <= set(map(id, parameters))
 
     def gradients(self) -> list[Tensor]:
-        return [each.grad for each in self._parameters if each.grad is not None]
+        return [grad for each in self._parameters if (grad := each.grad) is not None]
 
     def versions(self) -> list[int]:
         return tampering.versions(self.gradients())
@@ -125,19 +125,18 @@ class Loop:
     def after_backward(self, loss: Tensor | None) -> None:
         if loss is not None:
             self._add_loss(loss)
-        self.is_open = True
+        self.is_open, self._clipped = True, []
         self._updates.clear()
         if self._compares_all:
             self._follow_parameters()
         if not self._is_tampered:
-            self._versions, self._peaks = self.versions(), self._witness()
+            gradients = self.gradients()
+            self._versions = tampering.versions(gradients)
+            self._peaks = tampering.peaks(gradients, self._compares_all)
 
     @property
     def _compares_all(self) -> bool:
         return self.steps < _FIRST_STEPS or self.steps % _EVERY == 0
-
-    def _witness(self) -> Tensor | None:
-        return tampering.peaks(self.gradients(), self._compares_all)
 
     def end_step(self) -> None:
         """Before the gradients are unscaled, clipped or used."""
@@ -154,9 +153,11 @@ class Loop:
     def _check(self) -> None:
         session = self.watch._session
         if not self._is_tampered:
-            if self.versions() != self._versions:
+            gradients = self.gradients()
+            now = tampering.peaks(gradients, self._compares_all)
+            if tampering.versions(gradients) != self._versions:
                 self._changed.raise_if(torch.ones_like(self._changed.on_device, dtype=torch.bool))
-            elif self._peaks is not None and (now := self._witness()) is not None:
+            elif self._peaks is not None and now is not None:
                 self._changed.raise_if(tampering.differ(self._peaks, now))
             if self._hooks.found is not None:
                 self._changed.raise_if(self._hooks.found)

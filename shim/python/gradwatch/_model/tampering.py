@@ -1,6 +1,7 @@
 """Notices when a script changes its gradients by hand, so that their norm is not the true one."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,11 +21,10 @@ def versions(gradients: Sequence[Tensor]) -> list[int]:
 @torch.no_grad()
 def peaks(gradients: Sequence[Tensor], of_all: bool = True) -> Tensor | None:
     """Code that goes through `.data` leaves no trace but in the values."""
-    dense = [
-        values for each in gradients if not each.is_sparse and (values := local(each)).numel() > 0
-    ]
-    if not of_all:  # The last layers have the largest gradients, which a clamp meets first.
-        dense = [each[(0,) * (each.numel() > _SMALL)] for each in dense[-_WITNESSES:]]
+    pieces = (local(each) for each in reversed(gradients) if not each.is_sparse)
+    # The last layers have the largest gradients, which a clamp meets first.
+    filled = itertools.islice(filter(Tensor.numel, pieces), None if of_all else _WITNESSES)
+    dense = [each if of_all or each.numel() <= _SMALL else each[0] for each in filled]
     if not dense:
         return None
     found = torch._foreach_norm(dense, float("inf"))
