@@ -141,6 +141,18 @@ class OriginFinder::Search {
     return Last(Kind::kBranchGrad, bad, ModuleOf(NameAt(began))) > began;
   }
 
+  // A further output, such as a cache of keys, may be one that its module uses itself. So once the
+  // first output has its gradient, that module is the suspect. The first module of the backward
+  // pass is not, since the loss may use any of its outputs.
+  bool MayFeedItself(size_t began, size_t bad) const {
+    const std::string_view module = ModuleOf(NameAt(bad));
+    if (NameAt(bad) == module || NameAt(began) != module) return false;
+    for (size_t row = began; row-- > 0 && !IsForward(KindAt(row));) {
+      if (KindAt(row) == Kind::kActivationGrad && ModuleOf(NameAt(row)) != module) return true;
+    }
+    return false;
+  }
+
   // The gradient of a module's output was made by the module that last began its backward. Where
   // others may have added to it, their parts are observed, and come first.
   std::optional<size_t> MakerOfGradient(size_t bad) const {
@@ -148,7 +160,8 @@ class OriginFinder::Search {
     std::optional<size_t> maker;
     for (size_t row = bad; row-- > 0 && !IsForward(KindAt(row));) {
       if (KindAt(row) != Kind::kActivationGrad) continue;
-      if (KindAt(bad) == Kind::kActivationGrad && ModuleOf(NameAt(row)) == ModuleOf(NameAt(bad))) {
+      if (KindAt(bad) == Kind::kActivationGrad && ModuleOf(NameAt(row)) == ModuleOf(NameAt(bad)) &&
+          !MayFeedItself(row, bad)) {
         continue;
       }
       // Modules that hand on one tensor (a parent, a dropout that is off) share its gradient. The

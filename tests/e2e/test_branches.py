@@ -66,3 +66,77 @@ def test_code_before_one_branch_is_not_blamed_on_the_other(daemon):
             model(torch.randn(5, 4)).sum().backward()
             watch.step()
     assert place(daemon.incidents()[0]) == (1, 0, "backward", "the output of trunk")
+
+
+class Pair(nn.Module):
+    """A block with two outputs. It is given the second of the block before, or None."""
+
+    def __init__(self, wiring):
+        super().__init__()
+        self.wiring = wiring
+        self.first, self.second = nn.Linear(4, 4), nn.Linear(4, 4)
+
+    def forward(self, x, other):
+        return self.wiring(self, x, x if other is None else other)
+
+
+def with_a_cache(m, x, other):
+    keys = m.first(x).tanh()
+    return x + m.second(keys * 2), keys
+
+
+def with_its_residual(m, x, other):
+    residual = m.first(x) + other
+    return m.second(residual.tanh()), residual
+
+
+def two_streams(m, x, other):
+    return m.first(x), m.second(other)
+
+
+def second_stream_first(m, x, other):
+    other = m.second(other)
+    return m.first(x), other
+
+
+def halves(m, x, other):
+    return torch.cat((m.first(x), m.second(other)), 1).chunk(2, 1)
+
+
+class Pairs(nn.Module):
+    def __init__(self, wiring, hands_on):
+        super().__init__()
+        self.hands_on = hands_on
+        self.stem, self.head = nn.Linear(4, 4), nn.Linear(4, 4)
+        self.blocks = nn.ModuleList(Pair(wiring) for _ in range(3))
+
+    def forward(self, x):
+        x, other = self.stem(x), None
+        for block in self.blocks:
+            x, other = block(x, other if self.hands_on else None)
+        return self.head(x + other if self.hands_on else x)
+
+
+@pytest.mark.parametrize("activations", ["blocks", "all"])
+@pytest.mark.parametrize(
+    "wiring", [with_a_cache, with_its_residual, two_streams, second_stream_first, halves]
+)
+def test_blocks_with_two_outputs_are_named_for_their_own_faults(daemon, wiring, activations):
+    found, planted = [], []
+    for block in ("blocks.0", "blocks.1", "blocks.2"):
+        for name in (f"{block}.first", f"{block}.second"):
+            model = Pairs(wiring, hands_on=wiring is not with_a_cache)
+            break_backward(model.get_submodule(name))
+            found.append(origin_in(daemon, model, activations=activations))
+            planted.append(("backward", block if activations == "blocks" else name))
+    assert found == planted
+
+
+def test_a_loss_on_the_last_second_output_is_not_blamed_on_its_module(daemon):
+    model = nn.ModuleDict({"pair": Pair(with_a_cache)})
+    with gradwatch.Watch(model) as watch:
+        x, keys = model.pair(torch.randn(5, 4), None)
+        loss = x.sum() + (keys * 0).sqrt().sum()
+        loss.backward()
+        watch.step(loss)
+    assert place(daemon.incidents()[0])[2:] == ("backward", "loss")

@@ -1,7 +1,8 @@
 """Observes what a module adds to the gradient of an input that other modules may share.
 
 Autograd sums those parts before any hook on the input sees them, so the sum cannot show which
-branch made a NaN. A module that only continues the module before it needs none of this.
+branch made a NaN. A module that only continues the first output of the module before it needs none
+of this. A further output counts as shared, since the module that returned it may use it too.
 
 Nodes are known by their sequence numbers, since holding one would keep its graph alive. Reentrant
 checkpointing repeats a module on detached inputs, which have no node and are known by their ids.
@@ -41,6 +42,7 @@ class Branches:
         self._updates = updates
         self._last_outputs: Sequence[int] = ()
         self._first_output = 0  # The least of them.
+        self._further_outputs: Sequence[int] = ()  # Those of them that count as shared.
         # By module: its first node, the inputs to observe, and whether those are all of them.
         self._entered: dict[str, tuple[int, set[tuple[int, int]], bool]] = {}
         # This step's modules, each with the output of the module before it.
@@ -57,7 +59,8 @@ class Branches:
             self._starts.append(self._first_output)
             self._names.append(name)
         contested = name in self._contested
-        if len(args) == 1 and not kwargs and type(args[0]) is Tensor and not contested:
+        simple = not (kwargs or contested or self._further_outputs)
+        if simple and len(args) == 1 and type(args[0]) is Tensor:
             node: Any = args[0].grad_fn
             if node is None or node._sequence_nr() in self._last_outputs:
                 return
@@ -78,9 +81,11 @@ class Branches:
         return bool(edges)
 
     def _continues_last(self, node: Any) -> bool:
-        """Whether it is made from the last module's outputs, and from no other module's."""
+        """Whether it is made from the last module's first output, and from no other output."""
         nodes = [node]
         for each in nodes:
+            if each._sequence_nr() in self._further_outputs:
+                return False
             if each._sequence_nr() not in self._last_outputs:
                 if each._sequence_nr() < self._first_output:
                     if after := bisect.bisect_right(self._starts, each._sequence_nr()):
@@ -95,8 +100,11 @@ class Branches:
         tensors = (output,) if type(output) is Tensor else (t for _, t in leaves(output))
         nodes: list[Any] = [node for tensor in tensors if (node := tensor.grad_fn) is not None]
         if nodes:
-            self._last_outputs = [node._sequence_nr() for node in nodes[:_MAX_EDGES]]
-            self._first_output = min(self._last_outputs)
+            numbers = [node._sequence_nr() for node in nodes[:_MAX_EDGES]]
+            # Another module has run since the first output was made, and comes between in backward.
+            overtaken = len(numbers) > 1 and numbers[0] < self._first_output
+            self._further_outputs = numbers if overtaken else numbers[1:]
+            self._last_outputs, self._first_output = numbers, min(numbers)
         if name in self._entered:
             self._hook_edges(name, nodes, *self._entered.pop(name))
 
