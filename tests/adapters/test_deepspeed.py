@@ -55,7 +55,7 @@ def whole_state(engine):
     if hasattr(optimizer, "bit16_groups_flat"):
         state = gathered_partitions(optimizer, keys)
         return {name: state[p] for name, p in named.items()}
-    if engine.zero_optimization_stage() > 0:
+    if engine.zero_optimization_stage() > 0 or hasattr(optimizer, "fp32_groups_flat_partition"):
         return {
             name: [
                 safe_get_full_fp32_param(p),

@@ -245,7 +245,7 @@ def test_a_captured_batch_is_rerun_later(daemon, folder):
             if not watch.step(loss, step).grad_norm.isfinite():
                 break
             model.zero_grad()
-    (path,) = (folder / "captures").iterdir()
+    (path,) = (folder / "captures").glob(f"step-{step}-*")  # A spike may have come before it.
     assert (path.stat().st_mode & 0o777, path.parent.stat().st_mode & 0o777) == (0o600, 0o700)
     assert torch.load(path, weights_only=True)["step"] == step > 0
     capture = gradwatch.load_capture(path)

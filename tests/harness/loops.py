@@ -140,7 +140,8 @@ class Loop:
             if event == "jacobian":
                 torch.autograd.functional.jacobian(model, x, vectorize=True)
             elif event == "export":
-                assert "gradwatch" not in str(torch.export.export(model.blocks[0], (x,)).graph)
+                program = torch.export.export(model.blocks[0], (x,), strict=False)
+                assert "gradwatch" not in str(program.graph)
             else:
                 model(x * torch.nan)
             model.train()
