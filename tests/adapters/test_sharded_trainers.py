@@ -59,6 +59,8 @@ def in_trainer(rank, folder, layout):
 @pytest.mark.parametrize("layout", ["deepspeed", pytest.param("fsdp", marks=needs_fsdp2)])
 def test_through_the_trainer(daemon, folder, layout):
     pytest.importorskip("transformers")
+    if layout == "fsdp":
+        pytest.importorskip("accelerate", "1.16")  # Older releases find that there is no GPU.
     norms, _ = run_ranks(in_trainer, 2, folder, layout)
     assert [row["grad_norm"] for row in daemon.steps()[:3]] == pytest.approx(norms, rel=1e-5)
     assert place(daemon.incidents("critical")[0]) == (4, 1, "backward", "transformer.h.1")
@@ -114,7 +116,7 @@ def in_lightning(rank, layout):
 
 @pytest.mark.parametrize("layout", ["deepspeed", "fsdp", pytest.param("fsdp2", marks=needs_fsdp2)])
 def test_through_lightning(daemon, layout):
-    pytest.importorskip("lightning")
+    pytest.importorskip("lightning", None if layout == "deepspeed" else "2.5")  # For FSDP on CPUs.
     from test_lightning import Task
 
     run_ranks(in_lightning, 2, layout)

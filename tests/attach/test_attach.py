@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from harness import ROOT
-from harness.attaching import run
+from harness.attaching import run, steps
 from harness.daemon import gradwatch, refusal
 from harness.models import place
 from harness.ranks import needs_fsdp2
@@ -74,6 +74,38 @@ def test_it_finds_what_an_explicit_watch_does(daemon, folder, kind, ranks):
     assert places["attached"] == places["explicit"] and places["attached"][1] == ranks - 1
     if kind == "gan":
         assert len(daemon.steps("--job", "attached-Sequential")) == 6
+
+
+COMPILING = """
+import torch
+graphs, runs = [], []
+def backend(graph, inputs):
+    graphs.append(graph)
+    return lambda *values: runs.append(1) or graph(*values)
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = torch.nn.ModuleList(torch.nn.Linear(2, 2) for _ in range(2))
+    def forward(self, x):
+        return self.blocks[1](self.blocks[0](x).tanh())
+net, options = Net(), {{"backend": backend, "fullgraph": True}}
+optimizer = torch.optim.SGD(net.parameters(), 0.1)
+{compile}
+for _ in range(4):
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+print(len(graphs), len(runs))
+"""
+
+
+@pytest.mark.parametrize(
+    "how", ["model = torch.compile(net, **options)", "model = net; net.compile(**options)"]
+)
+def test_a_compiled_model_runs_as_one_graph_in_each_step(folder, how):
+    done = run(folder, script=COMPILING.format(compile=how))
+    assert done.stdout == "1 4\n", done.stderr
+    assert len(steps(folder)) == 4
 
 
 def test_a_norm_that_was_clipped_by_hand_is_never_reported(daemon, folder):

@@ -24,7 +24,7 @@ from gradwatch._attach.peers import mark_rank, why_not_all_ranks
 from gradwatch._attach.script import Script, say_attached
 from gradwatch._log import unwatched_on_error
 from gradwatch._model.tensors import parameters_of
-from gradwatch._observe.compiled import never_compile_alone
+from gradwatch._observe.compiled import compile_only_beneath, never_compile_alone
 from gradwatch._watch import Watch
 
 _Original = Callable[..., Any]
@@ -61,11 +61,15 @@ def _listen_for_calls() -> None:
         return
 
     @never_compile_alone
+    def hear(module: nn.Module) -> None:
+        _script.before_call(module)
+        if not _script.is_waiting and nn.Module.__call__ is call:
+            nn.Module.__call__ = original  # type: ignore[method-assign]
+
+    @compile_only_beneath  # `torch.compile(model)` keeps this as the function that it compiles.
     def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
-            _script.before_call(self)
-            if not _script.is_waiting and nn.Module.__call__ is call:
-                nn.Module.__call__ = original  # type: ignore[method-assign]
+            hear(self)
         return original(self, *args, **kwargs)
 
     call._gradwatch = True  # type: ignore[attr-defined]

@@ -88,6 +88,17 @@ def never_compile_alone(function: _Function) -> _Function:
     return cast(_Function, functools.wraps(function)(eagerly))
 
 
+def compile_only_beneath(function: _Function) -> _Function:
+    """For a wrapper of the job's own code. It never starts a graph, and what it calls still may."""
+    frames: Any = torch._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+        frames.set_code_exec_strategy(function.__code__, strategy)
+    else:
+        frames.skip_code(function.__code__)
+    return function
+
+
 def register(receiver: Receiver) -> Tensor:
     """Returns the token to observe with."""
     number = next(_numbers)
