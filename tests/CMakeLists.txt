@@ -12,7 +12,8 @@ function(gradwatch_test name)
   set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 900)
 endfunction()
 
-add_library(kernel_table OBJECT kernels/host_memory.cc kernels/oracle.cc kernels/table_test.cc)
+add_library(kernel_table OBJECT kernels/host_memory.cc kernels/oracle.cc kernels/table_test.cc
+  kernels/update_table_test.cc)
 target_link_libraries(kernel_table PUBLIC gradwatch_kernels test_main)
 gradwatch_test(cpu_kernels SOURCES kernels/cpu_devices.cc kernels/summary_test.cc LINK kernel_table)
 
