@@ -6,7 +6,7 @@ find_package(nanobind CONFIG REQUIRED)
 function(gradwatch_python_module target cuda)
   set(here "${CMAKE_CURRENT_FUNCTION_LIST_DIR}")
   nanobind_add_module(${target} STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
-    "${here}/mailbox.cc" "${here}/module.cc" "${here}/tensor_reader.cc")
+    "${here}/collector.cc" "${here}/mailbox.cc" "${here}/module.cc" "${here}/tensor_reader.cc")
   target_link_libraries(${target} PRIVATE gradwatch_collector ${cuda})
   target_link_options(${target} PRIVATE LINKER:--exclude-libs,ALL)
 endfunction()
