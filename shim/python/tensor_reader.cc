@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <string>
 
+#include "shim/python/calls.h"
+
 namespace gradwatch::python {
 namespace {
 
@@ -62,7 +64,7 @@ std::optional<TensorReader::Found> TensorReader::ReadPlain(nb::handle tensor) co
         address == 0 || (device != device_ && device >= 0) || Call(tensor, is_neg_).is(Py_True)) {
       return std::nullopt;
     }
-    const auto* data = reinterpret_cast<const void*>(address);  // NOLINT(performance-no-int-to-ptr)
+    const auto* data = Pointer<const void>(address);
     const std::optional<TensorView> view =
         Call(tensor, is_contiguous_).is(Py_True)
             ? TensorView::Contiguous(data, dtype, count)
