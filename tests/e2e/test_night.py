@@ -91,8 +91,9 @@ def test_a_poisoned_sample_costs_ten_steps(folder, framework):
     assert number_of(lines(here / "safe")[1]) == 200
 
 
-def test_a_second_failure_at_the_same_step_ends_the_loop(folder):
-    status, ends = night(folder / "job", "loop", "stubborn")
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_a_second_failure_at_the_same_step_ends_the_loop(folder, framework):
+    status, ends = night(folder / "job", framework, "stubborn")
     assert status == 93 and [end["step"] for end in ends] == [110, 110]
 
 
