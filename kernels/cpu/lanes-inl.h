@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 
 #include "hwy/highway.h"
 #include "kernels/chunk.h"
@@ -139,7 +140,10 @@ class LaneTerms {
     if constexpr (sizeof(typename F::Bits) == 8) {
       words = hn::OddEven(hn::Mul(words, hn::Set(DWord(), fingerprint::kUpperHalf)), words);
     }
-    return hn::GetLane(hn::SumOfLanes(DWord(), words));
+    // The sum must wrap. GCC's SumOfLanes for AVX-512 adds signed integers, which may not.
+    uint32_t lanes[hn::MaxLanes(DWord())];
+    hn::StoreU(words, DWord(), lanes);
+    return std::accumulate(lanes, lanes + hn::Lanes(DWord()), uint32_t{0});
   }
 
  private:
