@@ -57,9 +57,13 @@ def test_no_acknowledged_step_or_incident_is_lost_or_counted_twice(stopped_daemo
     sizes = (chance.randint(1, 4) for _ in itertools.count())
     acknowledged = [0] * RANKS
     killed_while_open = 0
-    for kill in range(KILLS):
+    for kill in range(3 * KILLS):
+        # A slow daemon, as under a sanitizer, needs more and longer lives to reach the incidents.
+        if kill >= KILLS and min(acknowledged) >= 150:
+            break
+        life = chance.uniform(0, 0.08) * 3 ** (kill // KILLS)
         victim.start()
-        timer = threading.Timer(chance.uniform(0, 0.08), victim.process.kill)
+        timer = threading.Timer(life, victim.process.kill)
         timer.start()
         with contextlib.suppress(grpc.RpcError):
             deliver(victim, acknowledged, sizes)
