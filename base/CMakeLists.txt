@@ -1,4 +1,4 @@
-add_library(gradwatch_base STATIC file_lock.cc names.cc text.cc units.cc utf16.cc)
+add_library(gradwatch_base STATIC file_lock.cc names.cc seal.cc text.cc units.cc utf16.cc)
 target_link_libraries(gradwatch_base PUBLIC absl::statusor absl::strings absl::str_format)
 
 # Apart, so that a training process does not load libcurl.

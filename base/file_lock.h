@@ -19,6 +19,11 @@ class FileLock {
   FileLock& operator=(FileLock&&) = delete;
   ~FileLock();
 
+  // Flags that other processes can see for as long as this one lives. They need no room on the
+  // disk.
+  void SetFlag(int flag, bool on) const;
+  static bool HasFlag(const std::string& path, int flag);
+
  private:
   explicit FileLock(int fd) : fd_(fd) {}
 
@@ -27,6 +32,9 @@ class FileLock {
 
 // Makes a folder and its parents. The folder itself, if new, gets `mode`.
 absl::Status MakeFolder(const std::string& path, mode_t mode = 0700);
+
+// Creates the file if it is missing. Only its owner can then read it.
+void MakePrivateFile(const std::string& path);
 
 bool IsDiskFull(int error_number);
 

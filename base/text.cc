@@ -1,8 +1,12 @@
 #include "base/text.h"
 
+#include <algorithm>
 #include <cstdlib>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_replace.h"
 
 namespace gradwatch {
 namespace {
@@ -49,6 +53,14 @@ std::string Shortened(std::string_view name) {
   if (name.size() <= kMaxNameBytes) return std::string(name);
   const std::string hash = absl::StrFormat("~%016x", StableHash(name));
   return std::string(name.substr(0, kMaxNameBytes - hash.size())) + hash;
+}
+
+std::string ShellWord(const std::string& text) {
+  const auto plain = [](char c) {
+    return absl::ascii_isalnum(c) || absl::StrContains("/._-:+,", c);
+  };
+  if (!text.empty() && std::ranges::all_of(text, plain)) return text;
+  return "'" + absl::StrReplaceAll(text, {{"'", "'\\''"}}) + "'";
 }
 
 std::string Variable(const char* name) {

@@ -17,6 +17,9 @@ std::string Printable(std::string_view text);
 // different names stay different.
 std::string Shortened(std::string_view name);
 
+// One word of a shell's command line. `text` is printable.
+std::string ShellWord(const std::string& text);
+
 // An environment variable, or empty.
 std::string Variable(const char* name);
 

@@ -59,7 +59,7 @@ std::optional<double> BytesIn(absl::string_view unit) {
   if (prefix.empty()) return 1;
   const size_t power = absl::string_view("kmgtp").find(prefix.front());
   if (power == prefix.npos || (prefix.size() > 1 && prefix.substr(1) != "i")) return std::nullopt;
-  return std::pow(1024, power + 1);
+  return std::pow(prefix.size() > 1 ? 1024 : 1000, power + 1);
 }
 
 absl::Status NotUnderstood(const char* wanted, std::string_view text) {
@@ -86,12 +86,12 @@ absl::StatusOr<Seconds> ParseSeconds(std::string_view text) {
 }
 
 absl::StatusOr<uint64_t> ParseBytes(std::string_view text) {
-  constexpr char kWanted[] = "a size from 1MiB to 1PiB, such as 512MiB or 1.5GiB";
+  constexpr char kWanted[] = "a size from 1MB to 1PiB, such as 512MiB or 1.5GiB";
   absl::string_view rest = absl::StripAsciiWhitespace({text.data(), text.size()});
   const std::optional<Term> term = TakeTerm(rest);
   if (!term || !rest.empty()) return NotUnderstood(kWanted, text);
   const double bytes = term->number * BytesIn(term->unit).value_or(0);
-  if (bytes < 0x1p20 || bytes > 0x1p50) return NotUnderstood(kWanted, text);
+  if (bytes < 1e6 || bytes > 0x1p50) return NotUnderstood(kWanted, text);
   return static_cast<uint64_t>(bytes);
 }
 

@@ -58,7 +58,7 @@ class Backend {
   virtual absl::Status Vote(std::span<const Task> tasks, uint32_t rows, double* ballot,
                             uint64_t mark, Stream stream) = 0;
 
-  // Summarizes `tasks` if SawNonFinite(tally). Otherwise their rows are left as they are.
+  // Summarizes `tasks` if CallsForWeights(tally). Otherwise their rows are left as they are.
   virtual absl::Status ObserveIfNonFinite(std::span<const Task> tasks, const double* tally,
                                           Stream stream) = 0;
 

@@ -27,6 +27,8 @@ enum VoteEntry : int {
   kOtherCopiesCheck,
   // The number of ranks that have heard of an incident that stops the job. The host sets it.
   kStop,
+  // The number of ranks that have declared a checkpoint since the last vote. The same.
+  kSaved,
 };
 
 // Larger than the entries in use, so that releases can add one and still vote together.
@@ -82,6 +84,12 @@ struct Contribution {
 
 GW_HOST_DEVICE bool SawNonFinite(const double* tally) {
   return tally[kBadGradient] > 0 || tally[kBadLoss] > 0;
+}
+
+// Whether all ranks read their weights after this vote. One rank alone may have declared a
+// checkpoint, and the others learn of it only here.
+GW_HOST_DEVICE bool CallsForWeights(const double* tally) {
+  return SawNonFinite(tally) || tally[kSaved] > 0;
 }
 
 }  // namespace gradwatch

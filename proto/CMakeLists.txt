@@ -16,7 +16,7 @@ add_custom_command(
   DEPENDS gradwatch/v1/ingest.proto)
 
 add_library(gradwatch_proto STATIC
-  address.cc batch_codec.cc step_codec.cc tls.cc
+  address.cc batch_codec.cc step_codec.cc tls.cc unheard_file.cc
   ${generated}.pb.cc ${generated}.grpc.pb.cc)
 target_include_directories(gradwatch_proto SYSTEM PUBLIC "${CMAKE_CURRENT_BINARY_DIR}")
 target_link_libraries(gradwatch_proto PUBLIC

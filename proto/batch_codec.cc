@@ -20,6 +20,12 @@ absl::Status CheckName(const char* what, const std::string& name) {
       absl::StrCat("the ", what, " has ", name.size(), " bytes; the limit is ", kMaxNameBytes));
 }
 
+// A path must stay as it is, so it is made printable only where it is shown.
+absl::Status CheckPath(const std::string& path) {
+  if (path.size() <= kMaxPathBytes && path.find('\0') == std::string::npos) return absl::OkStatus();
+  return absl::InvalidArgumentError("a checkpoint's path is too long, or has a NUL");
+}
+
 void EncodeHello(const Hello& hello, v1::Hello& out) {
   out.set_wire_version(kWireVersion);
   out.set_job(hello.job);
@@ -30,6 +36,7 @@ void EncodeHello(const Hello& hello, v1::Hello& out) {
   out.set_local_ranks(hello.local_ranks);
   out.set_host(hello.host);
   out.set_device(hello.device);
+  out.set_pid(hello.pid);
 }
 
 absl::StatusOr<Hello> DecodeHello(const v1::Hello& in) {
@@ -60,7 +67,8 @@ absl::StatusOr<Hello> DecodeHello(const v1::Hello& in) {
                .world_size = in.world_size(),
                .local_ranks = in.local_ranks(),
                .host = Printable(in.host()),
-               .device = Printable(in.device())};
+               .device = Printable(in.device()),
+               .pid = in.pid()};
 }
 
 void EncodeTensors(std::span<const TensorInfo> tensors, v1::Batch& message) {
@@ -114,12 +122,50 @@ Goodbye DecodeGoodbye(const v1::Goodbye& in) {
   return goodbye;
 }
 
-void EncodeRemarks(const Batch& batch, v1::Batch& message) {
-  for (const auto& [path, step] : batch.checkpoints) {
-    v1::Checkpoint& out = *message.add_checkpoints();
-    out.set_path(path);
-    out.set_step(step);
+void ToMessage(const Checkpoint& checkpoint, v1::Checkpoint& out) {
+  out.set_path(checkpoint.path);
+  out.set_step(checkpoint.step);
+  if (checkpoint.sequence) out.set_sequence(*checkpoint.sequence);
+  out.set_state(static_cast<v1::Checkpoint::State>(checkpoint.state));
+  out.set_seal(checkpoint.seal.hash);
+  out.mutable_sealed_names()->Add(checkpoint.seal.names.begin(), checkpoint.seal.names.end());
+  out.set_changed(checkpoint.changed);
+  out.set_bytes(checkpoint.bytes);
+  out.set_file_system(checkpoint.file_system);
+  out.set_nonfinite(checkpoint.nonfinite);
+  out.set_reading(checkpoint.reading);
+  out.set_moved_from(checkpoint.moved_from);
+  out.set_declarers(checkpoint.declarers);
+}
+
+absl::StatusOr<Checkpoint> FromMessage(const v1::Checkpoint& in) {
+  GW_RETURN_IF_ERROR(CheckPath(in.path()));
+  GW_RETURN_IF_ERROR(CheckPath(in.moved_from()));
+  const auto in_range = [](int64_t number) {
+    return number <= int64_t{kMaxSequence} && number >= -int64_t{kMaxSequence};
+  };
+  if (in.path().empty() || !in_range(in.step()) || !in_range(in.sequence()) ||
+      static_cast<size_t>(in.sealed_names_size()) > kMaxSealedFiles) {
+    return absl::InvalidArgumentError("a checkpoint has no path, or is out of range");
   }
+  return Checkpoint{
+      .path = in.path(),
+      .step = in.step(),
+      .sequence = in.has_sequence() ? std::optional(in.sequence()) : std::nullopt,
+      .state = KnownOrFirst<Checkpoint::State>(in.state(), v1::Checkpoint::State_ARRAYSIZE),
+      .seal = {in.seal(), {in.sealed_names().begin(), in.sealed_names().end()}},
+      .changed = in.changed(),
+      .bytes = in.bytes(),
+      .file_system = in.file_system(),
+      .nonfinite = in.nonfinite(),
+      .reading = in.reading(),
+      .moved_from = in.moved_from(),
+      .declarers = in.declarers()};
+}
+
+void EncodeRemarks(const Batch& batch, v1::Batch& message) {
+  message.set_asks_what_to_keep(batch.asks_what_to_keep);
+  for (const Checkpoint& each : batch.checkpoints) ToMessage(each, *message.add_checkpoints());
   for (const Rerun& rerun : batch.reruns) {
     v1::Rerun& out = *message.add_reruns();
     out.set_sequence(rerun.sequence);
@@ -138,13 +184,11 @@ absl::Status DecodeRemarks(const v1::Batch& message, Batch& batch) {
     return absl::ResourceExhaustedError(
         absl::StrCat("a batch can have at most ", kMaxRemarks, " checkpoints, and as many reruns"));
   }
+  batch.asks_what_to_keep = message.asks_what_to_keep();
   for (const v1::Checkpoint& in : message.checkpoints()) {
-    // A path must stay as it is, so it is made printable only where it is shown.
-    if (in.path().empty() || in.path().size() > kMaxPathBytes ||
-        in.path().find('\0') != std::string::npos) {
-      return absl::InvalidArgumentError("a checkpoint's path is empty, too long, or has a NUL");
-    }
-    batch.checkpoints.push_back({in.path(), in.step()});
+    absl::StatusOr<Checkpoint> checkpoint = FromMessage(in);
+    if (!checkpoint.ok()) return checkpoint.status();
+    batch.checkpoints.push_back(*std::move(checkpoint));
   }
   for (const v1::Rerun& in : message.reruns()) {
     batch.reruns.push_back(
@@ -219,18 +263,43 @@ void EncodeAck(const Ack& ack, v1::Ack& message) {
     out.set_json(news.json);
     out.set_stops(news.stops);
     out.set_pending(news.pending);
-    out.set_keeps(news.keeps);
   }
   if (ack.judged) message.set_judged(*ack.judged);
+  message.set_step_offset(ack.step_offset);
+  message.set_unheard_file(ack.unheard_file);
+  if (!ack.keep) return;
+  v1::Keep& keep = *message.mutable_keep();
+  for (const std::string& path : ack.keep->settled) keep.add_settled(path);
+  for (const std::string& path : ack.keep->recent) keep.add_recent(path);
+  keep.set_harmed(ack.keep->harmed);
 }
 
 Ack DecodeAck(const v1::Ack& message) {
-  Ack ack;
+  Ack ack{.step_offset = message.step_offset(), .unheard_file = message.unheard_file()};
   for (const v1::News& in : message.incidents()) {
-    ack.incidents.push_back({in.id(), in.json(), in.stops(), in.pending(), in.keeps()});
+    ack.incidents.push_back({in.id(), in.json(), in.stops(), in.pending()});
   }
   if (message.has_judged()) ack.judged = message.judged();
+  if (const v1::Keep& keep = message.keep(); message.has_keep()) {
+    ack.keep = {{keep.settled().begin(), keep.settled().end()},
+                {keep.recent().begin(), keep.recent().end()},
+                keep.harmed()};
+  }
   return ack;
+}
+
+std::string EncodeCheckpoint(const Checkpoint& checkpoint) {
+  v1::Checkpoint message;
+  ToMessage(checkpoint, message);
+  return message.SerializeAsString();
+}
+
+absl::StatusOr<Checkpoint> DecodeCheckpoint(std::string_view bytes) {
+  v1::Checkpoint message;
+  if (!message.ParseFromArray(bytes.data(), static_cast<int>(bytes.size()))) {
+    return absl::DataLossError("a stored checkpoint is damaged");
+  }
+  return FromMessage(message);
 }
 
 std::string EncodeCatalog(std::span<const TensorInfo> catalog) {

@@ -30,6 +30,10 @@ absl::StatusOr<Batch> DecodeBatch(v1::Batch& message);
 void EncodeAck(const Ack& ack, v1::Ack& message);
 Ack DecodeAck(const v1::Ack& message);
 
+// A checkpoint, as the store keeps it.
+std::string EncodeCheckpoint(const Checkpoint& checkpoint);
+absl::StatusOr<Checkpoint> DecodeCheckpoint(std::string_view bytes);
+
 // A rank's catalog, as the store keeps it.
 std::string EncodeCatalog(std::span<const TensorInfo> catalog);
 absl::StatusOr<std::vector<TensorInfo>> DecodeCatalog(std::string_view bytes);

@@ -2,13 +2,16 @@
 // headers. gradwatch/v1/ingest.proto says what each field means; enum values match it.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <tuple>
 #include <vector>
 
+#include "base/seal.h"
 #include "base/text.h"
 #include "kernels/summary.h"
 #include "kernels/tensor_view.h"
@@ -19,13 +22,18 @@ namespace gradwatch {
 
 inline constexpr uint32_t kWireVersion = 1;
 
+// The exit status of a job that was stopped for an incident.
+inline constexpr int kStopStatus = 93;
+
 // The shim keeps within these and kMaxNameBytes, and the daemon refuses what does not.
 inline constexpr size_t kMaxTensors = 1 << 18;  // In a rank's catalog, all kinds together.
 inline constexpr uint32_t kMaxWorldSize = 1 << 20;
 inline constexpr uint64_t kMaxSequence = uint64_t{1} << 53;
 inline constexpr size_t kMaxNoteBytes = 1024;  // In one step.
 inline constexpr size_t kMaxPathBytes = 4096;
-inline constexpr size_t kMaxRemarks = 256;  // Checkpoints in one batch, and reruns.
+inline constexpr size_t kMaxRemarks = 256;       // Checkpoints in one batch, and reruns.
+inline constexpr size_t kMaxCheckpoints = 1000;  // Of an attempt.
+inline constexpr size_t kMaxRates = 64;
 inline constexpr size_t kMaxMessageBytes = size_t{16} << 20;
 
 enum class Phase : uint8_t { kUnknown, kParameter, kForward, kLoss, kBackward, kReduced };
@@ -52,6 +60,7 @@ struct Hello {
   uint32_t local_ranks = 1;
   std::string host;
   std::string device;
+  uint32_t pid = 0;
 };
 
 // An entry of a rank's catalog, which lists the tensors that it reports. Its position is its id.
@@ -167,6 +176,12 @@ struct StepRecord {
   Objective objective = Objective::kUnknown;
   std::string notes;
   uint32_t random = 0;
+  std::vector<Observation> weights;
+  std::vector<double> rates;
+  bool state_read = false;
+  bool updated = false;
+  bool after_save = false;
+  std::string resumed_from;
 };
 
 struct Heartbeat {
@@ -202,8 +217,35 @@ struct Goodbye {
 };
 
 struct Checkpoint {
+  enum class State : uint8_t { kNotLookedAt, kWriting, kSealed };
+
   std::string path;
   int64_t step = 0;
+  std::optional<int64_t> sequence;
+  State state = State::kNotLookedAt;
+  Seal seal;
+  int64_t changed = 0;
+  uint64_t bytes = 0;
+  uint64_t file_system = 0;
+  bool nonfinite = false;
+  std::string reading;
+  std::string moved_from;
+  uint32_t declarers = 0;
+
+  bool is_url() const { return path.find("://") != std::string::npos; }
+  bool IsSameSave(const Checkpoint& other) const {
+    return path == other.path && sequence == other.sequence && step == other.step;
+  }
+
+  // Takes in another word on the same save, from any rank.
+  void Absorb(const Checkpoint& other) {
+    nonfinite |= other.nonfinite;
+    file_system = std::max(file_system, other.file_system);
+    if (!other.reading.empty()) reading = other.reading;
+    if (std::tie(other.state, other.changed, other.bytes) < std::tie(state, changed, bytes)) return;
+    std::tie(state, changed, bytes, seal) =
+        std::tie(other.state, other.changed, other.bytes, other.seal);
+  }
 
   bool operator==(const Checkpoint&) const = default;
 };
@@ -236,6 +278,7 @@ struct Batch {
   uint64_t dropped = 0;
   std::vector<Checkpoint> checkpoints;
   std::vector<Rerun> reruns;
+  bool asks_what_to_keep = false;
 };
 
 struct News {
@@ -243,12 +286,20 @@ struct News {
   std::string json;
   bool stops = false;
   bool pending = false;
-  bool keeps = false;
+};
+
+struct Keep {
+  std::vector<std::string> settled;
+  std::vector<std::string> recent;
+  bool harmed = false;
 };
 
 struct Ack {
   std::vector<News> incidents;
   std::optional<uint64_t> judged;
+  std::optional<Keep> keep;
+  int64_t step_offset = 0;
+  std::string unheard_file;
 };
 
 }  // namespace gradwatch

@@ -263,6 +263,12 @@ std::string EncodeStep(const StepRecord& record) {
   out.set_objective(static_cast<v1::Objective>(record.objective));
   out.set_notes(record.notes);
   out.set_random(record.random);
+  if (!record.weights.empty()) EncodeSummaries(record.weights, *out.mutable_weights());
+  out.mutable_rates()->Add(record.rates.begin(), record.rates.end());
+  out.set_state_read(record.state_read);
+  out.set_updated(record.updated);
+  out.set_after_save(record.after_save);
+  out.set_resumed_from(record.resumed_from);
   EncodeOptimizing(record, out);
   for (const ExponentCounts& histogram : record.histograms) {
     v1::Histogram& encoded = *out.add_histograms();
@@ -297,7 +303,13 @@ absl::StatusOr<StepRecord> DecodeStep(std::string_view bytes, size_t tensors) {
       .abandoned = in.abandoned(),
       .objective = KnownOrFirst<Objective>(in.objective(), v1::Objective_ARRAYSIZE),
       .notes = NotesFrom(in.notes()),
-      .random = in.random()};
+      .random = in.random(),
+      .rates = {in.rates().begin(), in.rates().end()},
+      .state_read = in.state_read(),
+      .updated = in.updated(),
+      .after_save = in.after_save(),
+      .resumed_from = in.resumed_from().substr(0, kMaxPathBytes)};
+  if (record.rates.size() > kMaxRates) return Malformed("too many rates");
   if (in.has_vote()) record.vote = DecodeVote(in.vote());
   if (in.has_origin()) record.origin = DecodeOrigin(in.origin());
   if (!InCatalog(record.absent, tensors)) {
@@ -315,6 +327,7 @@ absl::StatusOr<StepRecord> DecodeStep(std::string_view bytes, size_t tensors) {
                                  {histogram.counts().begin(), histogram.counts().end()}});
   }
   GW_RETURN_IF_ERROR(DecodeOptimizing(in, tensors, record));
+  GW_RETURN_IF_ERROR(DecodeSummaries(in.weights(), tensors, record.weights));
   GW_RETURN_IF_ERROR(DecodeSummaries(in.summaries(), tensors, record.observations));
   return record;
 }

@@ -2,51 +2,150 @@
 
 #include <unistd.h>
 
-#include <filesystem>
+#include <algorithm>
+#include <set>
 
 #include "absl/strings/str_cat.h"
-#include "base/status.h"
-#include "daemon/cli/commands.h"
+#include "base/log.h"
 #include "daemon/cli/selection.h"
 #include "daemon/cli/terminal.h"
 
 namespace gradwatch::daemon {
+namespace {
 
-std::optional<Checkpoint> ExistingCheckpoint(History& history, const Incident& incident) {
-  for (Checkpoint& each : history.SafeCheckpoints()) {
-    if (!Suits(each, incident)) continue;
-    std::error_code ignored;
-    const bool remote = each.path.find("://") != std::string::npos;  // It cannot be looked for.
-    if (remote || std::filesystem::exists(each.path, ignored)) return std::move(each);
-  }
-  return std::nullopt;
+using Outcome = WhereToResume::Outcome;
+
+WhereToResume CannotTell(std::string why) {
+  if (why.ends_with('.')) why.pop_back();
+  return {Outcome::kUnknown, "cannot tell which checkpoint is safe: " + why};
 }
 
-absl::Status PrintCheckpoint(const Selection& selection) {
-  const absl::StatusOr<Selected> selected = Select(selection);
-  if (!selected.ok()) return selected.status();
-  const absl::StatusOr<History*> latest = selected->Latest();
-  if (!latest.ok()) return latest.status();
-  const std::string& job = (*latest)->row().job;
-  for (const History* each : selected->attempts) {
-    if (each->row().job == job) continue;
-    return absl::InvalidArgumentError(absl::StrCat("the data has several jobs, such as ", job,
-                                                   " and ", each->row().job,
-                                                   "; choose one with --job"));
+bool HasSaved(History* attempt) { return !attempt->saves().empty() || attempt->lost_saves(); }
+
+// Leaves the attempts of the job that `run` is about to start. False if that cannot be told.
+bool Narrow(std::vector<History*>& attempts, const JobHint& hint) {
+  if (!hint.is_name && hint.owns_folder) return true;
+  std::set<std::string> jobs;
+  for (History* const each : attempts) {
+    if (each->row().job == hint.launch || (each->start() && each->start()->launch == hint.launch)) {
+      jobs.insert(each->row().job);
+    }
   }
-  const std::optional<Checkpoint> found = ExistingCheckpoint(**latest);
-  const std::vector<Checkpoint> safe = (*latest)->SafeCheckpoints();
-  GW_RETURN_IF_ERROR(selected->archive->TakeStatus());
-  if (found) {
+  // The same job may have been started with other arguments.
+  if (jobs.empty() && !hint.is_name && std::ranges::any_of(attempts, HasSaved)) return false;
+  std::erase_if(attempts, [&](History* each) { return !jobs.contains(each->row().job); });
+  return true;
+}
+
+// A job that the latest attempt has nothing to do with, and that could as well be meant.
+const History* FindOtherJob(const Selected& selected, History& latest) {
+  std::set<std::string_view> jobs = {latest.row().job};
+  std::set<const History*> line;
+  for (History* each = &latest; each != nullptr && line.insert(each).second;
+       each = selected.archive->lineage().ParentOf(*each)) {
+    jobs.insert(each->row().job);
+  }
+  const auto other = std::ranges::find_if(selected.attempts, [&](History* each) {
+    return !jobs.contains(each->row().job) &&
+           (HasSaved(each) || each->row().updated > latest.row().started);
+  });
+  return other == selected.attempts.end() ? nullptr : *other;
+}
+
+// Why the attempt may have saved checkpoints that its record lacks, and that nothing else tells of.
+std::string WhyIncomplete(History& attempt) {
+  if (attempt.lost_saves() ||
+      (attempt.row().writer == Writer::kStopped && !attempt.row().ended())) {
+    return "the store could not be written while the job ran; if its daemon is still there, ask "
+           "that with --from";
+  }
+  for (const Incident& each : attempt.MergedIncidents()) {
+    if (each.rule == "unwatched" && each.evidence.starts_with("collection has stopped") &&
+        each.origin.ranks.size() == attempt.row().local_ranks) {
+      return absl::StrCat("the job went on unwatched after step ", each.first.step - 1);
+    }
+  }
+  return "";
+}
+
+WhereToResume AnswerFor(const Selected& selected) {
+  History* latest = selected.LatestWithSteps();
+  // A job that died with its daemon may have left only its checkpoints' paths.
+  for (auto each = selected.attempts.rbegin(); each != selected.attempts.rend() && *each != latest;
+       ++each) {
+    if (HasSaved(*each)) {
+      return CannotTell(absl::StrCat("attempt ", (*each)->row().name,
+                                     " has saved, but none of its steps was heard"));
+    }
+  }
+  if (latest == nullptr)
+    return {Outcome::kNothingSaved, "no step has been reported, and nothing saved"};
+  const std::string& job = latest->row().job;
+  if (const History* const other = FindOtherJob(selected, *latest)) {
+    return CannotTell(absl::StrCat("the data has several jobs, such as ", job, " and ",
+                                   other->row().job, "; choose one with --job or GRADWATCH_JOB"));
+  }
+  const Choice choice = selected.archive->lineage().Choose(*latest);
+  const std::string unheard = WhyUnheard(latest->row(), latest->MergedIncidents());
+  std::string doubt = WhyIncomplete(*latest);
+  if (doubt.empty()) doubt = choice.doubt;
+  if (!doubt.empty() && choice.checkpoint) {
+    absl::StrAppend(&doubt, "; the newest that is known to be safe is ",
+                    Printable(choice.checkpoint->path));
+  }
+  if (!doubt.empty()) return CannotTell(doubt);
+  if (choice.checkpoint) {
+    const char* const unchecked = choice.checkpoint->checked
+                                      ? ""
+                                      : "This checkpoint was not checked: it has no seal, or "
+                                        "cannot be looked at from here. ";
+    return {Outcome::kFound, unchecked + unheard, choice.checkpoint->path};
+  }
+  if (latest->row().unheard() && !unheard.empty()) {
+    return CannotTell("none is known to be, and the record is not whole. " + unheard);
+  }
+  if (!choice.passed_over.empty()) {
+    return {Outcome::kNoneSafe,
+            absl::StrCat("no safe checkpoint of ", job, " is still there: ", choice.passed_over)};
+  }
+  if (std::ranges::none_of(selected.attempts, HasSaved) &&
+      selected.archive->lineage().ParentOf(*latest) == nullptr) {
+    return {Outcome::kNothingSaved, absl::StrCat(job, " has declared no checkpoint")};
+  }
+  return {Outcome::kNoneSafe,
+          absl::StrCat("attempt ", latest->row().name, " of ", job,
+                       " has no checkpoint that is safe, nor descends from one")};
+}
+
+}  // namespace
+
+WhereToResume FindWhereToResume(const Selection& selection, const JobHint* hint) {
+  absl::StatusOr<Selected> selected = Select(selection);
+  if (!selected.ok()) {
+    std::string why(selected.status().message());
+    // With several sources, one that is missing leaves the others unread.
+    const bool nothing =
+        absl::IsNotFound(selected.status()) && selection.from.empty() && selection.data.size() <= 1;
+    return nothing ? WhereToResume{Outcome::kNothingSaved, why} : CannotTell(why);
+  }
+  const WhereToResume answer =
+      hint == nullptr || Narrow(selected->attempts, *hint)
+          ? AnswerFor(*selected)
+          : CannotTell(
+                "the data folder is shared; name the job with GRADWATCH_JOB, or give --data");
+  const absl::Status read = selected->archive->TakeStatus();
+  return read.ok() ? answer : CannotTell(std::string(read.message()));
+}
+
+int PrintCheckpoint(const Selection& selection) {
+  const WhereToResume answer = FindWhereToResume(selection);
+  if (!answer.words.empty()) Log(answer.words);
+  if (answer.outcome == Outcome::kFound) {
     // A script needs the very bytes.
-    Terminal(stdout).Print((isatty(STDOUT_FILENO) != 0 ? Printable(found->path) : found->path) +
+    Terminal(stdout).Print((isatty(STDOUT_FILENO) != 0 ? Printable(answer.path) : answer.path) +
                            "\n");
-    return absl::OkStatus();
   }
-  if (safe.empty())
-    return absl::NotFoundError(absl::StrCat(job, " has declared no checkpoint that is safe"));
-  return absl::NotFoundError(absl::StrCat("no safe checkpoint of ", job,
-                                          " is still there; the newest was ", safe.front().path));
+  return answer.status();
 }
 
 }  // namespace gradwatch::daemon

@@ -32,17 +32,17 @@ struct ServeOptions {
   std::vector<std::string> webhooks;
   std::string page_url;
   std::string on_incident;
-  std::string linger;
+  std::optional<Seconds> linger;
 
   std::string data;
   std::string config;
-  std::string stall_after;
+  std::optional<Seconds> stall_after;
   uint64_t max_store_bytes = kDefaultStoreBytes;
 };
 
 struct StopOptions {
   std::string on;  // A severity. Empty for never.
-  int status = 93;
+  int status = kStopStatus;
 };
 
 struct AttachOptions {
@@ -98,11 +98,12 @@ absl::Status Serve(const ServeOptions& options);
 
 // Returns the command's exit status.
 absl::StatusOr<int> Run(ServeOptions options, const StopOptions& stop, const AttachOptions& attach,
-                        const std::vector<std::string>& command);
+                        bool resume, const std::vector<std::string>& command);
 
 absl::Status ListIncidents(const Selection& selection, bool json);
 absl::Status Explain(const Selection& selection, const std::string& id);
-absl::Status PrintCheckpoint(const Selection& selection);
+// Returns the exit status.
+int PrintCheckpoint(const Selection& selection);
 // Returns whether the runs are equal.
 absl::StatusOr<bool> Diff(const Selection& selection, const std::string& a, const std::string& b,
                           bool json);

@@ -9,6 +9,7 @@
 #include "absl/strings/str_replace.h"
 #include "base/log.h"
 #include "daemon/cli/options.h"
+#include "daemon/cli/selection.h"
 
 namespace gradwatch::daemon {
 namespace {
@@ -56,6 +57,7 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const ServeOptions& option
 
   auto daemon = std::make_unique<Daemon>();
   daemon->data_folder_ = http.data_folder;
+  daemon->terminal_.emplace(stderr, FlagsOf({.data = {http.data_folder}}));
   daemon->linger_ = checked->linger;
 
   if (!options.on_incident.empty()) {
@@ -96,7 +98,9 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const ServeOptions& option
     Log("whoever reaches " + daemon->url() +
         " can read all stored data; see --token-file and --metrics-only");
   }
-  daemon->webhooks_->Start(HomeOf(options, daemon->url()));
+  Home home = HomeOf(options, daemon->url());
+  home.data_flags = FlagsOf({.data = {http.data_folder}});
+  daemon->webhooks_->Start(home);
   return daemon;
 }
 
@@ -113,7 +117,7 @@ std::optional<siginfo_t> Daemon::Wait() {
 void Daemon::Announce(Seconds now) {
   for (const auto& [sequence, incident] : announcer_.TakeDue(now)) {
     webhooks_->Announce(incident);
-    terminal_.PrintIncident(incident);
+    terminal_->PrintIncident(incident);
     if (hook_) RunHook(incident);
   }
 }

@@ -54,7 +54,7 @@ class Daemon {
   MainLoop loop_;
   std::string data_folder_;
   Seconds linger_ = 0;
-  Terminal terminal_{stderr};
+  std::optional<Terminal> terminal_;
   Announcer announcer_;
   std::unique_ptr<Node> node_;
   std::unique_ptr<Alertmanagers> alertmanagers_;

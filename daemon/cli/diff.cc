@@ -12,8 +12,13 @@
 namespace gradwatch::daemon {
 namespace {
 
-// A data folder stands for its latest job, with all of that job's attempts.
-absl::StatusOr<Selected> SelectRun(Selection selection, const std::string& name) {
+struct Compared {
+  Selected selected;
+  std::vector<Lineage::Stretch> stretches;
+};
+
+// A data folder stands for its latest attempt, with those that it goes on from.
+absl::StatusOr<Compared> SelectRun(Selection selection, const std::string& name) {
   std::error_code ignored;
   if (std::filesystem::is_directory(name, ignored)) {
     selection = {.data = {name}, .job = selection.job};
@@ -22,15 +27,19 @@ absl::StatusOr<Selected> SelectRun(Selection selection, const std::string& name)
   }
   absl::StatusOr<Selected> selected = Select(selection);
   if (!selected.ok()) {
-    if (selection.attempt.empty()) return selected;
+    if (selection.attempt.empty()) return selected.status();
     return absl::NotFoundError(
         absl::StrCat(name, " is not a folder, and ", selected.status().message()));
   }
   const absl::StatusOr<History*> latest = selected->Latest();
   if (!latest.ok()) return absl::NotFoundError(absl::StrCat(name, ": ", latest.status().message()));
-  std::erase_if(selected->attempts,
-                [&](History* each) { return each->row().job != (*latest)->row().job; });
-  return selected;
+  History* const last = selected->LatestWithSteps();
+  History& shown = last == nullptr ? **latest : *last;
+  const Descent end{
+      shown.row().job, shown.row().name, {static_cast<int64_t>(shown.row().next_sequence)}};
+  std::vector<Lineage::Stretch> stretches = selected->archive->lineage().StretchesUpTo(end);
+  if (!selection.attempt.empty()) stretches.resize(1);
+  return Compared{*std::move(selected), std::move(stretches)};
 }
 
 std::string CauseInWords(const Difference& difference) {
@@ -49,10 +58,15 @@ std::string CauseInWords(const Difference& difference) {
 }
 
 std::string InWords(const Comparison& result) {
-  const std::string coarse = result.coarse_steps == 0
-                                 ? ""
-                                 : absl::StrCat("  note     ", Counted(result.coarse_steps, "step"),
-                                                " had only the loss and the norm to compare\n");
+  std::string coarse;
+  if (result.coarse_steps > 0) {
+    absl::StrAppend(&coarse, "  note     ", Counted(result.coarse_steps, "step"),
+                    " had only the loss and the norm to compare\n");
+  }
+  if (result.deleted_steps > 0) {
+    absl::StrAppend(&coarse, "  note     ", Counted(result.deleted_steps, "earlier step"),
+                    " had been deleted to make room; the runs may have parted in those\n");
+  }
   if (!result.difference) {
     return absl::StrCat("equal in the ", Counted(result.equal_steps, "step"),
                         " that both runs have, from ", result.first_step, " to ", result.last_step,
@@ -77,6 +91,7 @@ std::string InWords(const Comparison& result) {
 std::string InJson(const Comparison& result) {
   using Json = nlohmann::ordered_json;
   Json json = {{"equal", !result.difference}, {"equal_steps", result.equal_steps}};
+  json["deleted_steps"] = result.deleted_steps;
   for (const char* key : {"step", "rank", "kind", "tensor", "cause"}) json[key] = nullptr;
   if (const std::optional<Difference>& found = result.difference) {
     json["step"] = found->step;
@@ -94,23 +109,26 @@ std::string InJson(const Comparison& result) {
 
 absl::StatusOr<bool> Diff(const Selection& selection, const std::string& a, const std::string& b,
                           bool json) {
-  const absl::StatusOr<Selected> first = SelectRun(selection, a);
+  const absl::StatusOr<Compared> first = SelectRun(selection, a);
   if (!first.ok()) return first.status();
-  const absl::StatusOr<Selected> second = SelectRun(selection, b);
+  const absl::StatusOr<Compared> second = SelectRun(selection, b);
   if (!second.ok()) return second.status();
-  const uint32_t ranks[] = {first->attempts.back()->row().world_size,
-                            second->attempts.back()->row().world_size};
+  const uint32_t ranks[] = {first->stretches.front().attempt->row().world_size,
+                            second->stretches.front().attempt->row().world_size};
   if (ranks[0] != ranks[1]) {
     return absl::FailedPreconditionError(absl::StrCat("one run has ", Counted(ranks[0], "rank"),
                                                       " and the other ", ranks[1],
                                                       ", so their tensors do not compare"));
   }
-  const Comparison result = Compare(first->attempts, second->attempts);
-  GW_RETURN_IF_ERROR(first->archive->TakeStatus());
-  GW_RETURN_IF_ERROR(second->archive->TakeStatus());
+  const Comparison result = Compare(first->stretches, second->stretches);
+  GW_RETURN_IF_ERROR(first->selected.archive->TakeStatus());
+  GW_RETURN_IF_ERROR(second->selected.archive->TakeStatus());
   if (!result.difference && result.equal_steps == 0) {
     return absl::FailedPreconditionError(
-        "the runs have no step number in common; a loop that resumes must pass step= to the Watch");
+        result.deleted_steps > 0
+            ? "the runs have no step in common, since older steps were deleted to make room"
+            : "the runs have no step number in common; a loop that resumes must pass step= to the "
+              "Watch");
   }
   Terminal(stdout).Print(json ? InJson(result) : InWords(result));
   return !result.difference;

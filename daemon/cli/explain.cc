@@ -3,7 +3,6 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/names.h"
-#include "daemon/cli/checkpoint.h"
 #include "daemon/cli/commands.h"
 #include "daemon/cli/selection.h"
 #include "daemon/cli/terminal.h"
@@ -64,7 +63,11 @@ absl::Status Explain(const Selection& selection, const std::string& id) {
     return named.status();
   }
   if (!found) {
-    terminal.Print("no incidents\n");
+    if (selected->attempts.empty()) {
+      terminal.Print("no data: no job has reported\n");
+    } else {
+      terminal.PrintVerdict(selected->attempts.back()->row(), {});
+    }
     return selected->archive->TakeStatus();
   }
   auto& [history, incident] = *found;
@@ -76,12 +79,11 @@ absl::Status Explain(const Selection& selection, const std::string& id) {
     terminal.Print("That is the job's latest attempt. What follows is about an earlier one.\n\n");
   }
   terminal.PrintVerdict(history->row(), history->Incidents());
-  const std::optional<Checkpoint> newest = incident.checkpoint;
-  if (newest) incident.checkpoint = ExistingCheckpoint(*history, incident);
-  terminal.PrintIncident(incident, Terminal::Pointer::kNone);
-  if (newest && newest != incident.checkpoint) {
-    terminal.Print(absl::StrCat("  missing  ", Printable(newest->path), " (step ", newest->step,
-                                ") is safe, but has been deleted or cannot be seen from here\n"));
+  terminal.PrintIncident(incident);
+  if (incident.may_need_checkpoint()) {
+    const Choice choice = selected->archive->lineage().Choose(*history, incident.safe.sequence);
+    if (!choice.passed_over.empty()) terminal.Print("  missing  " + choice.passed_over + "\n");
+    if (!choice.doubt.empty()) terminal.Print("  unsure   " + choice.doubt + "\n");
   }
   terminal.Print(
       absl::StrCat("  safe     ", Safe(incident.safe), "\n  id       ", incident.id, "\n"));

@@ -32,8 +32,7 @@ int64_t RunOf(int64_t step, const ExportOptions& options) {
 
 void Steps(History& history, const ExportOptions& options, const Write& write) {
   const AttemptRow& row = history.row();
-  const std::string_view verdict =
-      NameOf(VerdictOf(history.Incidents(), row.next_sequence, row.end));
+  const std::string_view verdict = NameOf(history.verdict());
   history.ForEachStep([&](const StepRow& step, Applied applied) {
     if (!InRange(step.step, options)) return;
     write({row.job, row.name, step.step, CellOf(step.loss), CellOf(step.grad_norm), step.overflow(),
@@ -49,8 +48,7 @@ void Attempts(History& history, const ExportOptions& /*options*/, const Write& w
                       row.next_sequence - std::min<uint64_t>(row.next_sequence, 2));
   const SafeStep safe = history.Safe().value_or(SafeStep{last});
   write({row.job, row.name, last ? Cell(*last) : Cell(), static_cast<int64_t>(row.steps),
-         int64_t{row.world_size}, row.started,
-         NameOf(VerdictOf(history.Incidents(), row.next_sequence, row.end)),
+         int64_t{row.world_size}, row.started, NameOf(history.verdict()),
          safe.step ? Cell(*safe.step) : Cell(),
          !safe.step ? Cell()
                     : Cell(std::string_view(safe.attempt.empty() ? row.name : safe.attempt))});

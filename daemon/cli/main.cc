@@ -35,19 +35,20 @@ void AddExportOptions(CLI::App& command, ExportOptions& options) {
   AddOutput(command, options.output);
   CLI::Option* tensors =
       command.add_flag("--tensors", options.tensors, "A row for each tensor of each step");
-  command.add_flag("--per-rank", options.per_rank, "Do not merge the ranks")->needs(tensors);
+  CLI::Option* per_rank =
+      command.add_flag("--per-rank", options.per_rank, "Do not merge the ranks");
   CLI::Option* histograms =
       command
           .add_flag("--histograms", options.histograms, "A row for each exponent of each tensor")
-          ->excludes(tensors);
+          ->excludes(tensors, per_rank);
   CLI::Option* updates =
       command
           .add_flag("--updates", options.updates, "A row for each sampled update of each weight")
-          ->excludes(tensors, histograms);
+          ->excludes(tensors, per_rank, histograms);
   command
       .add_flag("--attempts", options.attempts,
                 "A row for each attempt, with its verdict and safe step")
-      ->excludes(tensors, histograms, updates);
+      ->excludes(tensors, per_rank, histograms, updates);
   command
       .add_option("names", options.globs,
                   "Only tensors that match these globs, or lie under these names")
@@ -104,15 +105,25 @@ void AddReplayOptions(CLI::App& command, ReplayOptions& options) {
   }
 }
 
+template <class T>
+T ValueOf(const char* flag, const absl::StatusOr<T>& parsed) {
+  if (parsed.ok()) return *parsed;
+  throw CLI::ValidationError(flag + (" takes " + std::string(parsed.status().message())));
+}
+
 void AddSize(CLI::App& command, const char* flag, uint64_t& bytes, const char* help) {
   const auto set = [flag, &bytes](const std::string& text) {
-    const absl::StatusOr<uint64_t> parsed = ParseBytes(text);
-    if (!parsed.ok()) {
-      throw CLI::ValidationError(flag + (" takes " + std::string(parsed.status().message())));
-    }
-    bytes = *parsed;
+    bytes = ValueOf(flag, ParseBytes(text));
   };
   command.add_option_function<std::string>(flag, set, help)->type_name("SIZE");
+}
+
+void AddTime(CLI::App& command, const char* flag, std::optional<Seconds>& seconds,
+             const char* help) {
+  const auto set = [flag, &seconds](const std::string& text) {
+    seconds = ValueOf(flag, ParseSeconds(text));
+  };
+  command.add_option_function<std::string>(flag, set, help)->type_name("TIME");
 }
 
 CLI::Option* AddUrls(CLI::App& command, const char* flag, std::vector<std::string>& urls,
@@ -128,7 +139,8 @@ void AddServeOptions(CLI::App& command, ServeOptions& options) {
   add("--data", "DIR", options.data, "The data folder [$XDG_STATE_HOME/gradwatch]");
   AddSize(command, "--max-size", options.max_store_bytes, "The cap on the stored data [2GiB]");
   AddConfig(command, options.config);
-  add("--stall-after", "TIME", options.stall_after, "Warn after this long with no progress [120s]");
+  AddTime(command, "--stall-after", options.stall_after,
+          "Warn after this long with no progress [120s]");
 
   command.option_defaults()->group("Ranks");
   add("--listen", "ADDRESS", options.listen, "Where ranks connect: unix:PATH or HOST:PORT");
@@ -156,11 +168,11 @@ void AddServeOptions(CLI::App& command, ServeOptions& options) {
   add("--on-incident", "COMMAND", options.on_incident,
       "Run this, with no shell, and the incident's JSON as its input");
   add("--page-url", "URL", options.page_url, "Where those posts link to [this daemon's page]");
-  add("--linger", "TIME", options.linger, "At the end, wait this long for one more scrape");
+  AddTime(command, "--linger", options.linger, "At the end, wait this long for one more scrape");
 }
 
 void AddStopOptions(CLI::App& command, StopOptions& options) {
-  command.option_defaults()->group("Stopping");
+  command.option_defaults()->group("Stopping and resuming");
   CLI::Option* on =
       command.add_option("--stop-on", options.on, "End the command at an incident this severe")
           ->check(CLI::IsMember({"critical", "warning"}));
@@ -213,6 +225,9 @@ int Main(int argc, char** argv) {
   AddServeOptions(run, serve_options);
   StopOptions stop_options;
   AddStopOptions(run, stop_options);
+  bool resume = false;
+  run.add_flag("--resume", resume,
+               "Put the job's safe checkpoint in RESUME_FROM, or refuse to start");
   AttachOptions attach_options;
   run.option_defaults()->group("Attaching");
   CLI::Option* attach =
@@ -248,9 +263,10 @@ int Main(int argc, char** argv) {
   explain.add_option("id", id, "The incident's id, or its start [the latest attempt's worst]")
       ->type_name("ID");
 
-  CLI::App& checkpoint =
-      AddCommand(app, "checkpoint", "Print the newest safe checkpoint that still exists.",
-                 "  python train.py --resume \"$(gradwatch checkpoint --job llama-7b)\"");
+  CLI::App& checkpoint = AddCommand(
+      app, "checkpoint", "Print the newest safe checkpoint that is still as it was saved.",
+      "  path=$(gradwatch checkpoint --job llama-7b) && python train.py --resume \"$path\"\n\n"
+      "The status is 1 if none is safe or none was saved, and 3 if it cannot tell.");
   AddSelection(checkpoint, selection);
 
   CLI::App& diff =
@@ -307,12 +323,13 @@ int Main(int argc, char** argv) {
 
   if (serve) return Report(Serve(serve_options));
   if (run) {
-    const absl::StatusOr<int> status = Run(serve_options, stop_options, attach_options, command);
+    const absl::StatusOr<int> status =
+        Run(serve_options, stop_options, attach_options, resume, command);
     return status.ok() ? *status : Report(status.status());
   }
   if (incidents) return Report(ListIncidents(selection, json));
   if (explain) return Report(Explain(selection, id));
-  if (checkpoint) return Report(PrintCheckpoint(selection));
+  if (checkpoint) return PrintCheckpoint(selection);
   if (diff) return ReportDiff(Diff(selection, runs[0], runs[1], json));
   if (show) return Report(Show(selection, show_options));
   if (report) return Report(WriteReport(selection, report_path));

@@ -7,7 +7,6 @@
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
 #include "base/text.h"
-#include "base/units.h"
 #include "daemon/push/bodies.h"
 #include "daemon/store/mounts.h"
 #include "proto/tls.h"
@@ -17,10 +16,6 @@ namespace {
 
 absl::Status Wrong(const char* flag, const char* wanted, const std::string& given) {
   return absl::InvalidArgumentError(absl::StrCat(flag, " takes ", wanted, ", not '", given, "'"));
-}
-
-absl::Status Wrong(const char* flag, const absl::Status& unit) {
-  return absl::InvalidArgumentError(absl::StrCat(flag, " takes ", unit.message()));
 }
 
 // It goes into chat messages as it is, with a query after it.
@@ -60,7 +55,7 @@ absl::Status CheckHttp(const ServeOptions& options, HttpServer::Options& http) {
   const absl::StatusOr<std::string> folder =
       options.data.empty() ? DefaultDataFolder() : options.data;
   if (!folder.ok()) return folder.status();
-  http = {*address, *token, options.metrics_only, *folder};
+  http = {*address, *token, options.metrics_only, *folder, options.page_url};
   http.address.tls = options.http_tls;
   return absl::OkStatus();
 }
@@ -101,16 +96,8 @@ absl::StatusOr<CheckedOptions> CheckedOptions::From(const ServeOptions& options)
   absl::StatusOr<Config> config = Config::Load(options.config);
   if (!config.ok()) return config.status();
   checked.config = *std::move(config);
-  if (!options.stall_after.empty()) {
-    const absl::StatusOr<Seconds> seconds = ParseSeconds(options.stall_after);
-    if (!seconds.ok()) return Wrong("--stall-after", seconds.status());
-    checked.config.SetForAllJobs("stall_after", *seconds);
-  }
-  if (!options.linger.empty()) {
-    const absl::StatusOr<Seconds> seconds = ParseSeconds(options.linger);
-    if (!seconds.ok()) return Wrong("--linger", seconds.status());
-    checked.linger = *seconds;
-  }
+  if (options.stall_after) checked.config.SetForAllJobs("stall_after", *options.stall_after);
+  checked.linger = options.linger.value_or(0);
   GW_RETURN_IF_ERROR(CheckPageUrl(options.page_url));
   return checked;
 }

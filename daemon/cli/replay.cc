@@ -84,8 +84,7 @@ absl::Status Replay(const ReplayOptions& options, bool json) {
   for (const auto& [row, incidents] : attempts) {
     all.insert(all.end(), incidents.begin(), incidents.end());
     if (json) continue;
-    for (const Incident& incident : incidents)
-      terminal.PrintIncident(incident, Terminal::Pointer::kNone);
+    for (const Incident& incident : incidents) terminal.PrintIncident(incident);
     terminal.PrintVerdict(row, incidents);
   }
   if (json) terminal.Print(IncidentsAsJson(all));

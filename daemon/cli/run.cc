@@ -6,8 +6,10 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "base/log.h"
 #include "daemon/cli/attach.h"
+#include "daemon/cli/checkpoint.h"
 #include "daemon/cli/child.h"
 #include "daemon/cli/commands.h"
 #include "daemon/cli/daemon.h"
@@ -21,8 +23,8 @@ constexpr int kCannotExecute = 126;
 constexpr int kNotFound = 127;
 
 // Returns the command's status.
-int Supervise(const Child& child, Daemon& daemon, std::optional<Stopper>& stopper) {
-  for (Launch launch;;) {
+int Supervise(const Child& child, Daemon& daemon, std::optional<Stopper>& stopper, Launch launch) {
+  for (;;) {
     const std::optional<siginfo_t> signal = daemon.Wait();
     // A job may save a checkpoint at SIGUSR1, and go on.
     if (signal && signal->si_signo != SIGCHLD && signal->si_signo != SIGUSR1 &&
@@ -70,10 +72,46 @@ void PrintVerdicts(const Node& node, int status, bool attached) {
   }
 }
 
+JobHint HintFor(const ServeOptions& options, const AttachOptions& attach,
+                const std::vector<std::string>& command) {
+  std::string name = Variable("GRADWATCH_JOB");
+  for (const std::string& option : attach.options) {
+    if (option.starts_with("job=")) name = option.substr(option.find('=') + 1);
+  }
+  if (!name.empty()) return {Printable(Shortened(name)), /*is_name=*/true};
+  std::error_code ignored;
+  const std::string place = std::filesystem::current_path(ignored);
+  return {absl::StrCat(StableHash(place + "\n" + absl::StrJoin(command, "\n"))), false,
+          !options.data.empty()};
+}
+
+void Tell(const WhereToResume& answer) {
+  if (answer.outcome == WhereToResume::Outcome::kFound) {
+    Log(absl::StrCat("resuming from ", Printable(answer.path), answer.words.empty() ? "" : ". ",
+                     answer.words));
+  } else if (answer.outcome == WhereToResume::Outcome::kNothingSaved) {
+    Log("no checkpoint has been declared yet, so RESUME_FROM is empty");
+  } else {
+    Log(absl::StrCat("not starting: ", answer.words,
+                     ". To choose for yourself, leave out --resume."));
+  }
+}
+
 }  // namespace
 
 absl::StatusOr<int> Run(ServeOptions options, const StopOptions& stop, const AttachOptions& attach,
-                        const std::vector<std::string>& command) {
+                        bool resume, const std::vector<std::string>& command) {
+  const JobHint hint = HintFor(options, attach, command);
+  Launch launch{.name = hint.launch};
+  if (resume) {
+    Selection selection;
+    if (!options.data.empty()) selection.data = {options.data};
+    const WhereToResume answer = FindWhereToResume(selection, &hint);
+    Tell(answer);
+    if (answer.outcome > WhereToResume::Outcome::kNothingSaved) return answer.status();
+    launch.resume_from = answer.path;
+  }
+
   // Not under TMPDIR, which may be too long for a socket's path.
   std::string folder = "/tmp/gradwatch-run-XXXXXX";
   if (mkdtemp(folder.data()) == nullptr) {
@@ -96,6 +134,8 @@ absl::StatusOr<int> Run(ServeOptions options, const StopOptions& stop, const Att
   Daemon& daemon = **started;
   Log(absl::StrCat("page and /metrics at ", daemon.url(), "/; data in ", daemon.data_folder()));
 
+  daemon.node().NoteLaunch(launch, Now());
+  if (resume) (*variables)["RESUME_FROM"] = launch.resume_from;
   (*variables)["GRADWATCH_ADDRESS"] = daemon.ingest_address().ToString();
   Child child;
   if (const int error = child.Start(command, *variables, daemon.original_signal_mask());
@@ -105,7 +145,7 @@ absl::StatusOr<int> Run(ServeOptions options, const StopOptions& stop, const Att
   }
   std::optional<Stopper> stopper;
   if (const auto least = FromName<Severity>(kSeverityNames, stop.on)) stopper.emplace(*least);
-  const int status = Supervise(child, daemon, stopper);
+  const int status = Supervise(child, daemon, stopper, launch);
   daemon.StopIngest(Daemon::JobIs::kOver);
   PrintVerdicts(daemon.node(), status, attach.on);
   if (stopper) stopper->Look(daemon.node(), Now());

@@ -1,5 +1,6 @@
 #include "daemon/cli/selection.h"
 
+#include <filesystem>
 #include <set>
 #include <utility>
 
@@ -67,6 +68,29 @@ absl::StatusOr<Selected> Select(const Selection& selection) {
 absl::StatusOr<History*> Selected::Latest() const {
   if (attempts.empty()) return absl::NotFoundError("no data: no job has reported");
   return attempts.back();
+}
+
+History* Selected::LatestWithSteps() const {
+  const auto found = std::find_if(attempts.rbegin(), attempts.rend(),
+                                  [](const History* each) { return each->row().steps > 0; });
+  return found == attempts.rend() ? nullptr : *found;
+}
+
+std::string FlagsOf(const Selection& selection) {
+  std::string flags;
+  const auto add = [&](const char* flag, const std::string& value) {
+    absl::StrAppend(&flags, " ", flag, " ", ShellWord(Printable(value)));
+  };
+  const auto whole = [](const std::string& path) {
+    std::error_code ignored;
+    return std::filesystem::absolute(path, ignored).lexically_normal().string();
+  };
+  for (const std::string& folder : selection.data) add("--data", whole(folder));
+  for (const std::string& url : selection.from) {
+    if (const auto daemon = HttpClient::For(url); daemon.ok()) add("--from", (*daemon)->name());
+  }
+  if (!selection.token_file.empty()) add("--token-file", whole(selection.token_file));
+  return flags;
 }
 
 }  // namespace gradwatch::daemon

@@ -56,6 +56,9 @@ bool Stopper::Look(const Node& node, Seconds now) {
           if (!reason_) since_ = now;
           reason_ = reason_.value_or(Headline(incident));
           patient |= incident.awaits_rerun();
+          if (!incident.stands()) continue;
+          for (const auto& [number, rank] : attempt->roster().ranks())
+            harmed_.insert(static_cast<pid_t>(rank.pid));
         }
         patient |= std::ranges::any_of(attempt->roster().ranks(), [](const auto& entry) {
           return entry.second.heartbeat && entry.second.heartbeat->stops_itself;
@@ -82,6 +85,9 @@ bool Stopper::End(pid_t command, Seconds now) {
     }
   }
   if (!told_at_ || now - *told_at_ > kForTerm) {
+    for (const pid_t pid : harmed_) {
+      if (processes_.contains(pid)) kill(pid, SIGKILL);
+    }
     for (const auto& [pid, started] : processes_) kill(pid, told_at_ ? SIGKILL : SIGTERM);
   }
   told_at_ = told_at_.value_or(now);

@@ -22,8 +22,10 @@ constexpr const char* kSeverityColours[] = {"1;36", "1;33", "1;31"};
 
 }  // namespace
 
-Terminal::Terminal(std::FILE* file)
-    : file_(file), colour_(isatty(fileno(file)) != 0 && std::getenv("NO_COLOR") == nullptr) {}
+Terminal::Terminal(std::FILE* file, std::optional<std::string> data_flags)
+    : file_(file),
+      colour_(isatty(fileno(file)) != 0 && std::getenv("NO_COLOR") == nullptr),
+      data_flags_(std::move(data_flags)) {}
 
 std::string Terminal::Styled(const char* code, const std::string& text) const {
   return colour_ ? absl::StrCat("\033[", code, "m", text, "\033[0m") : text;
@@ -34,7 +36,7 @@ void Terminal::Print(const std::string& text) const {
   std::fflush(file_);
 }
 
-void Terminal::PrintIncident(const Incident& incident, Pointer pointer) const {
+void Terminal::PrintIncident(const Incident& incident) const {
   const auto line = [&](const std::string& label, const std::string& text) {
     return absl::StrCat("  ", Styled(kDim, absl::StrFormat("%-8s", label)), " ", text, "\n");
   };
@@ -47,9 +49,9 @@ void Terminal::PrintIncident(const Incident& incident, Pointer pointer) const {
       : incident.last == incident.first ? ", now over"
                                         : absl::StrCat(", until step ", incident.last.step),
       "\n");
-  std::vector<Line> story = LinesOf(incident);
-  if (pointer == Pointer::kToExplain) {
-    story.back().text += "; details: gradwatch explain " + incident.id.substr(0, 6);
+  std::vector<Remark> story = LinesOf(incident);
+  if (data_flags_) {
+    story.back().text += "; details: gradwatch explain " + incident.id.substr(0, 6) + *data_flags_;
   }
   for (const auto& [label, words] : story) text += line(label, words);
   Print(text);
@@ -88,13 +90,14 @@ void Terminal::PrintVerdict(const AttemptRow& attempt, std::span<const Incident>
                                      [&](const Incident& i) { return i.severity == severity; });
     if (count > 0) counts.push_back(absl::StrCat(count, " ", std::string(NameOf(severity))));
   }
-  const Verdict verdict = VerdictOf(incidents, attempt.next_sequence, attempt.end);
+  const Verdict verdict = VerdictOf(attempt, incidents);
   Print(absl::StrCat(attempt.job, ": ", Styled(kBold, std::string(NameOf(verdict))), " (",
                      attempt.world_size == 0 ? Counted(attempt.steps, "row")
                                              : Counted(attempt.steps, "step") + " on " +
                                                    Counted(attempt.world_size, "rank"),
                      "; ", counts.empty() ? "no incidents" : absl::StrJoin(counts, ", "),
                      "; attempt ", attempt.name, ")\n"));
+  if (const std::string why = WhyUnheard(attempt, incidents); !why.empty()) Print(why + "\n");
 }
 
 }  // namespace gradwatch::daemon

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdio>
+#include <optional>
 #include <span>
 #include <string>
 
@@ -13,11 +14,11 @@ namespace gradwatch::daemon {
 // Writes for a person, in colour only if `file` is a terminal and NO_COLOR is not set.
 class Terminal {
  public:
-  explicit Terminal(std::FILE* file);
+  // With `data_flags`, from FlagsOf, an incident ends in the command that explains it.
+  explicit Terminal(std::FILE* file, std::optional<std::string> data_flags = std::nullopt);
 
   void Print(const std::string& text) const;
-  enum class Pointer { kToExplain, kNone };
-  void PrintIncident(const Incident& incident, Pointer pointer = Pointer::kToExplain) const;
+  void PrintIncident(const Incident& incident) const;
   void PrintTable(const Table& table) const;
   // For a log, `attempt` has no ranks.
   void PrintVerdict(const AttemptRow& attempt, std::span<const Incident> incidents) const;
@@ -27,6 +28,7 @@ class Terminal {
 
   std::FILE* const file_;
   const bool colour_;
+  const std::optional<std::string> data_flags_;
 };
 
 }  // namespace gradwatch::daemon

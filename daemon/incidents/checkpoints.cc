@@ -1,53 +1,181 @@
 #include "daemon/incidents/checkpoints.h"
 
 #include <algorithm>
+#include <map>
 #include <set>
 #include <string_view>
 #include <utility>
 
-#include "daemon/incidents/safe_step.h"
+#include "absl/strings/str_cat.h"
 
 namespace gradwatch::daemon {
+namespace {
 
-Saves Saves::Of(std::vector<Checkpoint> checkpoints, std::span<const Incident> incidents,
-                std::optional<int64_t> first_step) {
-  const bool damaged = std::ranges::any_of(incidents, [](const Incident& incident) {
-    return incident.harmful && incident.first.sequence == 0 &&
-           incident.origin.basis == Basis::kParameter;
-  });
-  return {std::move(checkpoints), SafeStepOf(incidents, nullptr), first_step, damaged};
-}
+constexpr int64_t kFar = int64_t{1} << 61;  // Beyond any sequence, and safe to add to.
 
-std::vector<Checkpoint> SafeCheckpoints(std::span<const Saves> attempts,
-                                        std::span<const Checkpoint> later) {
-  std::set<std::string_view> taken;
-  for (const Checkpoint& each : later) taken.insert(each.path);
-  std::vector<Checkpoint> safe;
-  int64_t limit = INT64_MAX;
-  for (size_t i = attempts.size(); i-- > 0;) {
-    const Saves& saves = attempts[i];
-    const size_t own = safe.size();
-    for (auto each = saves.checkpoints.rbegin(); each != saves.checkpoints.rend(); ++each) {
-      const bool harmed = saves.safe && saves.safe->step < each->step;
-      if (taken.insert(each->path).second && !harmed && each->step <= limit) safe.push_back(*each);
-    }
-    std::stable_sort(safe.begin() + static_cast<ptrdiff_t>(own), safe.end(),
-                     [](const Checkpoint& a, const Checkpoint& b) { return a.step > b.step; });
-    // What was saved after the place that it resumed from belongs to a branch that was given up.
-    if (saves.first_step)
-      limit = std::min(limit, *saves.first_step - (saves.began_damaged ? 2 : 0));
+// A checkpoint that no harm is known to have touched.
+struct Candidate {
+  const Save& save;
+  int64_t sequence;   // As the line's first link counts.
+  bool saved_over;    // Its path has been declared again.
+  const char* doubt;  // Null if it is known to be safe.
+};
+
+// A warning that one attempt left open may have healed in the next. `healed` gathers their ids.
+std::vector<Incident> IncidentsOf(const Link& link, std::set<std::string>& healed) {
+  std::vector<Incident> all = link.past.With(link.incidents);
+  for (Incident& each : all) {
+    each.healed |= std::ranges::any_of(healed, [&](auto& id) { return each.HasId(id); });
+    if (each.healed && !each.continues.empty()) healed.insert(each.continues);
   }
-  return safe;
+  return all;
 }
 
-void NameCheckpoint(std::span<Incident> incidents, const CheckpointSource& safe) {
-  std::vector<Checkpoint> found;
-  if (safe && std::ranges::any_of(incidents, &Incident::may_need_checkpoint)) found = safe();
+// The run has recovered since, perhaps by loading other weights, but this file has not.
+bool WasSavedInHarm(int64_t sequence, std::span<const Incident> incidents) {
+  return std::ranges::any_of(incidents, [&](const Incident& each) {
+    return each.harmful && each.severity == Severity::kCritical &&
+           sequence > (each.before ? each.before->sequence : -1) && sequence <= each.last.sequence;
+  });
+}
+
+// Ranks write their own files, and one may have died in the middle.
+bool AllRanksLeft(const Link& link, const Save& save) {
+  const uint32_t usual = &save == link.saves.data() ? link.world_size : (&save - 1)->declarers;
+  return *save.sequence < link.last || link.ended_cleanly || save.declarers >= usual;
+}
+
+// Newest first, for as long as `visit` returns true.
+void ForEachCandidate(const Line& line, int64_t limit,
+                      const std::function<bool(const Candidate&)>& visit) {
+  std::set<std::string_view> taken;
+  std::set<std::string> healed;
+  int64_t safe = std::min({limit, kFar, line.links.front()->suspect.value_or(kFar)});
+  int64_t sure = kFar;
+  int64_t shift = 0;
+  for (const std::shared_ptr<const Link>& link : line.links) {
+    const std::vector<Incident> incidents = IncidentsOf(*link, healed);
+    safe = std::min(safe, SafePointOf(incidents, Doubts::kAside).value_or(Point{kFar}).sequence);
+    sure = std::min(sure, SafePointOf(incidents, Doubts::kCount).value_or(Point{kFar}).sequence);
+    for (auto save = link->saves.rbegin(); save != link->saves.rend(); ++save) {
+      const int64_t at = *save->sequence;
+      const bool saved_over = !taken.insert(save->path).second || save->replaced;
+      if (at > safe || save->nonfinite || WasSavedInHarm(at, incidents)) continue;
+      const char* const doubt = at > link->last ? "the steps before it were never heard"
+                                : at > sure     ? "steps before it were missed, and the loss has "
+                                                  "not been shown to be level since"
+                                : AllRanksLeft(*link, *save)
+                                    ? nullptr
+                                    : "not all ranks are known to have finished saving it";
+      if (!visit({*save, at + shift, saved_over, doubt})) return;
+    }
+    // What was saved after the point that it resumed from belongs to a branch that was given up.
+    const int64_t steps = link->resumed_after + 1;
+    safe = std::min(safe + steps, link->resumed_after);
+    sure += steps;
+    shift -= steps;
+  }
+}
+
+std::string Described(const Save& save) {
+  return absl::StrCat(Printable(save.path), " (step ", save.step, ")");
+}
+
+}  // namespace
+
+Save& Link::Add(const Checkpoint& checkpoint) {
+  const auto place = std::ranges::lower_bound(saves, checkpoint.sequence, {}, &Save::sequence);
+  for (auto same = place; same != saves.end() && same->sequence == checkpoint.sequence; ++same) {
+    if (same->path != checkpoint.path) continue;
+    same->Absorb(checkpoint);
+    return *same;
+  }
+  Save& added = *saves.insert(place, {checkpoint});
+  added.declarers = 0;
+  return added;
+}
+
+Choice ChooseCheckpoint(const Line& line, const Inspect& inspect, int64_t limit) {
+  Choice choice;
+  std::vector<std::pair<const Save*, const char*>> doubts;
+  ForEachCandidate(line, limit, [&](const Candidate& each) {
+    const Save& save = each.save;
+    Condition condition = inspect(save);
+    if (each.saved_over &&
+        (condition == Condition::kUnchecked || condition == Condition::kNeverSealed)) {
+      condition = Condition::kChanged;
+    }
+    if (condition == Condition::kBeingChecked) {
+      choice.pending = true;
+    } else if (condition == Condition::kNeverSealed) {
+      doubts.emplace_back(&save, "it was not seen to be complete");
+    } else if (condition > Condition::kUnchecked) {
+      if (!choice.passed_over.empty() || each.doubt != nullptr) return true;
+      choice.passed_over = Described(save) + (condition == Condition::kMissing ? " has been deleted"
+                                              : condition == Condition::kChanged
+                                                  ? " has been saved over or cut short"
+                                                  : " was not saved to its end");
+    } else if (each.doubt != nullptr) {
+      doubts.emplace_back(&save, each.doubt);
+    } else {
+      choice.checkpoint = {save.path, save.step, condition == Condition::kIntact};
+      // A later save to its path never began, and one of the same step is no newer.
+      std::erase_if(doubts, [&](const auto& doubt) {
+        return doubt.first->path == save.path || doubt.first->sequence == save.sequence;
+      });
+    }
+    return !choice.checkpoint && !choice.pending;
+  });
+  if (!doubts.empty()) {
+    choice.doubt =
+        absl::StrCat(Described(*doubts.front().first), " may be safe, but ", doubts.front().second);
+  } else if (!choice.checkpoint) {
+    choice.doubt = line.unknown;
+  }
+  return choice;
+}
+
+std::optional<Checkpoint> LatestAt(const Line& line, const std::string& path) {
+  std::optional<Checkpoint> found;
+  ForEachCandidate(line, kFar, [&](const Candidate& each) {
+    if (each.save.path == path && !each.saved_over)
+      found.emplace(each.save).sequence = each.sequence;
+    return !found;
+  });
+  return found;
+}
+
+Keep WhatToKeep(const Line& line, int64_t horizon) {
+  constexpr size_t kMaxBytes = size_t{1} << 20;
+  const Link& own = *line.links.front();
+  Keep keep{.harmed = SafePointOf(own.past.With(own.incidents), Doubts::kAside).has_value()};
+  std::vector<std::pair<int64_t, std::string>> recent;
+  size_t bytes = 0;
+  ForEachCandidate(line, kFar, [&](const Candidate& each) {
+    if (each.saved_over) return true;
+    // One that is still being written must not stand in for one that is whole.
+    if (each.sequence > horizon || each.save.state == Checkpoint::State::kWriting) {
+      recent.emplace_back(each.sequence, each.save.path);
+    } else {
+      keep.settled.push_back(each.save.path);
+    }
+    return (bytes += each.save.path.size()) < kMaxBytes;
+  });
+  std::ranges::stable_sort(recent, {}, [](const auto& each) { return each.first; });
+  for (auto& [sequence, path] : recent) keep.recent.push_back(std::move(path));
+  return keep;
+}
+
+void NameCheckpoint(std::span<Incident> incidents, const CheckpointSource& choose) {
+  std::map<int64_t, Choice> chosen;
   for (Incident& incident : incidents) {
     incident.checkpoint.reset();
-    const auto newest =
-        std::ranges::find_if(found, [&](const Checkpoint& each) { return Suits(each, incident); });
-    if (incident.may_need_checkpoint() && newest != found.end()) incident.checkpoint = *newest;
+    incident.awaits_checkpoint = false;
+    if (!choose || !incident.may_need_checkpoint()) continue;
+    const auto [choice, is_new] = chosen.try_emplace(incident.safe.sequence);
+    if (is_new) choice->second = choose(incident.safe.sequence);
+    incident.checkpoint = choice->second.checkpoint;
+    incident.awaits_checkpoint = choice->second.pending;
   }
 }
 

@@ -1,43 +1,74 @@
 // From the safe step to the files that hold it.
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
-#include "daemon/incidents/incident.h"
+#include "daemon/incidents/safe_step.h"
 
 namespace gradwatch::daemon {
 
-inline constexpr size_t kMaxCheckpoints = 1000;  // For an attempt. The latest are kept.
-
-// What one attempt has saved.
-struct Saves {
-  std::vector<Checkpoint> checkpoints;  // In the order in which they were declared.
-  std::optional<SafeStep> safe;         // From SafeStepOf.
-  std::optional<int64_t> first_step;    // If it took one, and its numbers are the trainer's.
-  bool began_damaged = false;
-
-  static Saves Of(std::vector<Checkpoint> checkpoints, std::span<const Incident> incidents,
-                  std::optional<int64_t> first_step);
+// A declared checkpoint. It always has its `sequence`.
+struct Save : Checkpoint {
+  bool replaced = false;  // A later attempt has declared its path.
 };
 
-// Takes a job's attempts, oldest first. Returns the checkpoints that the last can go back to,
-// newest first: its own and those that it descends from, if no harm has touched them and nothing
-// has been saved over them. `later` has what the attempts after the last have saved.
-std::vector<Checkpoint> SafeCheckpoints(std::span<const Saves> attempts,
-                                        std::span<const Checkpoint> later = {});
+// One attempt of a line.
+struct Link {
+  std::vector<Save> saves;  // By sequence. Of equals, the first to be declared is the last.
+  std::vector<Incident> incidents;
+  Past past;
+  int64_t last = -1;  // The sequence of the last step that was judged.
+  uint32_t world_size = 1;
+  bool ended_cleanly = false;
+  std::optional<int64_t> suspect;  // What came after it may yet turn out to be harmed.
+  int64_t resumed_after = -1;      // A sequence of the next link.
 
-// An incident that has healed speaks of an earlier step than the attempt's safe one.
-inline bool Suits(const Checkpoint& checkpoint, const Incident& incident) {
-  return checkpoint.step <= incident.safe.step.value_or(INT64_MAX);
-}
+  // Takes in one more word on a checkpoint. Returns its place.
+  Save& Add(const Checkpoint& checkpoint);
+};
 
-// Gives the newest of them to the incidents that may need one. `safe` is called only then.
-using CheckpointSource = std::function<std::vector<Checkpoint>()>;
-void NameCheckpoint(std::span<Incident> incidents, const CheckpointSource& safe);
+// An attempt, and then those that it is proven to descend from.
+struct Line {
+  std::vector<std::shared_ptr<const Link>> links;
+  std::string unknown;  // Why it may go further back than this, if it may.
+};
+
+// What is at a checkpoint's path now.
+enum class Condition : uint8_t {
+  kIntact,
+  kUnchecked,  // It has no seal, or cannot be looked at from here.
+  kMissing,
+  kChanged,
+  kUnfinished,
+  kNeverSealed,  // It looks complete, but its rank ended before it could say so.
+  kBeingChecked,
+};
+using Inspect = std::function<Condition(const Checkpoint&)>;
+
+struct Choice {
+  std::optional<NamedCheckpoint> checkpoint;  // The newest that is known to be safe and there.
+  std::string doubt;                          // Why a newer one may be, if one may.
+  std::string passed_over;  // The newest safe one that is no longer as it was saved, and why.
+  bool pending = false;     // Its files are still being looked at.
+};
+
+// Of the checkpoints up to the sequence `limit`.
+Choice ChooseCheckpoint(const Line& line, const Inspect& inspect, int64_t limit = INT64_MAX);
+
+// The safe one that was last declared at this path, with its sequence as the first link counts.
+std::optional<Checkpoint> LatestAt(const Line& line, const std::string& path);
+
+// For a trainer's rotation. No later finding can give a safe step before the sequence `horizon`.
+Keep WhatToKeep(const Line& line, int64_t horizon);
+
+// Gives a checkpoint to each incident that may need one. `choose` gets its safe step's sequence.
+using CheckpointSource = std::function<Choice(int64_t)>;
+void NameCheckpoint(std::span<Incident> incidents, const CheckpointSource& choose);
 
 }  // namespace gradwatch::daemon

@@ -9,16 +9,6 @@
 namespace gradwatch::daemon {
 namespace {
 
-// Ten characters that are easy to read out and to type.
-std::string IdFrom(const std::string& text) {
-  constexpr std::string_view kAlphabet = "0123456789abcdefghjkmnpqrstvwxyz";
-  uint64_t hash = StableHash(text);
-  hash = (hash ^ hash >> 32) * 0x9E3779B97F4A7C15;
-  std::string id;
-  for (int i = 0; i < 10; ++i, hash <<= 5) id += kAlphabet[hash >> 59];
-  return id;
-}
-
 // Whether a finding is a worse story than the open incident's, with a start and so an origin of its
 // own, which must not be hidden.
 bool BeginsAnew(const Finding& finding, const Incident& open) {
@@ -26,6 +16,12 @@ bool BeginsAnew(const Finding& finding, const Incident& open) {
   return FamilyOf(finding.kind) == Family::kNonFinite &&
          finding.first.sequence > open.first.sequence &&
          (finding.severity > open.severity || (finding.harmful && !open.harmful));
+}
+
+bool IsUnstable(const Finding& finding) { return FamilyOf(finding.kind) == Family::kInstability; }
+
+std::optional<Point> EarlierOf(const std::optional<Point>& a, const std::optional<Point>& b) {
+  return SequenceOf(a) <= SequenceOf(b) ? a : b;
 }
 
 }  // namespace
@@ -38,31 +34,62 @@ Engine::Engine(Subject subject, std::vector<std::unique_ptr<Rule>> rules, Overri
 void Engine::Restore(std::vector<Incident> incidents) {
   incidents_ = std::move(incidents);
   for (size_t i = 0; i < incidents_.size(); ++i) {
-    for (Slot& slot : slots_) {
-      if (!incidents_[i].open || incidents_[i].rule != slot.rule->name()) continue;
-      slot.open = i;
-      slot.rule->Recall(incidents_[i]);
-    }
+    Slot* const slot = SlotOf(incidents_[i]);
+    if (!incidents_[i].open || slot == nullptr) continue;
+    slot->open = i;
+    slot->rule->Recall(incidents_[i]);
   }
   MarkSafeSteps(incidents_, subject_.past);
   NameCheckpoint(incidents_, subject_.checkpoints);
 }
 
-void Engine::Inherit(const StepRow& first) {
-  // A killed job's last steps may never have reached the daemon.
-  constexpr int64_t kUnheardSteps = 100;
-  if (first.relative || !subject_.past) return;
-  const Past past = subject_.past();
-  for (const Incident& harm : past.HarmsAt(first.step)) {
-    if (first.step > harm.last.step + kUnheardSteps) continue;
-    for (Slot& slot : slots_) {
-      if (harm.rule == slot.rule->name()) slot.rule->Inherit(harm);
+Engine::Slot* Engine::SlotOf(const Incident& incident) {
+  const auto slot =
+      std::ranges::find(slots_, incident.rule, [](const Slot& each) { return each.rule->name(); });
+  return slot == slots_.end() ? nullptr : &*slot;
+}
+
+void Engine::Inherit() {
+  past_ = subject_.past();
+  for (const Incident& each : past_.incidents()) {
+    Slot* const slot = SlotOf(each);
+    if (slot == nullptr || !each.open || each.first.sequence >= 0) continue;
+    if (each.severity == Severity::kCritical) {
+      slot->rule->Inherit(each);
+    } else if (FamilyOf(each.kind) == Family::kOmen && !slot->open) {
+      slot->rule->Recall(each);
     }
   }
 }
 
+void Engine::Learn(const ClosedStep& ancestors_step) {
+  for (Slot& slot : slots_) {
+    if (slot.rule->inherits()) slot.rule->Check(ancestors_step);
+  }
+}
+
+void Engine::Resume(const Resumption& resumption) {
+  for (Slot& slot : slots_) slot.rule->Resume(resumption);
+}
+
+// What was under way at the point of the resume goes on, until its rule has seen it clear.
+void Engine::CarryOn(const ClosedStep& first) {
+  for (const Incident& each : past_.incidents()) {
+    Slot* const slot = SlotOf(each);
+    if (slot == nullptr || slot->open || !each.open || overrides_.silenced.contains(each.kind)) {
+      continue;
+    }
+    // A step that is not finite tells its own story, with an origin.
+    const bool told_anew = FamilyOf(each.kind) == Family::kNonFinite && first.overflow();
+    const bool of_that_attempt =
+        !slot->rule->inherits() || each.kind == IncidentKind::kResumeMismatch;
+    if (told_anew || (of_that_attempt && !each.stands())) continue;
+    slot->open = Add(CarriedOn(each, PointOf(first)), first);
+    changed_.insert(*slot->open);
+  }
+}
+
 void Engine::Relearn(const ClosedStep& step) {
-  if (step.sequence == 0) Inherit(step);
   for (Slot& slot : slots_) {
     if (latest_ && step.sequence == latest_->sequence + 1) {
       slot.rule->Resolve(step.previous_applied);
@@ -72,7 +99,8 @@ void Engine::Relearn(const ClosedStep& step) {
     if (const Finding* const finding = std::get_if<Finding>(&answer)) {
       slot.joined = EpisodeToJoin(slot, *finding);
     } else if (std::holds_alternative<Clear>(answer) && slot.open &&
-               step.sequence > incidents_[*slot.open].last.sequence) {
+               step.sequence > std::max(incidents_[*slot.open].last.sequence,
+                                        incidents_[*slot.open].holds_until)) {
       ++slot.clear_steps;
     }
   }
@@ -80,12 +108,12 @@ void Engine::Relearn(const ClosedStep& step) {
 }
 
 void Engine::OnStep(const ClosedStep& step) {
-  if (step.sequence == 0 && step.finished) Inherit(step);
+  if (!latest_ && step.finished) CarryOn(step);
   if (latest_ && step.sequence == latest_->sequence + 1) Resolve(step.previous_applied);
   StepRow at = step;
   if (!step.finished && latest_) {
     // The process was never told the step's number.
-    at.step = latest_->step + static_cast<int64_t>(step.sequence - latest_->sequence);
+    at.step = latest_->step + step.sequence - latest_->sequence;
     at.relative = latest_->relative;
   }
   for (Slot& slot : slots_) {
@@ -94,7 +122,8 @@ void Engine::OnStep(const ClosedStep& step) {
     if (Finding* const finding = std::get_if<Finding>(&answer)) {
       if (finding->first.sequence == step.sequence) finding->first = PointOf(at);
       Raise(slot, std::move(*finding), at);
-    } else if (slot.open && std::holds_alternative<Clear>(answer)) {
+    } else if (slot.open && std::holds_alternative<Clear>(answer) &&
+               step.sequence > incidents_[*slot.open].holds_until) {
       ++slot.clear_steps;
     }
   }
@@ -127,7 +156,7 @@ void Engine::Resolve(Applied applied) {
   }
 }
 
-void Engine::AmendOrigin(uint64_t sequence, const Origin& origin) {
+void Engine::AmendOrigin(int64_t sequence, const Origin& origin) {
   for (size_t i = 0; i < incidents_.size(); ++i) {
     Incident& incident = incidents_[i];
     if (FamilyOf(incident.kind) != Family::kNonFinite || incident.first.sequence != sequence)
@@ -144,7 +173,8 @@ void Engine::NoteRerun(const Rerun& rerun) {
   if (known.outcome == Rerun::Outcome::kPending) known = rerun;
   for (size_t i = 0; i < incidents_.size(); ++i) {
     Incident& incident = incidents_[i];
-    if (FamilyOf(incident.kind) != Family::kNonFinite || incident.first.sequence != rerun.sequence)
+    if (FamilyOf(incident.kind) != Family::kNonFinite ||
+        std::cmp_not_equal(incident.first.sequence, rerun.sequence))
       continue;
     incident.rerun = known;
     changed_.insert(i);
@@ -152,10 +182,32 @@ void Engine::NoteRerun(const Rerun& rerun) {
   if (reruns_.size() > kMaxWaiting) reruns_.erase(reruns_.begin());
 }
 
-void Engine::NoteCheckpoint() {
+bool Engine::ReviewCheckpoints() {
+  std::vector<std::pair<std::optional<NamedCheckpoint>, bool>> named;
+  named.reserve(incidents_.size());
+  for (const Incident& each : incidents_)
+    named.emplace_back(each.checkpoint, each.awaits_checkpoint);
+  NameCheckpoint(incidents_, subject_.checkpoints);
   for (size_t i = 0; i < incidents_.size(); ++i) {
-    if (incidents_[i].may_need_checkpoint()) changed_.insert(i);
+    const Incident& each = incidents_[i];
+    if (named[i] != std::pair(each.checkpoint, each.awaits_checkpoint)) changed_.insert(i);
   }
+  return !changed_.empty();
+}
+
+int64_t Engine::Horizon() const {
+  // The next step's loss may show that the latest update did harm.
+  int64_t horizon = PointAfter(latest_).sequence - 2;
+  for (const Slot& slot : slots_) horizon = std::min(horizon, slot.rule->reach());
+  return ReachOf(past_.With(incidents_), horizon);
+}
+
+std::optional<int64_t> Engine::Suspect() const {
+  if (overrides_.silenced.contains(IncidentKind::kDivergence)) return std::nullopt;
+  for (const Slot& slot : slots_) {
+    if (const std::optional<int64_t> sound = slot.rule->suspects()) return sound;
+  }
+  return std::nullopt;
 }
 
 void Engine::OnEnd(Applied last_applied) {
@@ -183,7 +235,7 @@ std::vector<Measure> Engine::measures() const {
 std::set<size_t> Engine::Settle() {
   if (changed_.empty()) return {};
   MarkSafeSteps(incidents_, subject_.past);
-  NameCheckpoint(incidents_, subject_.checkpoints);
+  ReviewCheckpoints();
   return std::exchange(changed_, {});
 }
 
@@ -200,7 +252,7 @@ void Engine::Raise(Slot& slot, Finding finding, const StepRow& at) {
     Close(slot, /*healed=*/!ended.harmful || ended.spikes > 1);
   }
   const bool is_new = !slot.open;
-  if (is_new) slot.open = ExtendSeries(*slot.rule, finding);
+  if (is_new) slot.open = ExtendSeries(*slot.rule, finding, at);
   if (!slot.open) slot.open = Begin(*slot.rule, finding, at);
   slot.clear_steps = 0;
   Incident& incident = incidents_[*slot.open];
@@ -224,6 +276,11 @@ void Engine::Revise(Incident& incident, Finding finding, const StepRow& at) {
     incident.severity = finding.severity;
     if (FamilyOf(finding.kind) != Family::kNonFinite) incident.origin = finding.origin;
     incident.began = std::move(finding.began);
+    // A warning may have come only when the rise was well under way.
+    if (finding.first.sequence + Rule::kClearSteps < incident.latest.sequence) {
+      incident.latest = finding.first;
+      incident.first = {std::max<int64_t>(finding.first.sequence, 0), finding.first.step};
+    }
   }
   if (!escalates && !same_story) return;
   // Harm that the incident has seen stays until it heals. That of a bad step is only feared, until
@@ -231,7 +288,7 @@ void Engine::Revise(Incident& incident, Finding finding, const StepRow& at) {
   if (same_story && FamilyOf(finding.kind) == Family::kNonFinite && !finding.harmful) {
     incident.harmful = false;
   }
-  incident.before = incident.harmful ? std::min(incident.before, finding.before) : finding.before;
+  incident.before = incident.harmful ? EarlierOf(incident.before, finding.before) : finding.before;
   incident.harmful |= finding.harmful;
   incident.needs_restart = finding.needs_restart;
   incident.baseline = finding.baseline;
@@ -241,10 +298,9 @@ void Engine::Revise(Incident& incident, Finding finding, const StepRow& at) {
 
 // A spike of the gradient and one of the loss are two sides of the same episode.
 Engine::Slot* Engine::EpisodeToJoin(const Slot& slot, const Finding& finding) {
-  const auto unstable = [](const Finding& f) { return FamilyOf(f.kind) == Family::kInstability; };
-  if (slot.open || !unstable(finding) || finding.severity == Severity::kCritical) return nullptr;
+  if (slot.open || !IsUnstable(finding) || finding.severity == Severity::kCritical) return nullptr;
   for (Slot& other : slots_) {
-    if (other.open && unstable(incidents_[*other.open])) return &other;
+    if (other.open && IsUnstable(incidents_[*other.open])) return &other;
   }
   return nullptr;
 }
@@ -253,7 +309,7 @@ void Engine::Join(Slot& other, const Finding& finding, const StepRow& at) {
   Incident& incident = incidents_[*other.open];
   incident.last = PointOf(at);
   incident.last_time = at.time;
-  incident.before = std::min(incident.before, finding.before);
+  incident.before = EarlierOf(incident.before, finding.before);
   other.clear_steps = 0;
   changed_.insert(*other.open);
 }
@@ -269,15 +325,22 @@ void Engine::HoldOpenWhatIsJoined(Slot& slot, const Answer& answer) {
 }
 
 // A spike that comes soon after another reopens that one's incident.
-std::optional<size_t> Engine::ExtendSeries(const Rule& rule, const Finding& finding) {
-  constexpr uint64_t kSeriesGap = 200;
-  const auto unstable = [](const Finding& f) { return FamilyOf(f.kind) == Family::kInstability; };
-  if (!unstable(finding) || finding.severity != Severity::kWarning) return std::nullopt;
-  const auto series = std::find_if(incidents_.rbegin(), incidents_.rend(), unstable);
-  if (series == incidents_.rend() || series->open || series->severity != Severity::kWarning ||
-      series->last.sequence + kSeriesGap < finding.first.sequence) {
-    return std::nullopt;
+std::optional<size_t> Engine::ExtendSeries(const Rule& rule, const Finding& finding,
+                                           const StepRow& at) {
+  constexpr int64_t kSeriesGap = 200;
+  if (!IsUnstable(finding) || finding.severity != Severity::kWarning) return std::nullopt;
+  const auto goes_on = [&](const Incident& series) {
+    return series.healed && series.severity == Severity::kWarning &&
+           series.last.sequence + kSeriesGap >= finding.first.sequence;
+  };
+  const std::span<const Incident> inherited = past_.incidents();
+  if (const auto last = std::find_if(inherited.rbegin(), inherited.rend(), IsUnstable);
+      last != inherited.rend() && goes_on(*last) && std::ranges::none_of(incidents_, IsUnstable)) {
+    Incident& carried = incidents_[Add(CarriedOn(*last, last->last), at)];
+    carried.healed = true;
   }
+  const auto series = std::find_if(incidents_.rbegin(), incidents_.rend(), IsUnstable);
+  if (series == incidents_.rend() || !goes_on(*series)) return std::nullopt;
   // The rule may only be going on with the spike that it had seen last.
   if (finding.first.sequence > series->last.sequence) {
     ++series->spikes;
@@ -301,20 +364,26 @@ size_t Engine::Begin(const Rule& rule, const Finding& finding, const StepRow& at
     last->healed = false;
     return incidents_.rend() - last - 1;
   }
-  Incident& incident = incidents_.emplace_back(Incident{finding});
-  incident.id = IdFrom(absl::StrCat(subject_.job, "\n", subject_.attempt, "\n", subject_.node, "\n",
-                                    incidents_.size(), "\n", finding.first.sequence));
-  incident.job = subject_.job;
-  incident.attempt = subject_.attempt;
+  Incident incident{finding};
   incident.rule = rule.name();
   incident.raised = PointOf(at);
   incident.latest = finding.first;
-  incident.relative = at.relative;
-  incident.time = incident.raised_time = at.time;
+  incident.first.sequence = std::max<int64_t>(finding.first.sequence, 0);
   if (const auto rerun = reruns_.find(finding.first.sequence);
       rerun != reruns_.end() && FamilyOf(finding.kind) == Family::kNonFinite) {
     incident.rerun = rerun->second;
   }
+  return Add(std::move(incident), at);
+}
+
+size_t Engine::Add(Incident incident, const StepRow& at) {
+  incident.id = IncidentId(absl::StrCat(subject_.job, "\n", subject_.attempt, "\n", subject_.node,
+                                        "\n", incidents_.size(), "\n", incident.first.sequence));
+  incident.job = subject_.job;
+  incident.attempt = subject_.attempt;
+  incident.relative = at.relative;
+  incident.time = incident.raised_time = at.time;
+  incidents_.push_back(std::move(incident));
   return incidents_.size() - 1;
 }
 

@@ -44,17 +44,29 @@ class Engine {
   void Restore(std::vector<Incident> incidents);
   void Relearn(const ClosedStep& step);
 
+  // Before the attempt's first step, in this order: what it inherits, the steps that it descends
+  // from, and the point that it is checked against.
+  void Inherit();
+  void Learn(const ClosedStep& ancestors_step);
+  void Resume(const Resumption& resumption);
+
   void OnStep(const ClosedStep& step);
   void OnTime(const Roster& roster, Seconds now, double wall_time);
 
   // A rank's record has come after its step closed.
-  void AmendOrigin(uint64_t sequence, const Origin& origin);
+  void AmendOrigin(int64_t sequence, const Origin& origin);
 
   // It may come before its step has closed.
   void NoteRerun(const Rerun& rerun);
 
-  // The job has saved a checkpoint, perhaps over the one that an incident names.
-  void NoteCheckpoint();
+  // Checkpoints come and go. Returns whether any incident now names another.
+  bool ReviewCheckpoints();
+
+  // No later finding can give a safe step before this sequence.
+  int64_t Horizon() const;
+
+  // The last sound step, if a rule sees trouble that it is not yet sure of.
+  std::optional<int64_t> Suspect() const;
 
   // The attempt is over. An incident has healed if any step since its last finding was clear,
   // unless it is critical and harmful: that takes as many clear steps as ever.
@@ -74,17 +86,19 @@ class Engine {
   struct Slot {
     std::unique_ptr<Rule> rule;
     std::optional<size_t> open;  // The position of its open incident.
-    uint64_t clear_steps = 0;    // Since that incident's last finding.
+    int64_t clear_steps = 0;     // Since that incident's last finding.
     Slot* joined = nullptr;      // Whose incident took its finding, until it is clear again.
   };
 
-  void Inherit(const StepRow& first);
+  Slot* SlotOf(const Incident& incident);
+  void CarryOn(const ClosedStep& first);
+  size_t Add(Incident incident, const StepRow& at);
   void HoldOpenWhatIsJoined(Slot& slot, const Answer& answer);
   Slot* EpisodeToJoin(const Slot& slot, const Finding& finding);
   void Resolve(Applied applied);
   void Raise(Slot& slot, Finding finding, const StepRow& at);
   void Join(Slot& other, const Finding& finding, const StepRow& at);
-  std::optional<size_t> ExtendSeries(const Rule& rule, const Finding& finding);
+  std::optional<size_t> ExtendSeries(const Rule& rule, const Finding& finding, const StepRow& at);
   size_t Begin(const Rule& rule, const Finding& finding, const StepRow& at);
   void Revise(Incident& incident, Finding finding, const StepRow& at);
   void Close(Slot& slot, bool healed);
@@ -94,8 +108,9 @@ class Engine {
   std::vector<Slot> slots_;
   std::optional<StepRow> latest_;
   std::vector<Incident> incidents_;
+  Past past_;  // Empty before Inherit.
   std::set<size_t> changed_;
-  std::map<uint64_t, Rerun> reruns_;  // The latest few, by sequence.
+  std::map<int64_t, Rerun> reruns_;  // The latest few, by sequence.
 };
 
 }  // namespace gradwatch::daemon

@@ -4,6 +4,15 @@
 
 namespace gradwatch::daemon {
 
+std::string IncidentId(const std::string& text) {
+  constexpr std::string_view kAlphabet = "0123456789abcdefghjkmnpqrstvwxyz";
+  uint64_t hash = StableHash(text);
+  hash = (hash ^ hash >> 32) * 0x9E3779B97F4A7C15;
+  std::string id;
+  for (int i = 0; i < 10; ++i, hash <<= 5) id += kAlphabet[hash >> 59];
+  return id;
+}
+
 double Precedence(const Incident& incident) {
   const Claim claim = InfoOf(incident.kind).claim;
   if (claim == Claim::kFirstToRaise) {

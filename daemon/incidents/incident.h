@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+#include <compare>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -15,12 +17,15 @@ enum class Severity : uint8_t { kInfo, kWarning, kCritical };
 inline constexpr std::string_view kSeverityNames[] = {"info", "warning", "critical"};
 inline std::string_view NameOf(Severity value) { return kSeverityNames[static_cast<int>(value)]; }
 
-// A step by both its numbers: the trainer's, for people, and the sequence, which only rises.
+// A step by both its numbers: the trainer's, which is only a label for people, and the sequence,
+// which only rises. The steps that an attempt has inherited count back from -1.
 struct Point {
-  uint64_t sequence = 0;
+  static constexpr int64_t kNoStep = INT64_MIN;
+
+  int64_t sequence = 0;
   int64_t step = 0;
 
-  bool operator==(const Point&) const = default;
+  auto operator<=>(const Point&) const = default;
 };
 
 // What a rule has to say about the episode that it is in. It knows nothing of other episodes, so it
@@ -29,14 +34,16 @@ struct Finding {
   IncidentKind kind{};
   Severity severity = Severity::kInfo;
   Point first;
-  std::optional<int64_t> before;  // The last step whose resulting weights this has not touched.
-  bool harmful = false;           // The weights after later steps may be damaged.
+  // The last step whose resulting weights this has not touched. Empty if the rule saw none.
+  std::optional<Point> before;
+  bool harmful = false;  // The weights after later steps may be damaged.
   bool needs_restart = false;
   std::optional<double> baseline;  // What the rule's measure was before this.
   Origin origin;
   std::string began;  // Empty if the origin says it.
   std::string evidence;
   std::string advice;  // With a restart, it goes on from "restart from step 5 or earlier, ".
+  std::optional<int64_t> crossed;  // When its measure passed its limit, if that was after `first`.
 
   bool operator==(const Finding&) const = default;
 };
@@ -45,8 +52,18 @@ struct Finding {
 struct SafeStep {
   std::optional<int64_t> step;  // Empty if none is known.
   std::string attempt;          // Empty unless the step is an earlier attempt's.
+  int64_t sequence = -1;
 
   bool operator==(const SafeStep&) const = default;
+};
+
+// The checkpoint that an incident's advice gives.
+struct NamedCheckpoint {
+  std::string path;
+  int64_t step = 0;
+  bool checked = true;  // False if its files could not be compared with a seal.
+
+  bool operator==(const NamedCheckpoint&) const = default;
 };
 
 // A warning that led up to a critical incident.
@@ -60,7 +77,8 @@ struct Precursor {
   bool operator==(const Precursor&) const = default;
 };
 
-// One episode of one attempt, or a series of spikes.
+// One episode of one attempt, or a series of spikes. If it began in an earlier attempt, `first` and
+// `raised` keep their step numbers, and have the sequence 0.
 struct Incident : Finding {
   std::string id;
   std::string job;
@@ -78,6 +96,20 @@ struct Incident : Finding {
 
   double last_time = 0;        // Of its last finding. The same.
   std::optional<Rerun> rerun;  // Of its first step.
+  std::string continues;       // The id of the earlier attempt's incident that it carries on.
+  int64_t holds_until = -1;    // Steps up to this sequence do not heal it.
+  bool same_episode =
+      false;  // As that one, whose first step it has. Otherwise it only follows from it.
+
+  // Whether the weights may still be damaged.
+  bool stands() const { return harmful && !healed; }
+
+  // Whether it only stands because steps were missed, and nothing is known against the weights.
+  bool is_doubt() const { return FamilyOf(kind) == Family::kBlind && !needs_restart; }
+
+  bool HasId(const std::string& wanted) const {
+    return !wanted.empty() && (id == wanted || std::ranges::count(other_ids, wanted) > 0);
+  }
 
   // Whether spikes have kept coming.
   bool recurs() const { return spikes >= 3; }
@@ -90,19 +122,23 @@ struct Incident : Finding {
   }
 
   // Whether its advice speaks of a restart.
-  bool may_need_checkpoint() const { return needs_restart || after_harm || (harmful && !healed); }
+  bool may_need_checkpoint() const { return after_harm || (!healed && (needs_restart || harmful)); }
 
   bool awaits_rerun() const { return rerun && rerun->outcome == Rerun::Outcome::kPending; }
 
   // These are not stored.
-  SafeStep safe;                         // From MarkSafeSteps. Every view and message gives this.
-  bool after_harm = false;               // The same: an earlier incident calls for a restart.
-  std::vector<Precursor> precursors;     // The same.
-  std::optional<Checkpoint> checkpoint;  // From NameCheckpoint.
-  std::vector<std::string> other_ids;    // Other nodes' ids for it, once their stores are merged.
+  SafeStep safe;                      // From MarkSafeSteps. Every view and message gives this.
+  bool after_harm = false;            // The same: an earlier incident calls for a restart.
+  std::vector<Precursor> precursors;  // The same.
+  std::optional<NamedCheckpoint> checkpoint;  // From NameCheckpoint.
+  bool awaits_checkpoint = false;             // The same: the files are still being looked at.
+  std::vector<std::string> other_ids;  // Other nodes' ids for it, once their stores are merged.
 
   bool operator==(const Incident&) const = default;
 };
+
+// Ten characters that are easy to read out and to type.
+std::string IncidentId(const std::string& text);
 
 // Of the incidents that a job's nodes raise for one episode, the one with the lowest has the best
 // claim to the origin.

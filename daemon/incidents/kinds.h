@@ -33,6 +33,7 @@ enum class IncidentKind : uint8_t {
   kAttentionLogits,
   kUpdateSpike,
   kRouterCollapse,
+  kResumeMismatch,
 };
 
 enum class Family : uint8_t {
@@ -99,6 +100,7 @@ inline constexpr IncidentKindInfo kIncidentKinds[] = {
      .name = "router_collapse",
      .family = Family::kOmen,
      .follows = Kind::kExpertLoad},
+    {IncidentKind::kResumeMismatch, "resume_mismatch", Family::kOther},
 };
 static_assert(InOrderOfKind(kIncidentKinds));
 

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "daemon/incidents/incident.h"
+#include "daemon/incidents/resumption.h"
 #include "daemon/merge/step.h"
 
 namespace gradwatch::daemon {
@@ -24,8 +25,18 @@ inline Point PointAfter(const std::optional<StepRow>& latest) {
   return latest ? Point{latest->sequence + 1, latest->step + 1} : Point{};
 }
 
-inline std::optional<int64_t> NumberOf(const std::optional<StepRow>& step) {
-  return step ? std::optional(step->step) : std::nullopt;
+inline std::optional<Point> PointOf(const std::optional<StepRow>& step) {
+  return step ? std::optional(PointOf(*step)) : std::nullopt;
+}
+
+inline std::optional<Point> PointBefore(Point point) {
+  if (point.sequence == 0) return std::nullopt;
+  return Point{point.sequence - 1, point.step - 1};
+}
+
+// A `before` as a sequence. With none, the weights that the attempt began with are the last sound.
+inline int64_t SequenceOf(const std::optional<Point>& before) {
+  return before ? before->sequence : -1;
 }
 
 // What a rule has last measured, for /metrics.
@@ -40,14 +51,28 @@ struct Measure {
 // store's older rows, or from a log, has no tensors.
 class Rule {
  public:
-  static constexpr uint64_t kClearSteps = 10;
+  static constexpr int64_t kClearSteps = 10;
+  static constexpr int64_t kNoReach = INT64_MAX;
 
   virtual ~Rule() = default;
 
   // Stored with its incidents. A rule has one open incident at most.
   virtual std::string_view name() const = 0;
 
-  // Before the first step: the attempt goes on from weights that this rule had found harmed.
+  // Whether it is first shown the steps of the attempts that this one descends from. A rule about
+  // ranks, machines or single readings starts afresh.
+  virtual bool inherits() const { return true; }
+
+  // The earliest `before` that a later finding could have, as a sequence.
+  virtual int64_t reach() const { return kNoReach; }
+
+  // The same, for a finding that is likely but not yet sure. No later checkpoint is called safe.
+  virtual std::optional<int64_t> suspects() const { return std::nullopt; }
+
+  // Before the first step, if the attempt goes on from an earlier one.
+  virtual void Resume(const Resumption& /*resumption*/) {}
+
+  // The same, if it goes on from weights that this rule had found harmed.
   virtual void Inherit(const Incident& /*harm*/) {}
 
   // After the daemon's restart: its incident is open, and began before the steps that it will see.
@@ -56,7 +81,7 @@ class Rule {
   virtual Answer Check(const ClosedStep& /*step*/) { return Unknown{}; }
 
   // How many clear steps since the last finding close the incident.
-  virtual uint64_t clear_steps() const { return kClearSteps; }
+  virtual int64_t clear_steps() const { return kClearSteps; }
 
   // What became of the last step's update, which is known only after that step has closed. A
   // finding revises the open incident.

@@ -1,49 +1,56 @@
-// The one place that decides which checkpoint is safe.
+// The one place that decides which steps' weights can be trusted, in an attempt and along its line.
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "daemon/incidents/incident.h"
 
 namespace gradwatch::daemon {
 
-// What a job's earlier attempts have done to the checkpoints that they left.
+// What an attempt has inherited from the attempts that it descends from. It is cheap to copy.
 class Past {
  public:
-  static constexpr size_t kMaxAttempts = 32;  // The latest are kept.
+  // The past of an attempt that goes on after the step `at` of `attempt`, whose past this is, and
+  // whose incidents are `own`.
+  Past Extend(std::string attempt, std::span<const Incident> own, Point at) const;
 
-  // Takes the attempts that took a step, oldest first.
-  void Add(std::span<const Incident> incidents);
+  // The harms that stood at that step, and the warnings that were `open` or had only just ended.
+  // Their sequences are the heir's.
+  std::span<const Incident> incidents() const;
 
-  // The previous attempt's standing harms, if an attempt that begins at `first_step` goes on from
-  // weights that they touched.
-  std::span<const Incident> HarmsAt(int64_t first_step) const;
+  // `own`, after those of the inherited incidents that none of them carries on.
+  std::vector<Incident> With(std::span<const Incident> own) const;
 
-  // The safe step of the attempt whose damaged weights `harm` shows, if there is one.
-  std::optional<SafeStep> SourceOf(const Incident& harm) const;
+  // Gives a point its attempt, and its number if that is known.
+  SafeStep Name(Point point) const;
 
  private:
-  struct Attempt {
-    SafeStep safe;  // With no step if no harm stood at the attempt's end, or if none was safe.
-    std::vector<Incident> harms;
+  struct Generation;
 
-    bool Touched(int64_t first_step) const { return safe.step && first_step > *safe.step + 1; }
-  };
-  std::vector<Attempt> attempts_;
+  std::shared_ptr<const Generation> latest_;
 };
 
 // Reads the past, which may be slow, so it is called only when needed. May be null.
 using PastSource = std::function<Past()>;
 
-// An attempt's safe step lies before the earliest harm that has not been seen to heal, and before
-// the warnings that led up to a critical one. Where the weights came in bad, it is the earlier
-// attempt's. Empty if no harm stands, so all steps are safe.
-std::optional<SafeStep> SafeStepOf(std::span<const Incident> incidents, const PastSource& past);
+// The incident with which an attempt takes up an inherited one, at its step `first`. It has no id.
+Incident CarriedOn(const Incident& inherited, Point first);
+
+// The safe step lies before the earliest harm that has not been seen to heal, and before the
+// warnings that led up to a critical one. Empty if no harm stands, so all steps are safe.
+// `incidents` are from Past::With.
+enum class Doubts { kCount, kAside };
+std::optional<Point> SafePointOf(std::span<const Incident> incidents, Doubts doubts);
+
+// The earliest that the safe step could become through these incidents, if harm were to begin at
+// `now` or later.
+int64_t ReachOf(std::span<const Incident> incidents, int64_t now);
 
 // Sets each incident's `safe`: the step before it, unless the attempt's safe step is earlier. Also
 // sets what it knows of the others: `after_harm` and `precursors`.

@@ -21,6 +21,7 @@ Verdict VerdictOf(std::span<const Incident> incidents, uint64_t next_sequence, E
   Verdict verdict = next_sequence == 0      ? Verdict::kNoData
                     : end == End::kClean    ? Verdict::kFinished
                     : end == End::kCutShort ? Verdict::kInterrupted
+                    : end == End::kUnheard  ? Verdict::kUnwatched
                                             : Verdict::kHealthy;
   for (const Incident& incident : incidents) verdict = std::max(verdict, VerdictOf(incident));
   return verdict;

@@ -9,8 +9,9 @@
 
 namespace gradwatch::daemon {
 
-// How an attempt has ended, as far as its ranks have said.
-enum class End : uint8_t { kNotYet, kClean, kCutShort };
+// How an attempt has ended, as far as its ranks have said. kUnheard is never stored: it is what
+// kNotYet means once no daemon is listening.
+enum class End : uint8_t { kNotYet, kClean, kCutShort, kUnheard };
 
 // From best to worst. Where several apply, the worst stands.
 enum class Verdict : uint8_t {

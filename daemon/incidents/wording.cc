@@ -67,7 +67,8 @@ std::string Restart(const Incident& incident) {
                          : "restart from before this attempt began";
   if (!incident.checkpoint) return from;
   return absl::StrCat(from, ": use ", Printable(incident.checkpoint->path), " (step ",
-                      incident.checkpoint->step, ")");
+                      incident.checkpoint->step,
+                      incident.checkpoint->checked ? ")" : "; not checked)");
 }
 
 std::string Clock(const char* format, double time) {
@@ -76,11 +77,9 @@ std::string Clock(const char* format, double time) {
 
 // Nothing for a log, which has no times.
 std::string When(const Incident& incident) {
-  constexpr char kFormat[] = "%Y-%m-%d %H:%M:%S UTC";
   if (incident.time <= 0) return "";
   const bool lasted = incident.last_time >= incident.time + 1;
-  return absl::StrCat(Clock(kFormat, incident.time),
-                      lasted ? ", last seen " + Clock(kFormat, incident.last_time) : "");
+  return absl::StrCat(Date(incident.time), lasted ? ", last seen " + Date(incident.last_time) : "");
 }
 
 std::string RerunAdvice(const Incident& incident) {
@@ -91,18 +90,20 @@ std::string RerunAdvice(const Incident& incident) {
 }
 
 std::string Advice(const Incident& incident) {
-  if (incident.needs_restart) {
+  if (incident.needs_restart && (!incident.healed || incident.after_harm)) {
     return absl::StrCat(Restart(incident), incident.advice.empty() ? "" : ", ", incident.advice);
   }
   if (incident.after_harm) {
     return Restart(incident) + ", because another incident has harmed the weights";
   }
   if (FamilyOf(incident.kind) == Family::kHalt && incident.healed) return "nothing, it is over";
+  if (incident.needs_restart) return "nothing: the run has recovered, and needs no going back";
   std::string advice =
       incident.recurs() ? "lower the learning rate, or Adam's beta2, before one of them does not "
                           "come back down; and see whether their batches have something in common"
                         : incident.advice;
-  if (!incident.harmful || incident.healed) return advice;
+  if (!incident.stands() || incident.severity == Severity::kCritical) return advice;
+  if (incident.is_doubt()) return absl::StrCat(advice, "; to be sure, ", Restart(incident));
   return absl::StrCat(advice, "; if this one does not end soon, ", Restart(incident));
 }
 
@@ -115,6 +116,8 @@ std::string Number(double value) {
   return magnitude >= 999.5 && magnitude < 1e6 ? absl::StrFormat("%.0f", value)
                                                : absl::StrFormat("%.3g", value);
 }
+
+std::string Date(double time) { return Clock("%Y-%m-%d %H:%M:%S UTC", time); }
 
 std::string Quoted(const std::string& name) { return absl::StrCat("\"", name, "\""); }
 
@@ -186,7 +189,7 @@ std::string Evidence(const Incident& incident) {
 std::string Safe(const SafeStep& safe) {
   if (!safe.step) return "no step of this attempt is known to be safe";
   return absl::StrCat("the weights after ", StepOf(safe),
-                      safe.attempt.empty() ? "" : "; this attempt began with damaged weights");
+                      safe.sequence < -1 ? "; this attempt began with later ones" : "");
 }
 
 std::string Next(const Incident& incident) { return RerunAdvice(incident) + Advice(incident); }
@@ -226,15 +229,16 @@ std::string Cause(const Incident& incident) {
                       rerun.source.empty() ? "" : ", at ", rerun.source, "; ", again);
 }
 
-std::vector<Line> LinesOf(const Incident& incident) {
-  std::vector<Line> lines = {
+std::vector<Remark> LinesOf(const Incident& incident) {
+  std::vector<Remark> lines = {
       {"began", Began(incident)},
       {"sample", Sample(incident)},
       {"line", Cause(incident)},
       {FamilyOf(incident.kind) == Family::kNonFinite ? "spread" : "evidence", Evidence(incident)},
       {"when", When(incident)},
       {"next", Next(incident)}};
-  std::erase_if(lines, [](const Line& line) { return line.text.empty() && line.label != "next"; });
+  std::erase_if(lines,
+                [](const Remark& line) { return line.text.empty() && line.label != "next"; });
   return lines;
 }
 

@@ -17,6 +17,9 @@ std::string Number(double value);
 // A tensor's or a module's name, which may be as short as 1, set off from the sentence.
 std::string Quoted(const std::string& name);
 
+// "2026-12-29 10:27:52 UTC", from seconds since 1970.
+std::string Date(double time);
+
 // "1 step", "3 steps".
 std::string Counted(uint64_t count, std::string_view noun);
 
@@ -45,12 +48,12 @@ std::string Safe(const SafeStep& safe);
 // What to do: "restart from step 41 or earlier, with a lower learning rate".
 std::string Next(const Incident& incident);
 
-// What every view says below the headline, in order. The last line is Next.
-struct Line {
+// What every view says below the headline, in order. The last is Next.
+struct Remark {
   std::string label;
   std::string text;
 };
-std::vector<Line> LinesOf(const Incident& incident);
+std::vector<Remark> LinesOf(const Incident& incident);
 
 // All of it on one line.
 std::string Message(const Incident& incident);

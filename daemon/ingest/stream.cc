@@ -44,6 +44,7 @@ absl::Status IngestStream::Receive(v1::Batch& message, Seconds now) {
     if (!connection.ok()) return connection.status();
     connection_ = *connection;
   }
+  asked_what_to_keep_ = batch->asks_what_to_keep;
   node_.counters().summaries += summaries;
   return node_.Deliver(*connection_, *batch, std::move(steps), now);
 }
@@ -51,7 +52,8 @@ absl::Status IngestStream::Receive(v1::Batch& message, Seconds now) {
 Ack IngestStream::Acknowledge() {
   Ack ack;
   if (!connection_) return ack;
-  node_.Inspect([&](const Node::View& /*view*/) { ack = teller_.Tell(*connection_->attempt); });
+  node_.WithAttempt(*connection_,
+                    [&](Attempt& attempt) { ack = teller_.Tell(attempt, asked_what_to_keep_); });
   return ack;
 }
 

@@ -26,6 +26,7 @@ class IngestStream {
   Node& node_;
   std::optional<Node::Connection> connection_;
   Teller teller_;
+  bool asked_what_to_keep_ = false;
 };
 
 }  // namespace gradwatch::daemon

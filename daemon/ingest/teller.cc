@@ -18,19 +18,21 @@ uint64_t Gist(const Incident& incident) {
 }
 
 News NewsOf(const Incident& incident) {
-  const Family family = FamilyOf(incident.kind);
   return {.id = incident.id,
           .json = IncidentAsJson(incident),
           .stops = incident.stops(),
-          .pending = incident.open && incident.harmful && family == Family::kInstability &&
-                     incident.severity != Severity::kCritical,
-          .keeps = incident.open && (incident.harmful || family == Family::kOmen)};
+          .pending = incident.open && incident.harmful &&
+                     FamilyOf(incident.kind) == Family::kInstability &&
+                     incident.severity != Severity::kCritical};
 }
 
 }  // namespace
 
-Ack Teller::Tell(const Attempt& attempt) {
-  Ack ack;
+Ack Teller::Tell(Attempt& attempt, bool what_to_keep) {
+  Ack ack{.step_offset = attempt.start() ? attempt.start()->step_offset : 0};
+  if (!told_file_) ack.unheard_file = attempt.unheard_file();
+  told_file_ |= !ack.unheard_file.empty();
+  if (what_to_keep) ack.keep = attempt.WhatToKeep();
   if (revision_ != attempt.revision()) {
     const std::span<const Incident> incidents = attempt.incidents();
     told_.resize(incidents.size());

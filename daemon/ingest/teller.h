@@ -15,10 +15,11 @@ class Teller {
   static constexpr size_t kMaxNewsInAck = 32;
 
   // Under the Node's lock.
-  Ack Tell(const Attempt& attempt);
+  Ack Tell(Attempt& attempt, bool what_to_keep);
 
  private:
   uint64_t revision_ = 0;
+  bool told_file_ = false;
   std::vector<uint64_t> told_;  // For each incident, a hash of what mattered in it then.
 };
 

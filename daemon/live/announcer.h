@@ -16,7 +16,7 @@ class Announcer {
  public:
   // Long enough, in a fast job, for the next step to say whether the update was applied.
   static constexpr Seconds kSettle = 0.5;
-  static constexpr Seconds kForRerun = 5;  // More, while the job runs the step again.
+  static constexpr Seconds kForRerun = 5;  // More, for a rerun or a look at the checkpoint.
   static constexpr size_t kMaxKnown = 10'000;
 
   // In a backlog, an incident may be over by the time that it is new.
@@ -25,7 +25,7 @@ class Announcer {
     if (const auto due = due_.find(incident.id); due != due_.end()) {
       due->second.incident = incident;
     } else if (const auto said = said_.find(incident.id);
-               (incident.open || is_new) && due_.size() < kMaxKnown &&
+               (incident.open || is_new) && !WasToldBefore(incident) && due_.size() < kMaxKnown &&
                incident.severity > (said == said_.end() ? Severity::kInfo : said->second)) {
       due_.emplace(incident.id, Due{incident, now + kSettle});
     }
@@ -38,7 +38,8 @@ class Announcer {
     std::multimap<uint64_t, Incident> ready;
     std::erase_if(due_, [&](const auto& entry) {
       const auto& [incident, at] = entry.second;
-      if (at + (incident.awaits_rerun() ? kForRerun : 0) > now) return false;
+      if (at + (incident.awaits_rerun() || incident.awaits_checkpoint ? kForRerun : 0) > now)
+        return false;
       if ((incident.open || incident.recurs()) && said_.size() < kMaxKnown) {
         said_[incident.id] = incident.severity;
       }
@@ -49,6 +50,11 @@ class Announcer {
   }
 
  private:
+  // By the attempt in which it began, with the severity that it still has.
+  static bool WasToldBefore(const Incident& incident) {
+    return incident.same_episode && incident.severity != Severity::kCritical;
+  }
+
   struct Due {
     Incident incident;
     Seconds at;

@@ -7,14 +7,13 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/log.h"
+#include "daemon/live/inheritance.h"
 #include "daemon/rules/rules.h"
 
 namespace gradwatch::daemon {
 namespace {
 
-// How far back the rules look again after a restart.
-constexpr uint64_t kRelearnSteps = 100'000;
-// And how far the gauges do, until a rank is back.
+// How far back the gauges look after a restart, until a rank is back.
 constexpr uint64_t kGaugeSteps = 1000;
 
 // Of all ranks' catalogs together.
@@ -32,9 +31,11 @@ Seconds When(double time, double wall_time, Seconds now) {
 
 }  // namespace
 
-Attempt::Attempt(AttemptRow row, Store& store, const Settings& settings, Seconds now)
+Attempt::Attempt(AttemptRow row, const Context& context, const Settings& settings, Seconds now)
     : row_(std::move(row)),
-      store_(store),
+      store_(context.store),
+      inspector_(context.inspector),
+      launch_(context.launch),
       settings_(settings),
       began_here_(row_.id == 0),
       resting_(!began_here_),
@@ -49,38 +50,14 @@ Attempt::Attempt(AttemptRow row, Store& store, const Settings& settings, Seconds
   }
 }
 
-Past Attempt::ReadPast() {
-  if (!past_) past_ = store_.PastOf(row_);
-  return *past_;
-}
-
-std::vector<Checkpoint> Attempt::ReadSafeCheckpoints() {
-  if (!earlier_saves_) earlier_saves_ = store_.SavesBefore(row_);
-  earlier_saves_->push_back(
-      Saves::Of(checkpoints_, incidents(), store_.reader().FirstStep(row_.id)));
-  std::vector<Checkpoint> safe = SafeCheckpoints(*earlier_saves_);
-  earlier_saves_->pop_back();
-  return safe;
-}
-
-void Attempt::NoteCheckpoint(const Checkpoint& checkpoint) {
-  const auto known = std::ranges::find(checkpoints_, checkpoint.path, &Checkpoint::path);
-  if (known != checkpoints_.end()) {
-    if (known->step >= checkpoint.step) return;  // From another rank.
-    checkpoints_.erase(known);
-  }
-  if (checkpoints_.size() == kMaxCheckpoints) checkpoints_.erase(checkpoints_.begin());
-  checkpoints_.push_back(checkpoint);
-  unsaved_checkpoints_ = std::min(unsaved_checkpoints_ + 1, checkpoints_.size());
-  row_changed_ = true;
-  engine_->NoteCheckpoint();
-}
-
 void Attempt::RenewEngine(std::vector<Incident> incidents) {
+  const auto past = [this] {
+    ReadHeritage();
+    return saves_.link()->past;
+  };
+  const auto choose = [this](int64_t limit) { return Choose(limit); };
   engine_ = std::make_unique<Engine>(
-      MakeEngine({row_.job, row_.name, row_.node, [this] { return ReadPast(); },
-                  [this] { return ReadSafeCheckpoints(); }},
-                 settings_));
+      MakeEngine({row_.job, row_.name, row_.node, past, choose}, settings_));
   engine_->Restore(std::move(incidents));
 }
 
@@ -88,21 +65,25 @@ void Attempt::Restore(Seconds now) {
   Reader& reader = store_.reader();
   reader.LoadRanks(row_.id, roster_, Reader::Catalogs::kWithout);
   ResetClocks(now);
-  checkpoints_ = reader.Checkpoints(row_.id);
-  RenewEngine(reader.Incidents(row_));
   const double wall_time = WallTime();
-  // Those that the last daemon may have been killed before showing stay visible for a while.
-  for (size_t i = 0; i < incidents().size(); ++i) {
-    changed_at_[i] = When(incidents()[i].time, wall_time, now);
-  }
   const uint64_t from = row_.next_sequence - std::min(row_.next_sequence, kGaugeSteps);
   for (const StepRow& row : reader.Steps(row_.id, from, kGaugeSteps)) {
     gauges_.Show(row, When(row.time, wall_time, now));
     latest_ = row;
   }
+  start_ = store_.StartOf(row_.id);
+  // An older release has begun it.
+  if (!start_ && latest_) start_ = {latest_->step - latest_->sequence, !latest_->relative};
+  if (start_) {
+    saves_.Restore(reader.SavesOf(row_.id).checkpoints, start_->first_step);
+    saves_.set_first_digest(start_->digest);
+  }
+  RenewEngine(reader.Incidents(row_));
+  // Those that the last daemon may have been killed before showing stay visible for a while.
+  for (size_t i = 0; i < incidents().size(); ++i) {
+    changed_at_[i] = When(incidents()[i].time, wall_time, now);
+  }
   if (latest_) engine_->Relearn(ClosedStep{*latest_});
-  past_.reset();
-  earlier_saves_.reset();
   LogReadError();
 }
 
@@ -115,9 +96,11 @@ void Attempt::Wake(Seconds now) {
 
   const double wall_time = WallTime();
   const uint64_t next = row_.next_sequence;
+  Inherit(reader.Snapshots(row_.id, -1)[false],
+          std::max<int64_t>(kRelearnSteps - static_cast<int64_t>(next), 0));
   Gauges gauges;
-  std::optional<uint64_t> relearned;
-  for (uint64_t from = next - std::min(next, kRelearnSteps); from < next;) {
+  std::optional<int64_t> relearned;
+  for (uint64_t from = next - std::min<uint64_t>(next, kRelearnSteps); from < next;) {
     const std::vector<StepRow> rows = reader.Steps(row_.id, from, kStepsInAnswer);
     for (const StepRow& row : rows) {
       Relearn(row);
@@ -153,7 +136,7 @@ void Attempt::Relearn(const StepRow& row) {
     records = store_.reader().Records(row_.id, row.sequence, roster_);
   }
   ClosedStep step = records.empty() ? ClosedStep{row} : MergeRanks(roster_, std::move(records));
-  step.partial = row.partial;
+  static_cast<StepRow&>(step) = row;
   engine_->Relearn(step);
   KeepIfFinite(std::move(step));
 }
@@ -179,8 +162,7 @@ void Attempt::Rest() {
   last_finite_step_.reset();
   RenewEngine({incidents().begin(), incidents().end()});
   if (latest_) engine_->Relearn(ClosedStep{*latest_});
-  past_.reset();
-  earlier_saves_.reset();
+  if (std::ranges::none_of(incidents(), &Incident::may_need_checkpoint)) line_.reset();
 
   changed_catalogs_.clear();
   Roster bare(row_.world_size);
@@ -231,6 +213,7 @@ absl::Status Attempt::Join(const Hello& hello, uint64_t stream, Seconds now) {
   Rank& rank = roster_.Join(hello.rank);
   rank.host = hello.host;
   rank.device = hello.device;
+  rank.pid = hello.pid;
   rank.last_heard = rank.last_progress = last_heard_ = now;
   rank.stream = stream;
   rank.heard_since_reset = true;
@@ -286,8 +269,9 @@ void Attempt::Receive(uint32_t number, const Batch& batch, std::vector<StepRecor
     const std::optional<Heartbeat> before = std::exchange(rank.heartbeat, batch.heartbeat);
     if (before && before != batch.heartbeat) NoteProgress(rank, now);
   }
-  for (const Checkpoint& checkpoint : batch.checkpoints) NoteCheckpoint(checkpoint);
+  for (const Checkpoint& checkpoint : batch.checkpoints) NoteCheckpoint(rank, checkpoint);
   for (const Rerun& rerun : batch.reruns) engine_->NoteRerun(rerun);
+  row_changed_ |= std::fabs(WallTime() - row_.updated) > AttemptRow::kRenewedEvery;
   if (steps.empty() && !batch.goodbye && batch.dropped <= rank.dropped) return;
   rank.dropped = std::max(rank.dropped, std::min<uint64_t>(batch.dropped, uint64_t{1} << 53));
   changed_ranks_.insert(&rank);
@@ -309,7 +293,9 @@ void Attempt::Receive(uint32_t number, const Batch& batch, std::vector<StepRecor
       row_changed_ = true;
     }
   }
-  if (batch.goodbye && !rank.goodbye) {
+  // Its process may fail after it has said goodbye.
+  if (batch.goodbye && (!rank.goodbye || (rank.goodbye->clean() && !batch.goodbye->clean()))) {
+    if (rank.goodbye && row_.end == End::kClean) row_.end = End::kNotYet;
     rank.goodbye = batch.goodbye;
     row_changed_ = true;
     if (row_.last_applied != Applied::kYes && batch.goodbye->last_applied != Applied::kUnknown) {
@@ -330,7 +316,13 @@ void Attempt::Advance(Seconds now) {
     now = std::numeric_limits<Seconds>::infinity();
   }
   while (std::optional<ClosedStep> step = merger_.CloseNext(now)) {
+    NoteClosed(*step);
     engine_->OnStep(*step);
+    if (const std::optional<int64_t> suspect = engine_->Suspect();
+        start_ && start_->suspect != suspect) {
+      start_->suspect = suspect;
+      start_changed_ = true;
+    }
     row_.next_sequence = merger_.next_sequence();
     row_changed_ = true;
     if (!step->finished) {
@@ -347,6 +339,27 @@ void Attempt::Advance(Seconds now) {
     KeepIfFinite(*std::move(step));
   }
   EndIfAllLeft();
+}
+
+// Before the rules see it.
+void Attempt::NoteClosed(ClosedStep& step) {
+  if (!start_ && step.finished) {
+    Begin(step);
+    // It goes on from steps of the earlier attempt that were never heard.
+    step.after_gap = CurrentLine().links.size() > 1 &&
+                     saves_.link()->resumed_after > CurrentLine().links[1]->last;
+  }
+  if (!start_) return;
+  step.after_gap |= step.finished && std::cmp_greater(step.sequence, row_.next_sequence);
+  if (step.relative && start_->step_offset != 0) {
+    step.step += start_->step_offset;
+    step.relative = false;
+  }
+  const auto after_save = [](const RankStep& each) { return each.record.after_save; };
+  if (latest_ && latest_->sequence + 1 == step.sequence &&
+      (!step.finished || std::ranges::any_of(step.ranks, after_save))) {
+    saves_.Add(PointOf(*latest_), Snapshot::Of(step));
+  }
 }
 
 void Attempt::KeepIfFinite(ClosedStep step) {
@@ -366,6 +379,7 @@ void Attempt::EndIfAllLeft() {
   row_changed_ = true;
   CheckTime(last_heard_);
   engine_->OnEnd(row_.last_applied);
+  saved_lately_ = true;  // Every rank has now left its last save.
 }
 
 void Attempt::NoteLaunch(Launch launch) {
@@ -379,6 +393,7 @@ void Attempt::NoteLaunch(Launch launch) {
 
 std::vector<Attempt::Change> Attempt::Save(Seconds now) {
   std::vector<Change> changed;
+  if (std::exchange(saved_lately_, false)) engine_->ReviewCheckpoints();
   for (const size_t position : engine_->Settle()) {
     const Incident& incident = incidents()[position];
     const bool is_new = !changed_at_.contains(position);
@@ -392,8 +407,8 @@ std::vector<Attempt::Change> Attempt::Save(Seconds now) {
   revision_ += changed.empty() ? 0 : 1;
   if (row_.id == 0 || !changed_incidents_.empty()) store_.Put(row_);
   for (const size_t position : changed_incidents_) store_.Put(row_.id, incidents()[position]);
-  for (const Checkpoint& each : std::span(checkpoints_).last(unsaved_checkpoints_))
-    store_.Put(row_.id, each);
+  if (start_ && start_changed_) store_.Put(row_.id, *start_);
+  saves_.Save(store_);
   for (const Rank* rank : changed_ranks_) store_.Put(row_.id, *rank);
   for (const Rank* rank : changed_catalogs_) store_.PutCatalog(row_.id, *rank);
   if (row_changed_) {
@@ -408,14 +423,17 @@ void Attempt::OnCommit(bool stored) {
   if (!stored) {
     if (!row_stored_) row_.id = 0;
     thinned_to_ = 0;
-    return;
   }
+  saves_.OnCommit(stored, store_);
+  if (!stored) return;
+  // A rank says goodbye only when all of its checkpoints have been delivered.
+  if (row_changed_ && row_.end == End::kClean) std::remove(unheard_file().c_str());
   row_stored_ = true;
   row_changed_ = false;
   changed_ranks_.clear();
   changed_catalogs_.clear();
   changed_incidents_.clear();
-  unsaved_checkpoints_ = 0;
+  start_changed_ = false;
 }
 
 std::optional<Seconds> Attempt::changed_at(size_t incident) const {

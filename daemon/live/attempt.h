@@ -12,6 +12,8 @@
 #include "daemon/incidents/engine.h"
 #include "daemon/live/detail.h"
 #include "daemon/live/gauges.h"
+#include "daemon/live/inspector.h"
+#include "daemon/live/saves.h"
 #include "daemon/merge/merger.h"
 #include "daemon/merge/roster.h"
 #include "daemon/rules/settings.h"
@@ -28,8 +30,15 @@ class Attempt {
  public:
   static constexpr size_t kMaxLocalRanks = 256;
 
+  // What the Node shares with its attempts.
+  struct Context {
+    Store& store;
+    Inspector& inspector;
+    const Launch& launch;
+  };
+
   // Carries on from whatever the store has for `row`, at rest.
-  Attempt(AttemptRow row, Store& store, const Settings& settings, Seconds now);
+  Attempt(AttemptRow row, const Context& context, const Settings& settings, Seconds now);
 
   // `stream` is the id of the rank's new stream, which replaces any earlier one.
   absl::Status Join(const Hello& hello, uint64_t stream, Seconds now);
@@ -57,6 +66,11 @@ class Attempt {
 
   void NoteLaunch(Launch launch);
 
+  // Looks again at the checkpoints that incidents name. Returns whether Save has news.
+  bool ReviewCheckpoints(Seconds now);
+
+  Keep WhatToKeep();
+
   struct Change {
     const Incident* incident;
     bool is_new;
@@ -77,6 +91,10 @@ class Attempt {
   }
 
   const AttemptRow& row() const { return row_; }
+  const std::optional<Start>& start() const { return start_; }
+  std::span<const daemon::Save> saves() const { return saves_.all(); }
+  // Where its ranks leave the checkpoints that they cannot deliver. Empty if it is not stored.
+  std::string unheard_file() const;
   const Roster& roster() const { return roster_; }
   const Gauges& gauges() const { return gauges_; }
   std::span<const Incident> incidents() const { return engine_->incidents(); }
@@ -105,21 +123,33 @@ class Attempt {
   bool HasOpenStep() const;
   void LogReadError();
   void EndIfAllLeft();
-  Past ReadPast();
-  std::vector<Checkpoint> ReadSafeCheckpoints();
-  void NoteCheckpoint(const Checkpoint& checkpoint);
+  void NoteClosed(ClosedStep& step);
+
+  // These are in attempt_line.cc.
+  void Begin(const ClosedStep& first);
+  void Inherit(const Snapshot& first, int64_t steps);
+  void ReadHeritage();
+  std::shared_ptr<Archive> OpenArchive();
+  const Line& CurrentLine();
+  Choice Choose(int64_t limit);
+  void NoteCheckpoint(const Rank& rank, Checkpoint checkpoint);
 
   AttemptRow row_;
   Store& store_;
+  Inspector& inspector_;
+  const Launch& launch_;
   const Settings& settings_;
   const bool began_here_;
   bool resting_;
   bool brief_ = false;
   Roster roster_;
   Merger merger_;
-  std::optional<Past> past_;                         // Once it has been asked for.
-  std::optional<std::vector<Saves>> earlier_saves_;  // The same.
-  std::vector<Checkpoint> checkpoints_;
+  std::optional<Start> start_;  // From its first step on.
+  Saves saves_{row_};
+  std::vector<std::pair<const Rank*, Checkpoint>> early_checkpoints_;  // They wait for `start_`.
+  std::optional<Line> line_;  // Once it has been asked for. Its first link is that of `saves_`.
+  Seconds reviewed_at_ = 0;
+  bool saved_lately_ = false;  // Since incidents were last given their checkpoints.
   std::unique_ptr<Engine> engine_;
   uint64_t revision_ = 1;
 
@@ -137,7 +167,7 @@ class Attempt {
   std::set<const Rank*> changed_ranks_;
   std::set<const Rank*> changed_catalogs_;
   std::set<size_t> changed_incidents_;
-  size_t unsaved_checkpoints_ = 0;  // The last so many.
+  bool start_changed_ = false;
   uint64_t thinned_to_ = 0;
   uint64_t bytes_per_record_ = 0;
 };

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "base/log.h"
 #include "base/text.h"
 
 namespace gradwatch::daemon {
@@ -27,12 +28,15 @@ Node::Node(std::unique_ptr<Store> store, Config config, Listener listener, Secon
   const Seconds start = Now();
   std::vector<AttemptRow> rows = store_->reader().Attempts();
   store_->reader().TakeStatus().IgnoreError();  // The first commit meets the same damage, and logs.
+  // Held, so that the attempts do not each open it to read their lines.
+  const auto archive =
+      store_->OpenArchive([this](const Checkpoint& each) { return inspector_.Look(each); });
   const double wall = WallTime();
   std::erase_if(rows, [&](const AttemptRow& row) { return wall - row.updated > kForgetAfter; });
   for (size_t i = rows.size() - std::min(rows.size(), kMaxAttempts); i < rows.size(); ++i) {
     if (std::optional<AttemptRow> row = store_->FindAttempt(rows[i].job, rows[i].name)) {
       jobs_[rows[i].job].Add(
-          std::make_unique<Attempt>(*std::move(row), *store_, config_.For(rows[i].job), now));
+          std::make_unique<Attempt>(*std::move(row), context_, config_.For(rows[i].job), now));
     }
   }
   DropOldDetail();
@@ -97,7 +101,8 @@ absl::StatusOr<Attempt*> Node::FindOrAdd(const Hello& hello, Seconds now) {
            .started = WallTime()};
     SupersedeAttemptsOf(hello.job, now);
   }
-  return &job.Add(std::make_unique<Attempt>(*std::move(row), *store_, config_.For(hello.job), now));
+  return &job.Add(
+      std::make_unique<Attempt>(*std::move(row), context_, config_.For(hello.job), now));
 }
 
 void Node::SupersedeAttemptsOf(const std::string& name, Seconds now) {
@@ -105,7 +110,12 @@ void Node::SupersedeAttemptsOf(const std::string& name, Seconds now) {
   for (const auto& earlier : jobs_[name].attempts()) {
     std::erase_if(forgotten,
                   [&](const AttemptRow& row) { return row.name == earlier->row().name; });
-    if (earlier->connected()) continue;
+    if (earlier->connected()) {
+      if (earlier->row().ended()) continue;
+      Log(absl::StrCat("two running jobs are called ", name, ", so they share metrics and alerts. ",
+                       "Give each a name of its own, with GRADWATCH_JOB."));
+      continue;
+    }
     Transact(*earlier, now, [&] {
       // A quick restart must not hide that ranks were lost.
       earlier->Advance(now + Merger::kDeadline);
@@ -114,7 +124,7 @@ void Node::SupersedeAttemptsOf(const std::string& name, Seconds now) {
     });
   }
   for (AttemptRow& row : forgotten) {
-    Attempt earlier(std::move(row), *store_, config_.For(name), now);
+    Attempt earlier(std::move(row), context_, config_.For(name), now);
     Transact(earlier, now, [&] {
       earlier.Advance(std::numeric_limits<Seconds>::infinity());
       earlier.Supersede();
@@ -173,7 +183,7 @@ void Node::Tick(Seconds now) {
   store_->HeedCheck();
   last_tick_ = now;
   for (Attempt* const attempt : Attempts()) {
-    if (attempt->row().ended() && !attempt->unsaved()) continue;
+    if (!attempt->ReviewCheckpoints(now) && attempt->row().ended() && !attempt->unsaved()) continue;
     Transact(*attempt, now, [&] {
       if (attempt->row().ended()) return;
       attempt->Advance(now);
@@ -225,6 +235,7 @@ void Node::ResetClocks(Seconds now) {
 
 void Node::NoteLaunch(const Launch& launch, Seconds now) {
   const std::lock_guard lock(mutex_);
+  launch_ = launch;
   std::vector<Attempt*> launched = Attempts();
   std::erase_if(launched, [](const Attempt* attempt) { return !attempt->began_here(); });
   std::ranges::sort(launched, {}, &Attempt::last_heard);
@@ -250,6 +261,11 @@ void Node::Forget(Seconds now, const std::function<bool(const Attempt&)>& unwant
   }
   for (auto& [name, job] : jobs_) job.Forget(unwanted);
   std::erase_if(jobs_, [](const auto& entry) { return entry.second.attempts().empty(); });
+}
+
+void Node::WithAttempt(const Connection& connection, const std::function<void(Attempt&)>& tell) {
+  const std::lock_guard lock(mutex_);
+  tell(*connection.attempt);
 }
 
 void Node::Inspect(const std::function<void(const View&)>& inspect) const {

@@ -62,14 +62,24 @@ class Node {
   // The daemon itself has been paused, so the ranks' silence means nothing.
   void ResetClocks(Seconds now);
 
-  // Tells the attempts that have begun under this daemon and have not ended, and the last to end.
+  // Tells the attempts that have begun under this daemon and have not ended, the last to end, and
+  // those that have yet to begin.
   void NoteLaunch(const Launch& launch, Seconds now);
 
   // Closes every waiting step, when no more records will come.
   void Flush(Seconds now);
 
+  // `tell` runs under the lock.
+  void WithAttempt(const Connection& connection, const std::function<void(Attempt&)>& tell);
+
+  // While the store cannot be written, answers from memory, and returns true.
+  bool AskInMemory(const Question& question, const StoreSource::Arguments& arguments,
+                   const StoreSource::Visit& visit) const;
+
   void Inspect(const std::function<void(const View&)>& inspect) const;
 
+  // These two need no lock.
+  Condition Look(const Checkpoint& checkpoint) const { return inspector_.Look(checkpoint); }
   Counters& counters() const { return counters_; }
 
  private:
@@ -84,6 +94,9 @@ class Node {
 
   mutable std::mutex mutex_;
   const std::unique_ptr<Store> store_;
+  mutable Inspector inspector_;
+  Launch launch_;
+  const Attempt::Context context_{*store_, inspector_, launch_};
   const Config config_;
   const Listener listener_;
   std::map<std::string, Job> jobs_;

@@ -24,6 +24,7 @@ struct Rank {
   uint32_t number = 0;
   std::string host;
   std::string device;
+  uint32_t pid = 0;
   std::vector<TensorInfo> catalog;
   std::vector<Place> places;
   bool has_own_gradients = false;
@@ -57,6 +58,8 @@ struct Launch {
   bool told_to_stop = false;  // It was sent a signal to end, as on preemption or by Ctrl-C.
   bool stopped = false;       // By `run` itself, for an incident.
   std::string failure;        // Such as "exited with status 1". Empty if it has not failed.
+  std::string name;           // Tells the job's attempts, before any has said what it is called.
+  std::string resume_from;    // The checkpoint that the command was given.
 };
 
 // An attempt's ranks and tensors. Ranks may list their tensors in any order, so a tensor's id here

@@ -14,7 +14,7 @@ namespace gradwatch::daemon {
 
 // A step's job-wide values: what the store keeps of every step, and all that a log file has.
 struct StepRow {
-  uint64_t sequence = 0;
+  int64_t sequence = 0;  // Negative for the steps of the attempts that this one descends from.
   int64_t step = 0;
   double time = 0;
   std::optional<double> loss;
@@ -26,7 +26,8 @@ struct StepRow {
   bool bad_parameter = false;
   bool guarded = false;
   bool relative = false;
-  bool partial = false;  // A rank of this node had not reported when the step closed.
+  bool partial = false;    // A rank of this node had not reported when the step closed.
+  bool after_gap = false;  // The steps just before it never arrived.
   Applied previous_applied = Applied::kUnknown;
 
   bool overflow() const { return bad_gradient || bad_loss || bad_parameter; }
@@ -50,6 +51,12 @@ struct ClosedStep : StepRow {
   std::vector<Observation> tensors;
   std::vector<Update> updates;  // The same, for those of the step before.
   Objective objective = Objective::kUnknown;
+
+  // Whether the weights were read, if only to be known again.
+  bool ReadWeights() const {
+    return Has(Kind::kParam) ||
+           std::ranges::any_of(ranks, [](auto& each) { return !each.record.weights.empty(); });
+  }
 
   bool Has(Kind kind) const {
     if (kind == Kind::kUpdate) return !updates.empty();

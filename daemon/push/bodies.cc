@@ -57,7 +57,7 @@ std::string LinkTo(const Incident& incident, const std::string& page) {
 }
 
 Note NoteOf(const Incident& incident, const Home& home) {
-  const std::vector<Line> story = LinesOf(incident);
+  const std::vector<Remark> story = LinesOf(incident);
   const size_t room = kMaxLineBytes * 3 / std::max<size_t>(story.size(), 3);
   const auto line = [room](std::string label, const std::string& text) {
     label[0] = absl::ascii_toupper(label[0]);
@@ -67,8 +67,8 @@ Note NoteOf(const Incident& incident, const Home& home) {
   std::vector<std::string> lines;
   lines.reserve(story.size() + 1);
   for (const auto& [label, text] : story) lines.push_back(line(label, text));
-  lines.push_back(
-      line("details", absl::StrCat("gradwatch explain ", incident.id, ", on ", home.host)));
+  lines.push_back(line("details", absl::StrCat("gradwatch explain ", incident.id, home.data_flags,
+                                               " # on ", home.host)));
   return {.critical = incident.severity == Severity::kCritical,
           .title = Cut(absl::StrCat(severity, " ", Headline(incident)), kMaxTitleBytes),
           .lines = lines,

@@ -13,8 +13,9 @@ namespace gradwatch::daemon {
 struct Home {
   static constexpr size_t kMaxPageBytes = 512;
 
-  std::string host;  // The daemon's.
-  std::string page;  // A URL with no query. Empty if there is no page.
+  std::string host;        // The daemon's.
+  std::string page;        // A URL with no query. Empty if there is no page.
+  std::string data_flags;  // For `gradwatch explain` on that host.
 };
 
 std::string BodyFor(const Service& service, const Incident& incident, const Home& home);

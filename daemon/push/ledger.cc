@@ -15,6 +15,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "base/file_lock.h"
 #include "base/text.h"
 
 namespace gradwatch::daemon {
@@ -28,6 +29,7 @@ std::string LineOf(const std::string& key, double raised) {
 }
 
 bool Write(const std::string& path, const std::string& text, std::ios::openmode mode) {
+  MakePrivateFile(path);
   std::ofstream file(path, mode);
   file << text;
   file.close();

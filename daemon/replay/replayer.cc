@@ -34,16 +34,32 @@ absl::Status Replayer::Add(const LogRow& row) {
       return absl::ResourceExhaustedError(absl::StrCat(
           "it has more than ", kMaxAttempts, " restarts or ", kMaxIncidents, " incidents"));
     }
+    spans_.push_back({PastOf(row.step), row.step, row.step});
     attempts_.push_back({{.job = job_,
                           .name = absl::StrCat(attempts_.size() + 1),
                           .world_size = 0,
                           .end = End::kClean}});
-    engine_.emplace(
-        MakeEngine({job_, attempts_.back().row.name, "", [this] { return past_; }}, settings_));
+    engine_.emplace(MakeEngine(
+        {job_, attempts_.back().row.name, "", [this] { return spans_.back().past; }}, settings_));
+    engine_->Inherit();
   }
+  spans_.back().last = row.step;
   ahead_.push_back(row);
   if (ahead_.size() == kRowsAhead) RunOldest();
   return absl::OkStatus();
+}
+
+Past Replayer::PastOf(int64_t first_step) const {
+  for (size_t i = spans_.size(); first_step > 1 && i-- > 0;) {
+    const auto& [past, first, last] = spans_[i];
+    if (first >= first_step) continue;
+    const auto& [row, incidents] = attempts_[i];
+    const double rows = static_cast<double>(first_step - 1 - first) *
+                        static_cast<double>(row.steps - 1) /
+                        static_cast<double>(std::max<int64_t>(last - first, 1));
+    return past.Extend(row.name, incidents, {static_cast<int64_t>(rows), first_step - 1});
+  }
+  return {};
 }
 
 void Replayer::RunOldest() {
@@ -71,7 +87,6 @@ void Replayer::EndAttempt(bool superseded) {
   engine_->OnEnd(Applied::kUnknown);
   if (superseded) engine_->CloseAll();
   engine_->Settle();
-  past_.Add(engine_->incidents());
   attempts_.back().incidents.assign(engine_->incidents().begin(), engine_->incidents().end());
   incidents_ += engine_->incidents().size();
   engine_.reset();

@@ -35,12 +35,19 @@ class Replayer {
  private:
   void RunOldest();
   void EndAttempt(bool superseded);
+  Past PastOf(int64_t first_step) const;
 
   const std::string job_;
   const Settings& settings_;
   std::vector<Attempt> attempts_;
   size_t incidents_ = 0;
-  Past past_;
+  // What is known of an attempt's numbers, which a log has at a steady stride.
+  struct Span {
+    Past past;
+    int64_t first;
+    int64_t last;
+  };
+  std::vector<Span> spans_;
   std::optional<Engine> engine_;
   std::deque<LogRow> ahead_;
   ClosedStep step_;

@@ -30,7 +30,7 @@ class AbandonedRule final : public Rule {
     Finding finding{.kind = IncidentKind::kNotLearning,
                     .severity = Severity::kCritical,
                     .first = PointAfter(latest),
-                    .before = NumberOf(latest),
+                    .before = PointOf(latest),
                     .origin = {.ranks = {worst->number}, .host = worst->host},
                     .began = absl::StrCat("rank ", worst->number, " on ", worst->host),
                     .evidence = absl::StrCat("at least ", passes,
@@ -56,8 +56,7 @@ class AbandonedRule final : public Rule {
     absl::StrAppend(&finding.began, ", where the output of module ", Quoted(tensor),
                     " is not finite");
     // The last update may be what broke the model.
-    finding.before =
-        latest && latest->sequence > 0 ? std::optional(latest->step - 1) : std::nullopt;
+    finding.before = latest ? PointBefore(PointOf(*latest)) : std::nullopt;
     finding.harmful = finding.needs_restart = true;
     return finding;
   }

@@ -17,7 +17,8 @@ class ActivationGrowthRule final : public Rule {
         growth_({settings[kActivationLimit], settings[kActivationFactor], kReadings, kMemory}) {}
 
   std::string_view name() const override { return "activation_growth"; }
-  uint64_t clear_steps() const override { return kReadings; }
+  int64_t clear_steps() const override { return kReadings; }
+  int64_t reach() const override { return growth_.reach(); }
   void Recall(const Incident& open) override { growth_.Recall(open); }
 
   Answer Check(const ClosedStep& step) override {
@@ -51,7 +52,7 @@ class ActivationGrowthRule final : public Rule {
 
  private:
   static constexpr int kReadings = 10;
-  static constexpr uint64_t kMemory = 1000;
+  static constexpr int64_t kMemory = 1000;
 
   const Settings& settings_;
   Growth growth_;

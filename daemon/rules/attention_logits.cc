@@ -12,10 +12,11 @@ constexpr Setting kLogitLimit{"attention_logit_limit", 1000};
 class AttentionLogitsRule final : public Rule {
  public:
   explicit AttentionLogitsRule(const Settings& settings)
-      : settings_(settings), growth_({settings[kLogitLimit], kFactor, kReadings, UINT64_MAX}) {}
+      : settings_(settings), growth_({settings[kLogitLimit], kFactor, kReadings, INT64_MAX}) {}
 
   std::string_view name() const override { return "attention_logits"; }
-  uint64_t clear_steps() const override { return kReadings; }
+  int64_t clear_steps() const override { return kReadings; }
+  int64_t reach() const override { return growth_.reach(); }
   void Recall(const Incident& open) override { growth_.Recall(open); }
 
   Answer Check(const ClosedStep& step) override {

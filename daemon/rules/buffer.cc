@@ -24,7 +24,9 @@ class BufferRule final : public Rule {
   explicit BufferRule(const Settings& settings) : settings_(settings) {}
 
   std::string_view name() const override { return "buffer"; }
-  uint64_t clear_steps() const override { return 1; }
+  bool inherits() const override { return false; }
+  int64_t reach() const override { return starts_.empty() ? kNoReach : SequenceOf(seen_sound_); }
+  int64_t clear_steps() const override { return 1; }
 
   Answer Check(const ClosedStep& step) override {
     blind_ |= step.ranks.empty();
@@ -37,9 +39,9 @@ class BufferRule final : public Rule {
       if (!unconfirmed) finding_->severity = Severity::kCritical;
     } else if (reading.all_sound) {
       finding_.reset();
-      if (step.finished) seen_sound_ = step.step;
+      if (step.finished) seen_sound_ = PointOf(step);
     }
-    previous_ = step.step;
+    previous_ = PointOf(step);
     awaits_outcome_ = unconfirmed && reading.origin;
     if (finding_) return finding_->severity == Severity::kCritical ? Answer(*finding_) : Unknown{};
     return reading.all_sound ? Answer(Clear{}) : Unknown{};
@@ -111,8 +113,8 @@ class BufferRule final : public Rule {
   bool blind_ = false;  // Some steps have gone by without their tensors.
   std::optional<Finding> finding_;
   bool awaits_outcome_ = false;
-  std::optional<int64_t> previous_;
-  std::optional<int64_t> seen_sound_;
+  std::optional<Point> previous_;
+  std::optional<Point> seen_sound_;
 };
 
 }  // namespace

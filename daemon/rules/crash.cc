@@ -34,7 +34,7 @@ class CrashRule final : public Rule {
     Finding finding{.kind = IncidentKind::kCrash,
                     .severity = Severity::kCritical,
                     .first = PointAfter(latest),
-                    .before = NumberOf(latest),
+                    .before = PointOf(latest),
                     .needs_restart = true};
     const Rank* const rank = FirstToCrash(roster);
     const bool secondary = rank != nullptr && rank->crash()->secondary;
@@ -58,9 +58,8 @@ class CrashRule final : public Rule {
     if (launch.told_to_stop) return Unknown{};  // Trainers answer a signal with an exception.
 
     // Its last steps may still be waiting for other ranks' records.
-    const uint64_t sequence = std::max(rank->crash()->sequence, finding.first.sequence);
-    finding.first = {sequence,
-                     finding.first.step + static_cast<int64_t>(sequence - finding.first.sequence)};
+    const int64_t sequence = std::max<int64_t>(rank->crash()->sequence, finding.first.sequence);
+    finding.first = {sequence, finding.first.step + sequence - finding.first.sequence};
     const std::string who = absl::StrCat("rank ", rank->number, " on ", rank->host);
     if (secondary) {
       finding.began = "unknown: a collective failed, so another rank has gone or hung";

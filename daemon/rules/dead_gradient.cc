@@ -41,7 +41,7 @@ class DeadGradientRule final : public Rule {
         .kind = IncidentKind::kDeadGradient,
         .severity = Severity::kWarning,
         .first = first->since,
-        .before = step.step,
+        .before = PointOf(step),
         .origin = {.tensor = name},
         .began = absl::StrCat("in ", Quoted(name),
                               dead > 1 ? " and " + Counted(dead - 1, "other tensor") : ""),
@@ -59,7 +59,7 @@ class DeadGradientRule final : public Rule {
     uint64_t steps = 0;
     Point since;
     const char* how = "";
-    uint64_t counted_at = UINT64_MAX;
+    int64_t counted_at = INT64_MIN;
   };
 
   void Update(const ClosedStep& step) {

@@ -6,14 +6,14 @@
 namespace gradwatch::daemon {
 namespace {
 
-constexpr size_t kLevelSteps = LossTrend::kLevelSteps;
+constexpr int64_t kLevelSteps = LossTrend::kLevelSteps;
 // A loss that has made up this share of its rise since the last look is recovering.
 constexpr double kRecovery = 0.3;
-constexpr uint64_t kWarmUpSteps = 200;
+constexpr int64_t kWarmUpSteps = 200;
 
-constexpr uint64_t kStepsBetweenLooks = 20;
-constexpr uint64_t kStepsToComeBack = 150;
-constexpr uint64_t kStepsToLearn = 500;
+constexpr int64_t kStepsBetweenLooks = 20;
+constexpr int64_t kStepsToComeBack = 150;
+constexpr int64_t kStepsToLearn = 500;
 
 Finding DivergenceFrom(Point first, std::string began, std::string evidence) {
   return {.kind = IncidentKind::kDivergence,
@@ -47,11 +47,15 @@ bool Departure::Diverged(const LossTrend& trend) {
   }
   const double excess = level - trend.best();
   const double margin = Margin(trend);
+  // A slow rise has begun long before it is a large share of the margin.
+  const double wander = std::max(trend.noise(), margin / 100);
+  floor_ = std::min(level, floor_ + wander / 100);
   if (excess <= margin / 4 && !away_.diverged) {
     // The level lags by half its window, and a cause may lie a few steps before its effect.
-    const std::deque<Point>& points = trend.points();
-    left_at_ = points[points.size() / 2];
-    clean_ = points.size() > kLevelSteps ? std::optional(points.front()) : std::nullopt;
+    if (const std::deque<Point>& points = trend.points(); level <= floor_ + wander) {
+      left_at_ = points[points.size() / 2];
+      clean_ = std::ssize(points) > kLevelSteps ? std::optional(points.front()) : std::nullopt;
+    }
     if (excess <= std::fabs(trend.best()) && trend.noise() > 0) calm_noise_ = trend.noise();
   }
   // A loss that hovers around zero with nothing gained, as in policy gradients, has no best level.
@@ -89,14 +93,14 @@ std::optional<Finding> Departure::Check(const LossTrend& trend, const StepRow& s
                                    absl::StrCat("the loss had fallen to ", Number(trend.best()),
                                                 ", and now stays near ", Number(trend.level())));
   finding.baseline = trend.best();
-  if (clean_) finding.before = clean_->step;
+  finding.before = clean_;
   if (rate_jump_ && rate_jump_->first.sequence + kLevelSteps > left_at_.sequence &&
       rate_jump_->first.sequence < left_at_.sequence + kLevelSteps) {
     const auto& [at, factor] = *rate_jump_;
     finding.first = at;
     finding.began = absl::StrCat("at step ", at.step, ", when the learning rate rose ",
                                  Number(factor), " times");
-    finding.before = at.step - 1;
+    finding.before = Point{at.sequence - 1, at.step - 1};
   }
   return finding;
 }
@@ -105,7 +109,7 @@ std::optional<Finding> BadStart::Check(const LossTrend& trend) {
   const double first = trend.first();
   const double level = trend.level();
   if (trend.age() <= kLevelSteps) peak_ = std::max(peak_, trend.latest());
-  if (first <= 0 || peak_ < 3 * first || trend.best() < 0.9 * first) return std::nullopt;
+  if (!possible(trend)) return std::nullopt;
 
   if (trend.age() % kStepsBetweenLooks == 0) {
     // The first loss may have been an easy batch's, but then others would be as low.

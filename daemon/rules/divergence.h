@@ -21,6 +21,11 @@ class Departure {
   // While it is, it may yet turn out to have diverged.
   bool away() const { return away_.steps > 0; }
 
+  // The last sound step, should it diverge.
+  int64_t clean(const LossTrend& trend) const {
+    return clean_ ? clean_->sequence : trend.start().sequence - 1;
+  }
+
  private:
   struct Away {
     bool diverged = false;
@@ -38,6 +43,7 @@ class Departure {
   // than the last, so there are few.
   std::deque<std::pair<double, double>> levels_;
   double calm_noise_ = INFINITY;  // When the level was last near its best.
+  double floor_ = INFINITY;       // The lowest recent level. It creeps up after a lasting step.
   double rate_ = 0;
   std::optional<std::pair<Point, double>> rate_jump_;
   Point left_at_;
@@ -50,6 +56,11 @@ class Departure {
 class BadStart {
  public:
   std::optional<Finding> Check(const LossTrend& trend);
+
+  // Whether the loss has been far above its first value, and has not got clear below it.
+  bool possible(const LossTrend& trend) const {
+    return trend.first() > 0 && peak_ >= 3 * trend.first() && trend.best() >= 0.9 * trend.first();
+  }
 
  private:
   double peak_ = 0;

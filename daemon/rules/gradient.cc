@@ -110,6 +110,7 @@ class GradientRule final : public Rule {
         layer_spike_factor_(settings[kLayerFactor]) {}
 
   std::string_view name() const override { return "gradient"; }
+  int64_t reach() const override { return previous_step_ ? SequenceOf(onset_.before) : kNoReach; }
 
   Answer Check(const ClosedStep& step) override {
     const double share = applied_.Of(step);
@@ -141,14 +142,14 @@ class GradientRule final : public Rule {
   // Where the present rise began.
   struct Onset {
     Point first;
-    std::optional<int64_t> before;
+    std::optional<Point> before;
     double norm_before = 0;
     double usual = 0;
     double high = 0;
   };
 
   struct Episode : Onset {
-    uint64_t last = 0;
+    int64_t last = 0;
     double peak = 0;
     int64_t peak_step = 0;
     bool exploded = false;
@@ -168,7 +169,7 @@ class GradientRule final : public Rule {
     if (!previous_step_) first_norm_ = norm;
     always_over_ = always_over_ && over_limit_ > 0;
     previous_norm_ = norm;
-    previous_step_ = step.step;
+    previous_step_ = PointOf(step);
   }
 
   bool Explodes(double norm) const {
@@ -232,7 +233,7 @@ class GradientRule final : public Rule {
   double first_norm_ = 0;
   bool always_over_ = true;  // Whether every step so far was over the limit.
   double previous_norm_ = 0;
-  std::optional<int64_t> previous_step_;
+  std::optional<Point> previous_step_;
   bool was_high_ = false;
   int climb_ = 0;
   int over_limit_ = 0;

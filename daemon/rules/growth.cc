@@ -6,7 +6,7 @@ namespace gradwatch::daemon {
 namespace {
 
 // A size that has not grown by a quarter in this many steps is the new normal.
-constexpr uint64_t kSettledSteps = 2000;
+constexpr int64_t kSettledSteps = 2000;
 
 }  // namespace
 
@@ -21,7 +21,7 @@ void Growth::Follow(const ClosedStep& step, const Size& size) {
     if (recalled_ && recalled_->origin.tensor == step.roster->tensors()[size.tensor].name) {
       track.past = recalled_->baseline.value_or(size.value);
       track.over = limits_.readings;
-      episode_ = {size.tensor, recalled_->first, track.past};
+      episode_ = {size.tensor, recalled_->latest, track.past, 0, recalled_->crossed.value_or(0)};
       recalled_.reset();
     }
   }
@@ -37,6 +37,7 @@ void Growth::Follow(const ClosedStep& step, const Size& size) {
     track.high = 0;
   }
   const bool over = size.value > (track.over < limits_.readings ? bar : bar / 2);
+  if (over && track.over == 0) track.crossed = step.sequence;
   track.over = over ? std::min(track.over + 1, limits_.readings) : 0;
   if (!over && step.sequence - track.turned >= limits_.memory) {
     track.past = std::exchange(track.next_past, size.value);
@@ -50,11 +51,13 @@ Answer Growth::Add(const ClosedStep& step, std::span<const Size> sizes) {
   const Track* worst = nullptr;
   bool rising = false;
   largest_ = 0;
+  reach_ = Rule::kNoReach;
   for (const Size& size : sizes) {
     Follow(step, size);
     const Track& track = tracks_[size.tensor];
     largest_ = std::max(*largest_, size.value);
     rising |= track.over > 0;
+    reach_ = std::min(reach_, track.usual.sequence - 1);
     if (track.over == limits_.readings && (worst == nullptr || track.size > worst->size)) {
       worst = &track;
     }
@@ -71,18 +74,19 @@ Answer Growth::Add(const ClosedStep& step, std::span<const Size> sizes) {
     const Size& source = *std::ranges::find_if(sizes, [&](const Size& size) {
       return size.value >= worst->size / 2 && size.value >= Bar(tracks_[size.tensor]) / 2;
     });
-    episode_ = {source.tensor, tracks_[source.tensor].usual, tracks_[source.tensor].past};
+    episode_ = {source.tensor, tracks_[source.tensor].usual, tracks_[source.tensor].past, 0,
+                worst->crossed};
   }
   clear_ = 0;
   episode_->now = tracks_[episode_->tensor].size;
-  return Finding{.severity = Severity::kWarning,
-                 .first = episode_->first,
-                 // A forward pass shows the weights that the step before it left.
-                 .before = episode_->first.sequence > 0 ? std::optional(episode_->first.step - 1)
-                                                        : std::nullopt,
-                 .baseline = episode_->from,
-                 .origin = {.phase = Phase::kForward,
-                            .tensor = step.roster->tensors()[episode_->tensor].name}};
+  return Finding{
+      .severity = Severity::kWarning,
+      .first = episode_->first,
+      // A forward pass shows the weights that the step before it left.
+      .before = PointBefore(episode_->first),
+      .baseline = episode_->from,
+      .origin = {.phase = Phase::kForward, .tensor = step.roster->tensors()[episode_->tensor].name},
+      .crossed = episode_->crossed};
 }
 
 }  // namespace gradwatch::daemon

@@ -17,8 +17,8 @@ class Growth {
   struct Limits {
     double large;
     double factor;
-    int readings;     // In a row.
-    uint64_t memory;  // A tensor's past is its size one to two times this many steps ago.
+    int readings;    // In a row.
+    int64_t memory;  // A tensor's past is its size one to two times this many steps ago.
   };
   struct Size {
     uint32_t tensor;
@@ -29,6 +29,7 @@ class Growth {
     Point first;
     double from = 0;
     double now = 0;
+    int64_t crossed = 0;
   };
 
   explicit Growth(const Limits& limits) : limits_(limits) {}
@@ -41,17 +42,19 @@ class Growth {
 
   const Episode& episode() const { return *episode_; }
   std::optional<double> largest() const { return largest_; }
+  int64_t reach() const { return reach_; }
 
  private:
   struct Track {
     double past = -1;  // Negative before its first reading.
     double next_past = 0;
-    uint64_t turned = 0;  // When `past` last took over from `next_past`.
+    int64_t turned = 0;  // When `past` last took over from `next_past`.
     double size = 0;
     Point usual;   // The last reading that was not on its way up.
     int over = 0;  // Readings in a row.
     double high = 0;
-    uint64_t high_at = 0;
+    int64_t high_at = 0;
+    int64_t crossed = 0;  // The first of the readings that are over.
   };
 
   double Bar(const Track& track) const;
@@ -63,6 +66,7 @@ class Growth {
   int clear_ = 0;  // Readings since the last finding. As many as `readings` end the episode.
   std::optional<Incident> recalled_;
   std::optional<double> largest_;
+  int64_t reach_ = Rule::kNoReach;
 };
 
 }  // namespace gradwatch::daemon

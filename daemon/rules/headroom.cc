@@ -22,7 +22,7 @@ class HeadroomRule final : public Rule {
 
   std::string_view name() const override { return "headroom"; }
   // Values that hover around the limit are one episode.
-  uint64_t clear_steps() const override { return 200; }
+  int64_t clear_steps() const override { return 200; }
 
   Answer Check(const ClosedStep& step) override {
     if (step.overflow() || !step.finished || step.tensors.empty()) return Unknown{};
@@ -36,7 +36,7 @@ class HeadroomRule final : public Rule {
     finding->kind = IncidentKind::kHeadroom;
     finding->severity = Severity::kWarning;
     finding->first = *episode_;
-    finding->before = step.step;
+    finding->before = PointOf(step);
     return *finding;
   }
 
@@ -95,7 +95,7 @@ class HeadroomRule final : public Rule {
   const double headroom_share_;
   const double underflow_share_;
   std::optional<Point> episode_;
-  uint64_t last_ = 0;
+  int64_t last_ = 0;
   bool uses_fp16_ = false;
   int64_t underflow_steps_ = 0;
 };

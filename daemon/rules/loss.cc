@@ -2,6 +2,7 @@
 //   loss_spike (warning)   the loss is far above its own recent range, or a little above for long
 //   divergence (critical)  the loss has left its best level and stays away, or blew up at the start
 #include <cmath>
+#include <utility>
 
 #include "daemon/rules/divergence.h"
 #include "daemon/rules/loss_spikes.h"
@@ -28,14 +29,27 @@ class LossRule final : public Rule {
 
   std::string_view name() const override { return "loss"; }
 
-  void Inherit(const Incident& harm) override {
-    if (harm.baseline) trend_.Inherit(*harm.baseline);
-    diverged_ = harm.kind == IncidentKind::kDivergence;
+  int64_t reach() const override {
+    if (trend_.age() == 0) return kNoReach;
+    if (start_.possible(trend_)) return trend_.start().sequence - 1;
+    // A jump of the learning rate may date a divergence a little earlier.
+    return std::min(departure_.clean(trend_) - LossTrend::kLevelSteps / 2, rise_.reach());
   }
+
+  std::optional<int64_t> suspects() const override {
+    if (!departure_.away() || !MeantToFall()) return std::nullopt;
+    return departure_.clean(trend_);
+  }
+
+  void Inherit(const Incident& harm) override { inherited_ = harm.baseline; }
 
   void Recall(const Incident& open) override { diverged_ = open.kind == IncidentKind::kDivergence; }
 
   Answer Check(const ClosedStep& step) override {
+    if (inherited_ && step.sequence >= 0) {
+      trend_.Inherit(*std::exchange(inherited_, {}));
+      diverged_ = true;
+    }
     if (step.objective != Objective::kUnknown &&
         (step.objective != Objective::kLikelyOther || configured_ == Objective::kUnknown)) {
       objective_ = step.objective;
@@ -87,6 +101,7 @@ class LossRule final : public Rule {
   Departure departure_;
   BadStart start_;
   bool diverged_ = false;
+  std::optional<double> inherited_;  // The best level before an earlier attempt diverged.
 };
 
 }  // namespace

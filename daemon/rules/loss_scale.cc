@@ -29,7 +29,7 @@ class LossScaleRule final : public Rule {
     const bool grew = scale > std::exchange(previous_scale_, scale);
     if (!step.bad_gradient) {
       overflows_at_one_ = 0;
-      last_clean_ = step.step;
+      last_clean_ = PointOf(step);
       if (++clean_steps_ >= kStepsToSettle) fall_.reset();
       if (clean_steps_ >= kStepsToForget ||
           (settled_ > 0 ? grew : clean_steps_ >= kStepsToSettle)) {
@@ -66,7 +66,7 @@ class LossScaleRule final : public Rule {
   bool dynamic_ = false;
   int64_t clean_steps_ = 0;
   int64_t overflows_at_one_ = 0;
-  std::optional<int64_t> last_clean_;
+  std::optional<Point> last_clean_;
   std::optional<std::pair<Point, double>> fall_;  // Its first step, and the scale then.
 };
 

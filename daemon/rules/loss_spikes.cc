@@ -7,7 +7,7 @@
 namespace gradwatch::daemon {
 namespace {
 
-constexpr size_t kLossesForBaseline = 20;
+constexpr int64_t kLossesForBaseline = 20;
 
 constexpr size_t kRaisedBlocks = 3;
 constexpr size_t kFewestCalmBlocks = 6;
@@ -42,7 +42,7 @@ std::optional<Finding> LossJump::Check(const LossTrend& trend, Point at, double 
         .severity = Severity::kWarning,
         .first = at,
         // A step's loss shows the weights that the step before it left.
-        .before = trend.points()[trend.points().size() - 2].step,
+        .before = trend.points()[trend.points().size() - 2],
         .harmful = true,
         .baseline = usual,
         .began =
@@ -63,6 +63,17 @@ std::optional<Finding> LastingRise::Check(const LossTrend& trend) {
     Judge();
   }
   return rise_;
+}
+
+int64_t LastingRise::reach() const {
+  // The blocks that a later look could take for the last calm one.
+  const size_t first =
+      std::max(blocks_.size(), kFewestCalmBlocks + kRaisedBlocks) - kRaisedBlocks - 1;
+  for (size_t i = first; i < blocks_.size(); ++i) {
+    const double usual = std::max(blocks_[i].level, blocks_[i - 1].level);
+    if (blocks_[i].noise <= kQuietNoise * std::fabs(usual)) return blocks_[i].first.sequence;
+  }
+  return Rule::kNoReach;
 }
 
 void LastingRise::Judge() {
@@ -92,7 +103,7 @@ void LastingRise::Judge() {
   rise_ = {.kind = IncidentKind::kLossSpike,
            .severity = Severity::kWarning,
            .first = first,
-           .before = calm->first.step,
+           .before = calm->first,
            .harmful = true,
            .baseline = usual,
            .began = "around that step, when the loss rose a little and did not come back",

@@ -15,13 +15,13 @@ class LossJump {
   std::optional<Finding> Check(const LossTrend& trend, Point at, double loss);
 
   // Whether the latest jump had begun by this sequence, and was not over by then.
-  bool lasted_from(uint64_t sequence) const {
+  bool lasted_from(int64_t sequence) const {
     return spike_ && spike_->first.sequence <= sequence && sequence <= last_;
   }
 
  private:
   std::optional<Finding> spike_;
-  uint64_t last_ = 0;
+  int64_t last_ = 0;
   double bar_ = 0;
   double peak_ = 0;
 };
@@ -30,6 +30,8 @@ class LossJump {
 class LastingRise {
  public:
   std::optional<Finding> Check(const LossTrend& trend);
+
+  int64_t reach() const;
 
  private:
   struct Block {

@@ -14,7 +14,7 @@ namespace gradwatch::daemon {
 class LossTrend {
  public:
   // The level is the median of this many steps.
-  static constexpr size_t kLevelSteps = 25;
+  static constexpr int64_t kLevelSteps = 25;
 
   void Add(Point at, double loss) {
     if (age_++ == 0) {
@@ -28,14 +28,14 @@ class LossTrend {
     recent_.Add(loss);
     last_few_.Add(loss);
     points_.push_back(at);
-    if (points_.size() > kLevelSteps + 1) points_.pop_front();
+    if (std::ssize(points_) > kLevelSteps + 1) points_.pop_front();
     if (age_ <= kStepsForLevel) first_level_ = level();
     if (age_ >= kStepsForLevel) best_ = std::min(best_, level());
   }
 
-  void Inherit(double best) { best_ = best; }
+  void Inherit(double best) { best_ = std::min(best_, best); }
 
-  uint64_t age() const { return age_; }
+  int64_t age() const { return age_; }
   bool has_level() const { return age_ >= kStepsForLevel; }
   Point start() const { return start_; }
   double first() const { return first_; }
@@ -57,13 +57,13 @@ class LossTrend {
 
  private:
   static constexpr size_t kRecentLosses = 128;
-  static constexpr size_t kStepsForLevel = 5;
+  static constexpr int64_t kStepsForLevel = 5;
 
   Window recent_{kRecentLosses};
   Window changes_{kRecentLosses};  // From step to step: noise, with no trend in it.
   Window last_few_{kLevelSteps};
   std::deque<Point> points_;
-  uint64_t age_ = 0;
+  int64_t age_ = 0;
   Point start_;
   double first_ = 0;
   double first_level_ = 0;

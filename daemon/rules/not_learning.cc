@@ -16,10 +16,10 @@ constexpr Setting kIdleSteps{"not_learning_steps", 25, 0, 1e9};
 struct Streak {
   uint64_t length = 0;
   Point first;
-  std::optional<int64_t> before;
+  std::optional<Point> before;
 
   void Count(bool continues, Point step) {
-    if (!continues) *this = {.before = step.step};
+    if (!continues) *this = {.before = step};
     if (continues && length++ == 0) first = step;
   }
 };
@@ -30,7 +30,7 @@ class NotLearningRule final : public Rule {
       : not_learning_steps_(settings[kIdleSteps]), weights_(not_learning_steps_) {}
 
   std::string_view name() const override { return "not_learning"; }
-  uint64_t clear_steps() const override { return 1; }
+  int64_t clear_steps() const override { return 1; }
 
   void Recall(const Incident& open) override { were_still_ = open.baseline.has_value(); }
 
@@ -88,7 +88,7 @@ class NotLearningRule final : public Rule {
     return {.kind = IncidentKind::kNotLearning,
             .severity = Severity::kCritical,
             .first = last.since,
-            .before = last.since.sequence > 0 ? std::optional(last.since.step - 1) : std::nullopt,
+            .before = PointBefore(last.since),
             .baseline = weights_.still().size(),
             .began = absl::StrCat("at step ", last.since.step, ", or a little before"),
             .evidence = absl::StrCat("there are gradients, but the model has not changed for ",

@@ -37,9 +37,32 @@ std::string Spread(const ClosedStep& step) {
                       " ranks");
 }
 
+// Whether the forward pass's first bad values were infinities in a model that computes in fp16.
+bool OutgrewFp16(const ClosedStep& step) {
+  if (step.origin.phase != Phase::kForward || step.origin.basis != Basis::kMade) return false;
+  const auto forward = [&](const Observation& seen) {
+    return PassOf(step.roster->tensors()[seen.tensor].kind) == Pass::kForward;
+  };
+  const auto first = std::ranges::find_if(step.tensors, [&](const Observation& seen) {
+    return forward(seen) && seen.summary.nan + seen.summary.pos_inf > 0;
+  });
+  if (first == step.tensors.end()) return false;
+  // An infinity may have become NaN inside the block, but then the values before it were large.
+  constexpr double kLarge = 1e3;
+  return std::any_of(step.tensors.begin(), first + 1, [&](const Observation& seen) {
+    return forward(seen) && seen.dtype == DType::kFloat16 &&
+           (seen.summary.pos_inf > 0 ||
+            (seen.summary.abs_max() > kLarge && seen.summary.abs_max() < 65504));
+  });
+}
+
 class OverflowRule final : public Rule {
  public:
   std::string_view name() const override { return "overflow"; }
+  bool inherits() const override { return false; }
+  int64_t reach() const override {
+    return reads_weights_ ? SequenceOf(weights_seen_clean_) : kNoReach;
+  }
 
   Answer Check(const ClosedStep& step) override {
     if (!step.finished && step.origin.ranks.empty()) return Unknown{};
@@ -47,16 +70,19 @@ class OverflowRule final : public Rule {
     if (!step.finished && step.bad_parameter && run_ && !run_->harmless()) return Unknown{};
     if (!step.overflow() && step.finished) {
       // A weight that was found bad by a routine reading is bad until one finds it well.
-      if (run_ && run_->dormant && !step.Has(Kind::kParam)) return Describe();
+      if (run_ && run_->dormant && !step.ReadWeights()) return Describe();
       run_.reset();
     } else {
       // A step that was skipped did no harm, so damage after it is a story of its own.
       if (!run_ || (step.bad_parameter && run_->harmless())) Begin(step);
       Extend(step);
     }
-    if (!step.bad_parameter && step.Has(Kind::kParam)) weights_seen_clean_ = previous_;
+    if (!step.bad_parameter && step.ReadWeights()) {
+      weights_seen_clean_ = previous_;
+      reads_weights_ = true;
+    }
     before_previous_ = previous_;
-    previous_ = step.step;
+    previous_ = PointOf(step);
     NoteUnused(step);
     if (run_) return Describe();
     // A row of a log may have neither.
@@ -88,6 +114,7 @@ class OverflowRule final : public Rule {
     bool finished = true;
     bool abandoned = false;
     bool gradients_unknown = false;
+    bool in_fp16 = false;
     Applied applied = Applied::kUnknown;
 
     bool harmless() const {
@@ -100,7 +127,8 @@ class OverflowRule final : public Rule {
   void Begin(const ClosedStep& step) {
     run_ = Run{.start = {.first = PointOf(step), .before = previous_, .origin = step.origin},
                .spread = Spread(step),
-               .skips_by_hand = skips_by_hand_};
+               .skips_by_hand = skips_by_hand_,
+               .in_fp16 = OutgrewFp16(step)};
     if (step.bad_parameter) {
       run_->start.before = WasInUse(step) ? before_previous_ : weights_seen_clean_;
     } else if (step.finished && GradientsUnknown(step) && !step.guarded) {
@@ -166,6 +194,12 @@ class OverflowRule final : public Rule {
                                                    : "",
                      run.steps > 1 ? absl::StrCat("; ", run.steps, " bad steps in a row") : "");
     finding.harmful = finding.needs_restart = !run.harmless() || (!run.finished && !run.abandoned);
+    if (run.in_fp16 && finding.harmful) {
+      // At the first step there is nothing to go back to, and the same would happen again.
+      finding.needs_restart = finding.first.sequence > 0;
+      finding.advice = absl::StrCat(finding.needs_restart ? "and " : "",
+                                    "use bf16: this module's values are too large for fp16");
+    }
     if (finding.harmful) return finding;
 
     if (run.abandoned && !run.bad_gradient) {
@@ -181,15 +215,17 @@ class OverflowRule final : public Rule {
       finding.severity = Severity::kInfo;
       finding.advice = "nothing, as long as such steps are skipped and training goes on";
     } else {
-      finding.advice = "fix the cause; the skipped steps have not harmed the weights";
+      finding.advice = absl::StrCat(run.in_fp16 ? "use bf16" : "fix the cause",
+                                    "; the skipped steps have not harmed the weights");
     }
     return finding;
   }
 
   std::optional<Run> run_;
-  std::optional<int64_t> previous_;
-  std::optional<int64_t> before_previous_;
-  std::optional<int64_t> weights_seen_clean_;
+  std::optional<Point> previous_;
+  std::optional<Point> before_previous_;
+  std::optional<Point> weights_seen_clean_;
+  bool reads_weights_ = false;
   bool skips_by_hand_ = false;  // The last bad gradient was not applied.
   // Of the last step, if it was good: each gradient's id, and how many of its elements were zero.
   std::vector<std::pair<uint32_t, int64_t>> unused_;

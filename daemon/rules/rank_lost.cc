@@ -39,7 +39,7 @@ class RankLostRule final : public Rule {
     // Those that went later were most likely stopped because of these.
     Finding finding{.kind = IncidentKind::kRankLost,
                     .first = PointAfter(latest),
-                    .before = NumberOf(latest),
+                    .before = PointOf(latest),
                     .needs_restart = true,
                     .origin = {.host = first->host}};
     for (const auto& [number, rank] : roster.ranks()) {

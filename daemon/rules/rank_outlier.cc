@@ -12,12 +12,12 @@ namespace {
 
 constexpr Setting kFactor{"rank_outlier_factor", 10, 1};
 
-constexpr uint64_t kRememberedSteps = 1000;
+constexpr int64_t kRememberedSteps = 1000;
 // A rank is named after this many occasions, if nearly all occasions are its own: a hard batch
 // moves from rank to rank, and a bad machine does not. A row of steps is one for each kRowSteps.
 constexpr size_t kOccasions = 3;
 constexpr double kOwnShare = 0.8;
-constexpr uint64_t kRowSteps = 10;
+constexpr int64_t kRowSteps = 10;
 // One element stands out from its peers' tensor by this times the factor for a whole gradient.
 constexpr double kElementFactor = 100;
 
@@ -26,9 +26,15 @@ class RankOutlierRule final : public Rule {
   explicit RankOutlierRule(const Settings& settings) : rank_outlier_factor_(settings[kFactor]) {}
 
   std::string_view name() const override { return "rank_outlier"; }
-  uint64_t clear_steps() const override { return kRememberedSteps; }
+  bool inherits() const override { return false; }
+  int64_t reach() const override {
+    const bool remembered = !occasions_.empty() && last_odd_ + kRememberedSteps >= latest_;
+    return remembered ? occasions_.front().at.sequence - 1 : kNoReach;
+  }
+  int64_t clear_steps() const override { return kRememberedSteps; }
 
   Answer Check(const ClosedStep& step) override {
+    latest_ = step.sequence;
     const auto shows_own = [](const RankStep& rank) { return rank.rank->has_own_gradients; };
     if (std::ranges::count_if(step.ranks, shows_own) < 2 || step.bad_gradient) return Unknown{};
     const std::optional<Odd> odd = FindOdd(step);
@@ -54,7 +60,7 @@ class RankOutlierRule final : public Rule {
         .kind = IncidentKind::kRankOutlier,
         .severity = Severity::kWarning,
         .first = first,
-        .before = first.step - 1,
+        .before = PointBefore(first),
         .origin = {.ranks = {rank},
                    .host = odd->rank->host,
                    .phase = Phase::kBackward,
@@ -145,7 +151,8 @@ class RankOutlierRule final : public Rule {
   const double rank_outlier_factor_;
   std::vector<Across> across_;
   std::deque<Occasion> occasions_;
-  uint64_t last_odd_ = 0;
+  int64_t last_odd_ = 0;
+  int64_t latest_ = 0;
 };
 
 }  // namespace

@@ -2,6 +2,7 @@
 // a warning for others. The vote detects it on every node; the fingerprints here name it.
 #include <algorithm>
 #include <map>
+#include <utility>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
@@ -48,17 +49,26 @@ std::optional<Origin> FindDifference(const ClosedStep& step, Kind kind) {
 bool HasGivenUp(const ClosedStep& step) {
   if (step.roster == nullptr) return false;
   return std::ranges::any_of(step.roster->ranks(), [&](const auto& entry) {
-    return entry.second.goodbye && entry.second.next_sequence <= step.sequence;
+    return entry.second.goodbye && std::cmp_less_equal(entry.second.next_sequence, step.sequence);
   });
 }
 
 class ReplicaRule final : public Rule {
  public:
   std::string_view name() const override { return "replica_mismatch"; }
+  bool inherits() const override { return false; }
+  int64_t reach() const override {
+    return has_copies_ ? SequenceOf(weights_seen_equal_) : kNoReach;
+  }
 
   Answer Check(const ClosedStep& step) override {
     if (!step.vote || !step.vote->compared_copies() || HasGivenUp(step)) return Unknown{};
     const bool read_weights = step.Has(Kind::kParam) && !step.bad_loss;
+    if (read_weights) {
+      has_copies_ = std::ranges::any_of(step.roster->tensors(), [](const TensorInfo& tensor) {
+        return tensor.kind == Kind::kParam && tensor.copies > 1;
+      });
+    }
     if (step.vote->data_parallel_mismatch || step.vote->other_copies_mismatch) {
       const Severity severity =
           step.vote->data_parallel_mismatch ? Severity::kCritical : Severity::kWarning;
@@ -70,7 +80,7 @@ class ReplicaRule final : public Rule {
       weights_differ_ = false;
       if (read_weights) weights_seen_equal_ = previous_;
     }
-    previous_ = step.step;
+    previous_ = PointOf(step);
     return finding_ ? Answer(*finding_) : Clear{};
   }
 
@@ -80,7 +90,7 @@ class ReplicaRule final : public Rule {
     const bool in_weights = origin.has_value();
     if (!origin) origin = FindDifference(step, Kind::kGrad);
     const bool maybe_weights = in_weights || (!origin && read_weights);
-    const std::optional<int64_t> clean = maybe_weights ? weights_seen_equal_ : previous_;
+    const std::optional<Point> clean = maybe_weights ? weights_seen_equal_ : previous_;
     std::string began = "between ranks on different nodes, so no tensor can be named";
     if (origin) {
       began = absl::StrCat(
@@ -111,8 +121,9 @@ class ReplicaRule final : public Rule {
 
   std::optional<Finding> finding_;
   bool weights_differ_ = false;
-  std::optional<int64_t> previous_;
-  std::optional<int64_t> weights_seen_equal_;
+  bool has_copies_ = false;
+  std::optional<Point> previous_;
+  std::optional<Point> weights_seen_equal_;
 };
 
 }  // namespace

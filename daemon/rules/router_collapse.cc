@@ -16,7 +16,15 @@ class RouterCollapseRule final : public Rule {
       : settings_(settings), idle_share_(settings[kIdleShare]) {}
 
   std::string_view name() const override { return "router_collapse"; }
-  uint64_t clear_steps() const override { return 5; }
+  int64_t clear_steps() const override { return 5; }
+
+  int64_t reach() const override {
+    int64_t reach = kNoReach;
+    for (const auto& [tensor, router] : routers_) {
+      if (router.readings > 0) reach = std::min(reach, router.since.sequence - 1);
+    }
+    return reach;
+  }
 
   Answer Check(const ClosedStep& step) override {
     if (step.overflow() || !step.finished) return Unknown{};
@@ -54,7 +62,7 @@ class RouterCollapseRule final : public Rule {
  private:
   // A young router is often uneven for a while.
   static constexpr int64_t kReadings = 5;
-  static constexpr uint64_t kSteps = 100;
+  static constexpr int64_t kSteps = 100;
   static constexpr double kLeastInUse = 0.25;
 
   struct Router {
@@ -75,7 +83,7 @@ class RouterCollapseRule final : public Rule {
     return {.kind = IncidentKind::kRouterCollapse,
             .severity = Severity::kWarning,
             .first = since,
-            .before = since.sequence > 0 ? std::optional(since.step - 1) : std::nullopt,
+            .before = PointBefore(since),
             .origin = {.phase = Phase::kForward, .tensor = name},
             .began = "in the router of " + Quoted(name),
             .evidence =

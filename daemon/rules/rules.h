@@ -44,6 +44,8 @@ RuleEntry ActivationGrowthEntry();
 RuleEntry AttentionLogitsEntry();
 RuleEntry UpdateSpikeEntry();
 RuleEntry RouterCollapseEntry();
+RuleEntry GapEntry();
+RuleEntry ResumeEntry();
 
 inline constexpr RuleEntry (*kRules[])() = {OverflowEntry,        LossScaleEntry,
                                             GradientEntry,        LossEntry,
@@ -55,7 +57,8 @@ inline constexpr RuleEntry (*kRules[])() = {OverflowEntry,        LossScaleEntry
                                             BufferEntry,          StuckWeightsEntry,
                                             UnclearedEntry,       ActivationGrowthEntry,
                                             AttentionLogitsEntry, UpdateSpikeEntry,
-                                            RouterCollapseEntry};
+                                            RouterCollapseEntry,  GapEntry,
+                                            ResumeEntry};
 
 // An Engine with all of the rules. `settings` must outlive it.
 inline Engine MakeEngine(Engine::Subject subject, const Settings& settings) {

@@ -139,7 +139,7 @@ class StallRule final : public Rule {
         .kind = IncidentKind::kStall,
         .severity = critical ? Severity::kCritical : Severity::kWarning,
         .first = PointAfter(latest),
-        .before = latest->step,
+        .before = PointOf(latest),
         .origin = {.phase = culprits.phase, .order = culprits.order},
         .began = absl::StrCat("every rank on ", ranks.front()->host, " ", culprits.doing),
         // Not the time itself, or the incident would change, and be stored again, at every tick.

@@ -9,7 +9,7 @@ namespace gradwatch::daemon {
 namespace {
 
 // Gradients are looked at in one of this many steps, which is enough to tell that they come.
-constexpr uint64_t kPushStride = 5;
+constexpr int64_t kPushStride = 5;
 constexpr int kPushesToMove = 10;
 constexpr int64_t kStepsTrained = 50;  // After its last gradient.
 // Of the job's norm. A gradient below this may be rounding noise, as a key's bias's is.
@@ -41,7 +41,7 @@ void Stillness::NotePushes(const ClosedStep& step) {
     }
     Weight& weight = weights_[seen.tensor];
     weight.pushes = std::min(weight.pushes + 1, kPushesToMove);
-    weight.pushed = static_cast<int64_t>(step.sequence);
+    weight.pushed = step.sequence;
   }
 }
 
@@ -100,7 +100,7 @@ void Stillness::Judge(const ClosedStep& step) {
   trained_ = 0;
   for (uint32_t id = 0; id < weights_.size(); ++id) {
     const Weight& weight = weights_[id];
-    if (weight.pushed < 0 || weight.pushed + kStepsTrained < static_cast<int64_t>(step.sequence)) {
+    if (weight.pushed + kStepsTrained < step.sequence) {
       continue;
     }
     ++trained_;

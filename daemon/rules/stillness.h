@@ -40,9 +40,9 @@ class Stillness {
   struct Weight {
     std::optional<uint32_t> fingerprint;
     DType dtype = DType::kFloat32;
-    Point read;           // When it was first seen with that fingerprint.
-    int pushes = 0;       // Looks since then that found a gradient, and no skipped update.
-    int64_t pushed = -1;  // The sequence of the last one.
+    Point read;                  // When it was first seen with that fingerprint.
+    int pushes = 0;              // Looks since then that found a gradient, and no skipped update.
+    int64_t pushed = INT64_MIN;  // The sequence of the last one.
     bool unmoved = false;
     Cause obstacle = Cause::kUnknown;
     Point obstacle_since;

@@ -12,7 +12,7 @@ class StuckWeightsRule final : public Rule {
   explicit StuckWeightsRule(const Settings& settings) : settings_(settings) {}
 
   std::string_view name() const override { return "stuck_weights"; }
-  uint64_t clear_steps() const override { return 1; }
+  int64_t clear_steps() const override { return 1; }
 
   Answer Check(const ClosedStep& step) override {
     if (!weights_.Add(step)) return Unknown{};
@@ -32,7 +32,7 @@ class StuckWeightsRule final : public Rule {
         .kind = IncidentKind::kStuckWeights,
         .severity = Severity::kWarning,
         .first = named->since,
-        .before = step.step,
+        .before = PointOf(step),
         .origin = {.tensor = name},
         .began = absl::StrCat("in ", Quoted(name),
                               count > 1 ? " and " + Counted(count - 1, "other weight") : ""),

@@ -11,7 +11,7 @@ constexpr int kLooksUncleared = 3;
 class UnclearedRule final : public Rule {
  public:
   std::string_view name() const override { return "uncleared_gradients"; }
-  uint64_t clear_steps() const override { return 2; }
+  int64_t clear_steps() const override { return 2; }
 
   Answer Check(const ClosedStep& step) override {
     size_t looked_at = 0;
@@ -28,7 +28,7 @@ class UnclearedRule final : public Rule {
     // A weight that only the loss uses has its gradient before a rank sees the backward pass begin.
     if (uncleared < std::min<size_t>(looked_at, 2)) {
       looks_ = 0;
-      cleared_at_ = step.step;
+      cleared_at_ = PointOf(step);
       return Clear{};
     }
     if (looks_++ == 0) since_ = PointOf(step);
@@ -55,7 +55,7 @@ class UnclearedRule final : public Rule {
  private:
   int64_t looks_ = 0;
   Point since_;
-  std::optional<int64_t> cleared_at_;
+  std::optional<Point> cleared_at_;
   std::optional<double> norm_;
 };
 

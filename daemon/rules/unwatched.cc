@@ -20,6 +20,7 @@ std::string ReasonOf(const Rank& rank) {
 class UnwatchedRule final : public Rule {
  public:
   std::string_view name() const override { return "unwatched"; }
+  bool inherits() const override { return false; }
 
   // A rank that never started to collect only shows in the vote.
   Answer Check(const ClosedStep& step) override {
@@ -38,7 +39,7 @@ class UnwatchedRule final : public Rule {
     Finding finding{.kind = IncidentKind::kUnwatched,
                     .severity = Severity::kWarning,
                     .first = PointAfter(latest),
-                    .before = NumberOf(latest),
+                    .before = PointOf(latest),
                     .advice =
                         "training goes on, but gradwatch may miss trouble from here on; the "
                         "job's log has a line that begins with `gradwatch:`"};

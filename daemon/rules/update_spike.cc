@@ -17,7 +17,8 @@ class UpdateSpikeRule final : public Rule {
       : settings_(settings), surprise_limit_(settings[kSurpriseLimit]) {}
 
   std::string_view name() const override { return "update_spike"; }
-  uint64_t clear_steps() const override { return kClearReadings; }
+  int64_t clear_steps() const override { return kClearReadings; }
+  int64_t reach() const override { return last_reading_ ? last_reading_->sequence : kNoReach; }
 
   Answer Check(const ClosedStep& step) override {
     if (step.updates.empty() || step.previous_applied == Applied::kNo) return Unknown{};
@@ -43,7 +44,8 @@ class UpdateSpikeRule final : public Rule {
               std::max(surprise, kFade * past.surprise)};
     }
     if (!update_) return Unknown{};
-    const std::optional<int64_t> calm = std::exchange(last_reading_, step.step - 1);
+    const std::optional<Point> calm =
+        std::exchange(last_reading_, Point{step.sequence - 1, step.step - 1});
     if (worst == nullptr) {
       if (++clear_ >= kClearReadings) spike_.reset();
       return Clear{};
@@ -81,7 +83,7 @@ class UpdateSpikeRule final : public Rule {
   }
 
   static Finding Describe(const ClosedStep& step, const Update& update, double usual,
-                          std::optional<int64_t> calm) {
+                          std::optional<Point> calm) {
     const std::string& name = step.roster->tensors()[update.tensor].name;
     return {.kind = IncidentKind::kUpdateSpike,
             .severity = Severity::kWarning,
@@ -101,7 +103,7 @@ class UpdateSpikeRule final : public Rule {
   const Settings& settings_;
   const double surprise_limit_;
   std::vector<Past> pasts_;
-  std::optional<int64_t> last_reading_;
+  std::optional<Point> last_reading_;
   std::optional<Finding> spike_;
   uint64_t clear_ = 0;
   std::optional<double> update_, surprise_, relative_;

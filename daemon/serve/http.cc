@@ -4,6 +4,7 @@
 #include <httplib.h>
 #include <netinet/tcp.h>
 #include <openssl/crypto.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <cerrno>
@@ -11,11 +12,13 @@
 #include <thread>
 
 #include "absl/cleanup/cleanup.h"
+#include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
 #include "daemon/serve/metrics.h"
+#include "daemon/serve/peer.h"
 #include "daemon/serve/store_api.h"
 #include "daemon/views/page.h"
 #include "proto/tls.h"
@@ -49,8 +52,46 @@ bool HasToken(const Request& request, const std::string& token) {
          CRYPTO_memcmp(given.data(), token.data(), token.size()) == 0;
 }
 
-// From the store, through a connection of its own, so that drawing a page never holds up ingest.
-void ServePage(const std::string& data_folder, const Request& request, Response& response) {
+// "host" or "[::1]", of a Host header or a URL.
+std::string HostIn(std::string text) {
+  if (const size_t scheme = text.find("://"); scheme != std::string::npos)
+    text.erase(0, scheme + 3);
+  const size_t end = text.starts_with('[') ? text.find(']') + 1 : text.find_first_of(":/");
+  return absl::AsciiStrToLower(text.substr(0, end));
+}
+
+// Another site's script can reach a loopback port under that site's name.
+bool NamesThisMachine(const Request& request, const HttpServer::Options& options) {
+  const std::string host = HostIn(request.get_header_value("Host"));
+  const auto address = Address::Parse(host + ":1");
+  return (address.ok() && address->is_loopback()) || host == HostIn(options.page_url);
+}
+
+// The daemon's own store, through a connection of its own, so that reading never holds up ingest.
+// Once the store has stopped, the daemon's memory answers.
+class OwnSource final : public StoreSource {
+ public:
+  OwnSource(const Node& node, std::string path) : node_(node), path_(std::move(path)) {}
+
+  absl::Status Ask(const Question& question, const Arguments& arguments,
+                   const Visit& visit) override {
+    if (node_.AskInMemory(question, arguments, visit)) return absl::OkStatus();
+    if (!file_) {
+      auto opened = OpenFileSource(path_);
+      if (!opened.ok()) return opened.status();
+      file_ = *std::move(opened);
+    }
+    return file_->Ask(question, arguments, visit);
+  }
+
+ private:
+  const Node& node_;
+  const std::string path_;
+  std::unique_ptr<StoreSource> file_;
+};
+
+void ServePage(const std::string& data_folder, const Archive::Source& own, const Inspect& inspect,
+               const Request& request, Response& response) {
   Stretch stretch;
   const uint64_t most_columns = stretch.columns;
   for (const auto& [key, number] : {std::pair{"first", &stretch.first},
@@ -62,7 +103,7 @@ void ServePage(const std::string& data_folder, const Request& request, Response&
     }
   }
   stretch.columns = std::min(stretch.columns, most_columns);
-  const auto archive = Archive::Open({data_folder});
+  const auto archive = Archive::OpenAround(data_folder, own, inspect);
   if (!archive.ok()) return Reply(response, 503, std::string(archive.status().message()));
   History* shown = nullptr;
   std::vector<History*> all;
@@ -82,7 +123,7 @@ void ServePage(const std::string& data_folder, const Request& request, Response&
   }
 }
 
-void ServeQuestion(const std::string& store_path, const Question& question, const Request& request,
+void ServeQuestion(OwnSource source, const Question& question, const Request& request,
                    Response& response) {
   StoreSource::Arguments arguments;
   if (!absl::SimpleAtoi(request.get_param_value("attempt"), &arguments.attempt) ||
@@ -90,7 +131,7 @@ void ServeQuestion(const std::string& store_path, const Question& question, cons
       !absl::SimpleAtoi(request.get_param_value("limit"), &arguments.limit)) {
     return Reply(response, 400, "attempt, sequence and limit must be whole numbers");
   }
-  const absl::StatusOr<std::string> answer = AnswerFrom(store_path, question, arguments);
+  const absl::StatusOr<std::string> answer = AnswerFrom(source, question, arguments);
   if (!answer.ok()) return Reply(response, 503, std::string(answer.status().message()));
   response.set_content(*answer, "application/cbor");
 }
@@ -101,6 +142,7 @@ struct HttpServer::State {
   Options options;
   std::unique_ptr<httplib::Server> server;
   int socket = -1;
+  int port = 0;
   std::string url;
   std::thread thread;
   std::atomic<bool> ended = false;
@@ -110,6 +152,7 @@ struct HttpServer::State {
   absl::Status Create();
   void Route(const Node& node);
   void RouteToStore(const std::string& path, httplib::Server::Handler handler);
+  bool IsForOwner(const Request& request, Response& response) const;  // If not, it says so.
   absl::Status Bind();
 };
 
@@ -168,24 +211,41 @@ void HttpServer::State::Route(const Node& node) {
   // This server starts last, so whenever it answers, ranks can connect.
   server->Get("/-/ready", [](const Request&, Response& r) { Reply(r, 200, "ready"); });
 
-  for (const char* route : {"/", "/_page"}) {
-    RouteToStore(route, [this](const Request& request, Response& response) {
-      ServePage(options.data_folder, request, response);
-    });
-  }
   std::string path;
   node.Inspect([&](const Node::View& view) { path = view.store.path(); });
+  const Archive::Source own{path,
+                            [&node, path] { return std::make_unique<OwnSource>(node, path); }};
+  const Inspect inspect = [&node](const Checkpoint& each) { return node.Look(each); };
+  for (const char* route : {"/", "/_page"}) {
+    RouteToStore(route, [this, own, inspect](const Request& request, Response& response) {
+      ServePage(options.data_folder, own, inspect, request, response);
+    });
+  }
   for (const Question* question : kQuestions) {
     RouteToStore(kStoreRoute + std::string(question->name),
-                 [path, question](const Request& request, Response& response) {
-                   ServeQuestion(path, *question, request, response);
+                 [&node, path, question](const Request& request, Response& response) {
+                   ServeQuestion({node, path}, *question, request, response);
                  });
   }
+}
+
+bool HttpServer::State::IsForOwner(const Request& request, Response& response) const {
+  if (!options.token.empty() || !options.address.is_loopback()) return true;
+  if (!NamesThisMachine(request, options)) {
+    Reply(response, 403, "this daemon answers only as localhost; behind a proxy, set --page-url");
+    return false;
+  }
+  const std::optional<uid_t> user = UserOfLocalPeer(request.remote_port, port);
+  if (user == geteuid() || user == 0U) return true;
+  Reply(response, 403,
+        "this daemon shows its data only to its own user; share it with --token-file");
+  return false;
 }
 
 void HttpServer::State::RouteToStore(const std::string& path, httplib::Server::Handler handler) {
   server->Get(path, [this, serve = std::move(handler)](const Request& request, Response& response) {
     if (options.metrics_only) return Reply(response, 404, "this daemon has --metrics-only");
+    if (!IsForOwner(request, response)) return;
     const absl::Cleanup leave = [&] { --store_readers; };
     if (++store_readers > kMaxStoreReaders) return Reply(response, 503, "too many readers");
     serve(request, response);
@@ -206,6 +266,7 @@ absl::Status HttpServer::State::Bind() {
         "cannot serve HTTP on ", options.address.ToString(), ": ",
         error == 0 ? "no such host" : std::generic_category().message(error), "; change --http"));
   }
+  port = address.port;
   listen(socket, SOMAXCONN);  // The library's backlog is 5.
   url = absl::StrCat(address.tls.empty() ? "http://" : "https://", address.ToString());
   return absl::OkStatus();

@@ -12,10 +12,13 @@ namespace gradwatch::daemon {
 class HttpServer {
  public:
   struct Options {
-    Address address;    // With its `tls`, HTTPS.
-    std::string token;  // Unless it is empty, all but the probes need it.
+    Address address;  // With its `tls`, HTTPS.
+    // All but the probes need it. With none, a server on loopback shows stored data only to its own
+    // user and to root.
+    std::string token;
     bool metrics_only = false;
     std::string data_folder;
+    std::string page_url;  // Its host is a name of this server.
   };
 
   static absl::StatusOr<std::unique_ptr<HttpServer>> Start(const Options& options,

@@ -89,9 +89,17 @@ void AddGauges(Scrape& scrape, const Attempt& attempt) {
   }
   scrape.Gauge("loss_scale", "The loss scale.", gauges.loss_scale);
   scrape.Gauge("learning_rate", "The first parameter group's learning rate.", gauges.learning_rate);
+}
 
-  const Verdict verdict =
-      VerdictOf(attempt.incidents(), attempt.row().next_sequence, attempt.row().end);
+// Jobs that run side by side under one name share the series, so the worst stands.
+void AddVerdict(Scrape& scrape, const Job& job) {
+  const Attempt& attempt = *job.attempts().back();
+  Verdict verdict = Verdict::kNoData;
+  for (const auto& each : job.attempts()) {
+    if (each.get() != &attempt && (!each->connected() || each->row().ended())) continue;
+    verdict =
+        std::max(verdict, VerdictOf(each->incidents(), each->row().next_sequence, each->row().end));
+  }
   for (const std::string_view name : kVerdictNames) {
     if (attempt.brief() && name != NameOf(verdict)) continue;
     scrape.Gauge("verdict", "1 for the job's verdict.", name == NameOf(verdict) ? 1 : 0,
@@ -203,6 +211,7 @@ std::string RenderMetrics(const Node& node, Seconds now) {
       const Attempt& latest = *job.attempts().back();
       AddCounters(scrape, job);
       AddGauges(scrape, latest);
+      AddVerdict(scrape, job);
       if (!latest.brief()) AddDetail(scrape, latest);
       AddIncidents(scrape, job, now);
     }

@@ -36,7 +36,8 @@ class RemoteSource final : public StoreSource {
     const absl::StatusOr<std::string> body = daemon_->Get(
         absl::StrCat(kStoreRoute, std::string(question.name), "?attempt=", arguments.attempt,
                      "&sequence=", arguments.sequence, "&limit=", arguments.limit));
-    if (question.later && absl::IsFailedPrecondition(body.status())) return absl::OkStatus();
+    if (question.later != nullptr && absl::IsFailedPrecondition(body.status()))
+      return absl::OkStatus();
     if (!body.ok()) return body.status();
     try {
       const Json answer = Json::from_cbor(*body);
@@ -58,12 +59,10 @@ class RemoteSource final : public StoreSource {
 
 }  // namespace
 
-absl::StatusOr<std::string> AnswerFrom(const std::string& store_path, const Question& question,
+absl::StatusOr<std::string> AnswerFrom(StoreSource& source, const Question& question,
                                        const StoreSource::Arguments& arguments) {
-  const auto source = OpenFileSource(store_path);
-  if (!source.ok()) return source.status();
   Json rows = Json::array();
-  GW_RETURN_IF_ERROR((*source)->Ask(question, arguments, [&](const Row& row) {
+  GW_RETURN_IF_ERROR(source.Ask(question, arguments, [&](const Row& row) {
     Json& values = rows.emplace_back(Json::array());
     for (const Row::Value& value : row.values) values.push_back(ToJson(value));
   }));

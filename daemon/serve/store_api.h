@@ -15,7 +15,7 @@ namespace gradwatch::daemon {
 
 inline constexpr char kStoreRoute[] = "/api/v1/store/";
 
-absl::StatusOr<std::string> AnswerFrom(const std::string& store_path, const Question& question,
+absl::StatusOr<std::string> AnswerFrom(StoreSource& source, const Question& question,
                                        const StoreSource::Arguments& arguments);
 
 std::unique_ptr<StoreSource> SourceOf(std::unique_ptr<HttpClient> daemon);

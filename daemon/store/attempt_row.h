@@ -9,6 +9,14 @@
 
 namespace gradwatch::daemon {
 
+// What a reader knows of the daemon that writes a store. Daemons serve these numbers.
+enum class Writer : uint8_t {
+  kStoring,
+  kGone,
+  kStopped,     // It runs, and cannot write.
+  kFromMemory,  // The same, but it is the one that answers.
+};
+
 // A row of the attempts table; schema.cc describes it.
 struct AttemptRow {
   int64_t id = 0;
@@ -26,10 +34,22 @@ struct AttemptRow {
   End end = End::kNotYet;
   Applied last_applied = Applied::kUnknown;
   uint64_t stride = 1;
+  Writer writer = Writer::kStoring;  // This is not stored.
+
+  // A daemon renews `updated` this often, for as long as a rank is connected.
+  static constexpr double kRenewedEvery = 30;
 
   bool ended() const { return end != End::kNotYet; }
 
+  // Whether it may have gone on, or ended, without this row knowing.
+  bool unheard() const;
+
   static AttemptRow From(const Row& row);
 };
+
+Verdict VerdictOf(const AttemptRow& attempt, std::span<const Incident> incidents);
+
+// Why the verdict may be out of date, or nothing.
+std::string WhyUnheard(const AttemptRow& attempt, std::span<const Incident> incidents);
 
 }  // namespace gradwatch::daemon

@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 #include <regex>
+#include <utility>
 
 #include "daemon/incidents/wording.h"
 
@@ -19,7 +20,8 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Origin, ranks, host, phase, tens
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Incident, first, harmful, needs_restart, origin,
                                                 began, evidence, advice, id, job, attempt, rule,
                                                 raised, last, open, healed, relative, time,
-                                                raised_time, last_time, spikes, latest)
+                                                raised_time, last_time, spikes, latest, continues,
+                                                same_episode, holds_until)
 
 namespace {
 
@@ -37,7 +39,8 @@ void UpgradeFromFirstRelease(const std::string& next, const AttemptRow& attempt,
   }
   incident.harmful =
       family == Family::kInstability || (incident.needs_restart && family != Family::kHalt);
-  const bool lasted = attempt.ended() && incident.last.sequence + 1 >= attempt.next_sequence;
+  const bool lasted =
+      attempt.ended() && std::cmp_greater_equal(incident.last.sequence + 1, attempt.next_sequence);
   incident.healed = !incident.open && (!lasted || incident.kind == IncidentKind::kStall);
 }
 
@@ -65,7 +68,11 @@ std::string EncodeIncident(const Incident& incident) {
   json["origin"]["evidence"] = incident.origin.basis;
   EncodeBatchPlace(incident.origin.batch, json["origin"]);
   if (incident.rerun) json["rerun"] = *incident.rerun;
-  if (incident.before) json["last_clean_step"] = *incident.before;
+  if (incident.before) json["before"] = *incident.before;
+  if (incident.before && incident.before->step != Point::kNoStep) {
+    json["last_clean_step"] = incident.before->step;
+  }
+  if (incident.crossed) json["crossed"] = *incident.crossed;
   if (incident.baseline) json["baseline"] = *incident.baseline;
   json["next"] = Next(incident);  // For the commands of release 0.1, through --from.
   return json.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
@@ -90,9 +97,14 @@ std::optional<Incident> DecodeIncident(std::string_view text, const AttemptRow& 
       incident.origin.batch = DecodeBatchPlace(json.at("origin").at("batch"));
     }
     if (json.contains("rerun")) incident.rerun = json.at("rerun").get<Rerun>();
-    if (json.contains("last_clean_step")) {
-      incident.before = json.at("last_clean_step").get<int64_t>();
+    if (json.contains("before")) {
+      incident.before = json.at("before").get<Point>();
+    } else if (json.contains("last_clean_step")) {  // Releases up to 0.2 stored only the number.
+      const auto step = json.at("last_clean_step").get<int64_t>();
+      const int64_t sequence = incident.first.sequence - (incident.first.step - step);
+      incident.before = {std::max<int64_t>(sequence, 0), step};
     }
+    if (json.contains("crossed")) incident.crossed = json.at("crossed").get<int64_t>();
     if (json.contains("baseline")) incident.baseline = json.at("baseline").get<double>();
     if (!json.contains("latest")) incident.latest = incident.first;
     if (!json.contains("healed")) {

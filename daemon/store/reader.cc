@@ -19,6 +19,13 @@ Applied AppliedFrom(int64_t value) {
 
 End EndFrom(int64_t value) { return static_cast<End>(std::clamp<int64_t>(value, 0, 2)); }
 
+template <class T>
+std::vector<T> ArrayIn(std::string_view bytes) {
+  std::vector<T> items(bytes.size() / sizeof(T));
+  if (!items.empty()) std::memcpy(items.data(), bytes.data(), items.size() * sizeof(T));
+  return items;
+}
+
 }  // namespace
 
 AttemptRow AttemptRow::From(const Row& row) {
@@ -36,7 +43,8 @@ AttemptRow AttemptRow::From(const Row& row) {
           .overflow_steps = static_cast<uint64_t>(row.Integer(11)),
           .end = EndFrom(row.Integer(12)),
           .last_applied = AppliedFrom(row.Integer(13)),
-          .stride = static_cast<uint64_t>(std::max<int64_t>(row.Integer(14), 1))};
+          .stride = static_cast<uint64_t>(std::max<int64_t>(row.Integer(14), 1)),
+          .writer = static_cast<Writer>(std::clamp<int64_t>(row.Integer(15), 0, 3))};
 }
 
 void Reader::Ask(const Question& question, const StoreSource::Arguments& arguments,
@@ -85,7 +93,7 @@ std::vector<Incident> Reader::Incidents(const AttemptRow& attempt) {
 std::vector<StepRow> Reader::Steps(int64_t attempt, uint64_t sequence, uint64_t limit) {
   std::vector<StepRow> steps;
   Ask(kAskSteps, {attempt, sequence, limit}, [&](const Row& row) {
-    StepRow& step = steps.emplace_back(StepRow{.sequence = static_cast<uint64_t>(row.Integer(0)),
+    StepRow& step = steps.emplace_back(StepRow{.sequence = row.Integer(0),
                                                .step = row.Integer(1),
                                                .time = row.Real(2).value_or(0),
                                                .loss = row.Real(3),
@@ -103,18 +111,69 @@ std::vector<StepRow> Reader::Steps(int64_t attempt, uint64_t sequence, uint64_t 
   return steps;
 }
 
-std::vector<Checkpoint> Reader::Checkpoints(int64_t attempt) {
-  std::vector<Checkpoint> checkpoints;
+Reader::Saves Reader::SavesOf(int64_t attempt) {
+  Saves saves;
   Ask(kAskCheckpoints, {attempt}, [&](const Row& row) {
-    checkpoints.push_back({std::string(row.Bytes(0)), row.Integer(1)});
+    saves.checkpoints.push_back({std::string(row.Bytes(0)), row.Integer(1)});
   });
-  return checkpoints;
+  Ask(kAskSaves, {attempt}, [&](const Row& row) {
+    if (row.Bytes(0).empty()) {
+      saves.some_lost = true;
+    } else if (absl::StatusOr<Checkpoint> found = DecodeCheckpoint(row.Bytes(0)); found.ok()) {
+      saves.checkpoints.push_back(*std::move(found));
+    } else {
+      status_.Update(found.status());
+    }
+  });
+  return saves;
 }
 
-std::optional<int64_t> Reader::FirstStep(int64_t attempt) {
-  const std::vector<StepRow> first = Steps(attempt, 0, 1);
-  if (first.empty() || first[0].relative) return std::nullopt;
-  return first[0].step - static_cast<int64_t>(first[0].sequence);  // The oldest may be gone.
+std::map<int64_t, Start> Reader::Starts(int64_t only) {
+  std::map<int64_t, Start> starts;
+  Ask(kAskStarts, {only}, [&](const Row& row) {
+    Start& start = starts[row.Integer(0)] = {.first_step = row.Integer(1),
+                                             .numbered = row.Integer(2) != 0,
+                                             .step_offset = row.Integer(3),
+                                             .names = static_cast<uint64_t>(row.Integer(4)),
+                                             .digest = static_cast<uint64_t>(row.Integer(5)),
+                                             .loaded = std::string(row.Bytes(6)),
+                                             .launch = row.Text(7),
+                                             .suspect = row.IntegerOrNull(8)};
+    if (row.Bytes(9).empty()) return;
+    start.descent = {row.Text(9),
+                     row.Text(10),
+                     {row.Integer(11), row.Integer(12)},
+                     row.Integer(13) != 0,
+                     row.Integer(14) != 0};
+  });
+  return starts;
+}
+
+std::vector<std::pair<int64_t, Point>> Reader::Matches(uint64_t digest) {
+  std::vector<std::pair<int64_t, Point>> matches;
+  Ask(kAskDigests, {static_cast<int64_t>(digest)}, [&](const Row& row) {
+    matches.push_back({row.Integer(0), {row.Integer(1), row.Integer(2)}});
+  });
+  return matches;
+}
+
+std::vector<Point> Reader::Points(int64_t attempt, uint64_t limit) {
+  std::vector<Point> points;
+  Ask(kAskPoints, {.attempt = attempt, .limit = limit}, [&](const Row& row) {
+    points.push_back({row.Integer(0), row.Integer(1)});
+  });
+  return points;
+}
+
+std::map<bool, Snapshot> Reader::Snapshots(int64_t attempt, int64_t sequence) {
+  std::map<bool, Snapshot> snapshots;
+  Ask(kAskSnapshots, {attempt, static_cast<uint64_t>(sequence)}, [&](const Row& row) {
+    snapshots[row.Integer(0) != 0] = {.tensors = ArrayIn<Snapshot::Tensor>(row.Bytes(4)),
+                                      .rates = ArrayIn<double>(row.Bytes(3)),
+                                      .ranks = static_cast<uint32_t>(row.Integer(1)),
+                                      .state_read = row.Integer(2) != 0};
+  });
+  return snapshots;
 }
 
 void Reader::LoadHashes(int64_t attempt, uint64_t sequence, Hashes& hashes) {

@@ -10,10 +10,12 @@
 #include "absl/status/statusor.h"
 #include "daemon/incidents/incident.h"
 #include "daemon/merge/roster.h"
+#include "daemon/merge/snapshot.h"
 #include "daemon/merge/step.h"
 #include "daemon/merge/step_hash.h"
 #include "daemon/store/attempt_row.h"
 #include "daemon/store/source.h"
+#include "daemon/store/start.h"
 
 namespace gradwatch::daemon {
 
@@ -41,11 +43,25 @@ class Reader {
   // `roster` has been through LoadRanks. Records that have arrived since then are left out.
   std::vector<RankStep> Records(int64_t attempt, uint64_t sequence, const Roster& roster);
 
-  // In the order in which they were declared.
-  std::vector<Checkpoint> Checkpoints(int64_t attempt);
+  // In the order in which they were declared. One may be there several times. Those of an older
+  // release have no sequence.
+  struct Saves {
+    std::vector<Checkpoint> checkpoints;
+    bool some_lost = false;  // Others were declared while the disk was full.
+  };
+  Saves SavesOf(int64_t attempt);
 
-  // The number of its first step, unless it took none or counts from its own start.
-  std::optional<int64_t> FirstStep(int64_t attempt);
+  // By attempt. One that has taken no step, or is an older release's, has none.
+  std::map<int64_t, Start> Starts(int64_t only = 0);
+
+  // The points whose weights have this digest, each with its attempt.
+  std::vector<std::pair<int64_t, Point>> Matches(uint64_t digest);
+
+  // The latest points that have a snapshot, newest first.
+  std::vector<Point> Points(int64_t attempt, uint64_t limit);
+
+  // Those of the weights after one step, by whether they were read at a save.
+  std::map<bool, Snapshot> Snapshots(int64_t attempt, int64_t sequence);
 
   // Adds those of kHashedStepsInAnswer steps from `sequence` on: by sequence, then by rank.
   using Hashes = std::map<uint64_t, std::map<uint32_t, StepHash>>;

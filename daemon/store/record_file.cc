@@ -94,7 +94,7 @@ RecordFile::~RecordFile() {
 }
 
 bool RecordFile::Open() {
-  if (fd_ < 0) fd_ = open(path_.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0644);
+  if (fd_ < 0) fd_ = open(path_.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0600);
   return fd_ >= 0;
 }
 

@@ -55,6 +55,10 @@ constexpr Eviction kEvictions[] = {
     GW_DELETE_RECORDS("r.sequence < a.next_sequence - 128 AND NOT " GW_IN_FLIGHT),
     GW_DELETE_RECORDS("a.ended AND NOT " GW_IN_FLIGHT),
     {GW_DELETE_HASHES("true")},
+    // Their digests stay, and so do the lines that rest on those.
+    {"UPDATE snapshots SET tensors = NULL WHERE rowid IN (SELECT rowid FROM snapshots WHERE "
+     "tensors "
+     "IS NOT NULL AND rowid < (SELECT max(rowid) - 16 FROM snapshots) ORDER BY rowid LIMIT 8)"},
     {GW_DELETE_STEPS("s.sequence < a.next_sequence - 10000")},
     GW_DELETE_RECORDS("r.sequence < a.next_sequence AND NOT " GW_IN_FLIGHT),
     GW_DELETE_RECORDS("(r.sequence < a.next_sequence OR " GW_OVER ")"),
@@ -65,17 +69,35 @@ constexpr Eviction kEvictions[] = {
 };
 static_assert(kRingSteps == 128);
 
+#define GW_JOBS_IN_LINES                                                                          \
+  "(SELECT job FROM attempts WHERE id IN (SELECT attempt FROM saves UNION SELECT attempt FROM "   \
+  "checkpoints) UNION SELECT parent_job FROM starts WHERE proven UNION SELECT job FROM attempts " \
+  "JOIN starts ON attempt = id WHERE proven)"
+
 // An attempt goes whole, or it would seem to have had no incidents. Those that had none go first,
-// and those with a critical one last. The latest stays.
+// and those with a critical one last. The latest stays, and so does every attempt of a job that has
+// checkpoints or a line, since any of them may decide which checkpoint is named.
 constexpr char kDeleteAttempt[] =
     "DELETE FROM attempts WHERE id = (SELECT id FROM attempts a WHERE " GW_OVER
-    " AND id < (SELECT max(id) FROM attempts) AND coalesce((SELECT max(1 + (instr(data, "
+    " AND id < (SELECT max(id) FROM attempts) AND job NOT IN " GW_JOBS_IN_LINES
+    " AND coalesce((SELECT max(1 + (instr(data, "
     "'\"severity\":\"critical\"') > 0)) FROM incidents WHERE attempt = a.id), 0) = ? ORDER BY id "
     "LIMIT 1) RETURNING id";
 constexpr int kGradesOfAttempt = 3;
+
+// Last, such a job goes whole: the one that has been over longest, if no other descends from it.
+constexpr char kDeleteJob[] =
+    "DELETE FROM attempts WHERE job = (SELECT job FROM attempts a WHERE job NOT IN (SELECT "
+    "parent_job FROM starts JOIN attempts ON attempt = id WHERE parent_job != job) GROUP BY job "
+    "HAVING min(" GW_OVER
+    ") AND max(id) < (SELECT max(id) FROM attempts) ORDER BY max(id) LIMIT 1) "
+    "RETURNING id";
+
 constexpr const char* kDeleteItsRows[] = {
-    "DELETE FROM incidents WHERE attempt = ?", "DELETE FROM ranks WHERE attempt = ?",
-    "DELETE FROM checkpoints WHERE attempt = ?", "DELETE FROM flights WHERE attempt = ?"};
+    "DELETE FROM incidents WHERE attempt = ?",   "DELETE FROM ranks WHERE attempt = ?",
+    "DELETE FROM checkpoints WHERE attempt = ?", "DELETE FROM flights WHERE attempt = ?",
+    "DELETE FROM saves WHERE attempt = ?",       "DELETE FROM snapshots WHERE attempt = ?",
+    "DELETE FROM starts WHERE attempt = ?"};
 
 uint64_t PageBytes(Database& database) {
   return database.Scalar(
@@ -143,15 +165,23 @@ Evicted EvictDownTo(Database& database, RecordFile& file, uint64_t max_bytes) {
       if (eviction.filed) filed -= deleted;
     }
   }
-  for (int grade = 0; grade < kGradesOfAttempt; ++grade) {
+  std::vector<int64_t> attempts;
+  for (int grade = 0; grade <= kGradesOfAttempt; ++grade) {
     while (used() > target) {
-      const int64_t attempt = database.Scalar(kDeleteAttempt, grade);
-      if (attempt == 0) break;
-      for (const char* sql : kDeleteItsRows) database.Run(sql, attempt);
+      const size_t deleted = attempts.size();
+      for (Query ids =
+               database.Select(grade < kGradesOfAttempt ? kDeleteAttempt : kDeleteJob, grade);
+           ids.Next();) {
+        attempts.push_back(ids.row().Integer(0));
+      }
+      if (attempts.size() == deleted) break;
+      for (const int64_t attempt : std::span(attempts).subspan(deleted)) {
+        for (const char* sql : kDeleteItsRows) database.Run(sql, attempt);
+      }
     }
   }
   database.Script("PRAGMA incremental_vacuum");
-  return {used(), true};
+  return {used(), true, attempts};
 }
 
 }  // namespace gradwatch::daemon

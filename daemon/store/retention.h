@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "daemon/incidents/incident.h"
 #include "daemon/store/attempt_row.h"
@@ -25,6 +26,7 @@ uint64_t ThinRecords(Database& database, RecordFile& file, AttemptRow& attempt, 
 struct Evicted {
   uint64_t bytes_left = 0;
   bool any = false;
+  std::vector<int64_t> attempts;  // Those that went whole.
 };
 
 // Deletes the least valuable data until the store fits. Running attempts keep what they cannot do

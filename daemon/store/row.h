@@ -18,6 +18,7 @@ struct Row {
   std::vector<Value> values;
 
   int64_t Integer(size_t column) const { return Get<int64_t>(column).value_or(0); }
+  std::optional<int64_t> IntegerOrNull(size_t column) const { return Get<int64_t>(column); }
   std::optional<double> Real(size_t column) const { return Get<double>(column); }
   // Until the next row.
   std::string_view Bytes(size_t column) const { return Get<std::string_view>(column).value_or(""); }

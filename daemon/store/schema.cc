@@ -97,6 +97,7 @@ CREATE TABLE holes (
 )sql";
 
 constexpr char kLaterTables[] = R"sql(
+-- Those of release 0.2, which have no seals. Rows are no longer added.
 CREATE TABLE IF NOT EXISTS checkpoints (
   attempt INTEGER NOT NULL,
   path BLOB NOT NULL,
@@ -109,6 +110,44 @@ CREATE TABLE IF NOT EXISTS hashes (
   rank INTEGER NOT NULL,
   data BLOB NOT NULL,              -- A StepHash: nine little-endian 32-bit numbers.
   PRIMARY KEY (attempt, sequence, rank)) WITHOUT ROWID;
+
+CREATE TABLE IF NOT EXISTS saves (
+  attempt INTEGER NOT NULL,
+  sequence INTEGER NOT NULL,
+  path BLOB NOT NULL,
+  data BLOB NOT NULL,              -- A gradwatch.v1.Checkpoint.
+  UNIQUE (attempt, sequence, path));
+
+CREATE TABLE IF NOT EXISTS snapshots (
+  attempt INTEGER NOT NULL,
+  sequence INTEGER NOT NULL,       -- Of the step that left these weights; -1 for the attempt's start.
+  at_save INTEGER NOT NULL,        -- 0 if they were read at the next vote, or at the end.
+  step INTEGER NOT NULL,
+  digest INTEGER NOT NULL,         -- 0 if it says nothing of descent.
+  ranks INTEGER NOT NULL,
+  state_read INTEGER NOT NULL,
+  rates BLOB NOT NULL,             -- Doubles.
+  tensors BLOB,                    -- Each a Snapshot::Tensor. Retention may delete them.
+  UNIQUE (attempt, sequence, at_save));
+CREATE INDEX IF NOT EXISTS snapshots_by_digest ON snapshots (digest);
+
+-- start.h describes the columns.
+CREATE TABLE IF NOT EXISTS starts (
+  attempt INTEGER PRIMARY KEY,
+  first_step INTEGER NOT NULL,
+  numbered INTEGER NOT NULL,
+  step_offset INTEGER NOT NULL,
+  names INTEGER NOT NULL,
+  digest INTEGER NOT NULL,
+  loaded BLOB NOT NULL,
+  launch TEXT NOT NULL,
+  suspect INTEGER,
+  parent_job TEXT NOT NULL,        -- Empty if it has no parent.
+  parent TEXT NOT NULL,
+  parent_sequence INTEGER NOT NULL,
+  parent_step INTEGER NOT NULL,
+  proven INTEGER NOT NULL,
+  goes_on INTEGER NOT NULL);
 )sql";
 
 // With auto_vacuum the file can shrink, and so leave its share of the cap to the record file.

@@ -14,14 +14,18 @@ namespace gradwatch::daemon {
 inline constexpr int64_t kStoreVersion = 1;
 inline constexpr char kStoreFile[] = "gradwatch.db";
 inline constexpr char kRecordFile[] = "gradwatch.records";
+inline constexpr char kLockFile[] = "lock";
+
+// What a daemon shows on its lock.
+enum LockFlag { kDaemonRuns, kDaemonStores };
 
 // Where the last of its holes ends.
 inline constexpr int64_t kEndOfRecordFile = int64_t{1} << 62;
 
 // The bits of steps.flags, from the lowest.
-inline constexpr bool StepRow::*kStepFlags[] = {&StepRow::bad_gradient,  &StepRow::bad_loss,
-                                                &StepRow::bad_parameter, &StepRow::guarded,
-                                                &StepRow::relative,      &StepRow::partial};
+inline constexpr bool StepRow::*kStepFlags[] = {
+    &StepRow::bad_gradient, &StepRow::bad_loss, &StepRow::bad_parameter, &StepRow::guarded,
+    &StepRow::relative,     &StepRow::partial,  &StepRow::after_gap};
 
 // Whether the database has nothing in it yet.
 bool IsBlank(Database& database);
@@ -32,7 +36,7 @@ void CreateSchema(Database& database);
 bool HasFiledRecords(Database& database);
 void AddFiledRecords(Database& database);
 
-// Nor has it those for checkpoints and hashes.
+// Nor has it those for checkpoints, hashes and lines of descent.
 bool HasTable(Database& database, const std::string& name);
 void AddLaterTables(Database& database);
 

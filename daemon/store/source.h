@@ -15,13 +15,13 @@ namespace gradwatch::daemon {
 // Daemons serve these to commands of any release, so columns are only ever added at the end.
 struct Question {
   std::string_view name;
-  const char* sql;     // ?1 to ?3 are StoreSource::Arguments, and ?4 is kStepsInAnswer.
-  bool later = false;  // It is named after a table that release 0.1 lacks. There, it has no rows.
+  const char* sql;              // ?1 to ?3 are StoreSource::Arguments, and ?4 is kStepsInAnswer.
+  const char* later = nullptr;  // Its table, if older releases lack that. There, it has no rows.
 };
 
 inline constexpr size_t kStepsInAnswer = 16384;
 
-// Without the hash of the key, which would let a reader write.
+// Without the hash of the key, which would let a reader write. Each row goes on with the Writer.
 inline constexpr Question kAskAttempts = {
     "attempts",
     "SELECT id, job, name, 0, node, world_size, local_ranks, started, updated, next_sequence, "
@@ -45,16 +45,37 @@ inline constexpr Question kAskRecords = {
     "records", "SELECT rank, data FROM records WHERE attempt = ?1 AND sequence = ?2"};
 
 inline constexpr Question kAskCheckpoints = {
-    "checkpoints", "SELECT path, step FROM checkpoints WHERE attempt = ?1 ORDER BY rowid", true};
+    "checkpoints", "SELECT path, step FROM checkpoints WHERE attempt = ?1 ORDER BY rowid",
+    "checkpoints"};
+// The answer goes on with the attempt's unheard file, or with a null if that is there and empty.
+inline constexpr Question kAskSaves = {
+    "saves", "SELECT data FROM saves WHERE attempt = ?1 ORDER BY rowid", "saves"};
+// Of one attempt, or with 0 of all.
+inline constexpr Question kAskStarts = {
+    "starts", "SELECT * FROM starts WHERE attempt BETWEEN ?1 AND iif(?1, ?1, 1 << 62)", "starts"};
+// ?1 is a digest.
+inline constexpr Question kAskDigests = {
+    "digests", "SELECT attempt, sequence, step FROM snapshots WHERE digest = ?1", "snapshots"};
+inline constexpr Question kAskSnapshots = {
+    "snapshots",
+    "SELECT at_save, ranks, state_read, rates, tensors FROM snapshots WHERE attempt = ?1 AND "
+    "sequence = ?2",
+    "snapshots"};
+inline constexpr Question kAskPoints = {
+    "points",
+    "SELECT DISTINCT sequence, step FROM snapshots WHERE attempt = ?1 AND sequence >= 0 AND "
+    "digest != 0 ORDER BY sequence DESC LIMIT ?3",
+    "snapshots"};
 inline constexpr uint64_t kHashedStepsInAnswer = 256;
 inline constexpr Question kAskHashes = {"hashes",
                                         "SELECT sequence, rank, data FROM hashes WHERE attempt = "
                                         "?1 AND sequence >= ?2 AND sequence < ?2 + 256",
-                                        true};
+                                        "hashes"};
 
-inline constexpr const Question* kQuestions[] = {&kAskAttempts,    &kAskRanks,     &kAskIncidents,
-                                                 &kAskSteps,       &kAskSequences, &kAskRecords,
-                                                 &kAskCheckpoints, &kAskHashes};
+inline constexpr const Question* kQuestions[] = {
+    &kAskAttempts, &kAskRanks,       &kAskIncidents, &kAskSteps, &kAskSequences,
+    &kAskRecords,  &kAskCheckpoints, &kAskHashes,    &kAskSaves, &kAskStarts,
+    &kAskDigests,  &kAskSnapshots,   &kAskPoints};
 
 // Each answer is of one moment. No transaction stays open between two, since that would keep the
 // daemon's write-ahead log growing for as long as a reader is stuck.

@@ -2,6 +2,7 @@
 // SQL.
 #pragma once
 
+#include <concepts>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -52,6 +53,10 @@ class Query {
   int Parameters() const;
   void BindInteger(int index, int64_t value);
   void Bind(int index, std::optional<double> value);
+  template <std::same_as<int64_t> T>
+  void Bind(int index, std::optional<T> value) {
+    value ? BindInteger(index, *value) : Bind(index, std::optional<double>());
+  }
   void Bind(int index, const std::string& text);
   void Bind(int index, Blob blob);
 
@@ -106,6 +111,8 @@ class Database {
 
   // Whether any statement has met damage. From then on nothing is written.
   bool damaged() const { return damaged_; }
+
+  const absl::Status& status() const { return status_; }
 
   // DataLoss for damage, and ResourceExhausted for a disk that is full or failing.
   absl::Status TakeStatus() { return std::exchange(status_, absl::OkStatus()); }

@@ -1,5 +1,7 @@
 #include "daemon/store/store.h"
 
+#include <sys/stat.h>
+
 #include <algorithm>
 #include <filesystem>
 #include <utility>
@@ -11,6 +13,7 @@
 #include "daemon/store/mounts.h"
 #include "daemon/store/schema.h"
 #include "proto/codec.h"
+#include "proto/unheard_file.h"
 
 namespace gradwatch::daemon {
 namespace {
@@ -75,9 +78,13 @@ absl::StatusOr<std::unique_ptr<Store>> Store::Open(const std::string& folder, ui
   std::optional<FileLock> lock;
   auto database = [&]() -> absl::StatusOr<std::unique_ptr<Database>> {
     GW_RETURN_IF_ERROR(MakeFolder(folder));
-    absl::StatusOr<FileLock> taken = FileLock::Take(std::filesystem::path(folder) / "lock");
+    absl::StatusOr<FileLock> taken = FileLock::Take(std::filesystem::path(folder) / kLockFile);
     if (!taken.ok()) return taken.status();
     lock.emplace(*std::move(taken));
+    MakePrivateFile(path);  // SQLite gives its other files the same mode.
+    for (const std::string& other : {path + "-wal", path + "-shm", folder + "/" + kRecordFile}) {
+      chmod(other.c_str(), 0600);
+    }
     return OpenForWriting(path, large);
   }();
   const bool in_memory =
@@ -108,7 +115,17 @@ Store::Store(std::optional<FileLock> lock, std::string path, std::shared_ptr<Dat
       max_bytes_(max_bytes),
       in_memory_(in_memory),
       // A database with large pages cannot shrink, so the two files would take twice the cap.
-      files_records_(!in_memory && HasSmallPages(*database_)) {}
+      files_records_(!in_memory && HasSmallPages(*database_)) {
+  ShowHealth();
+}
+
+void Store::ShowHealth() const {
+  if (!lock_) return;
+  lock_->SetFlag(kDaemonStores, healthy());
+  lock_->SetFlag(kDaemonRuns, true);
+}
+
+std::string Store::folder() const { return std::filesystem::path(path_).parent_path(); }
 
 Store::~Store() {
   HeedCheck();
@@ -149,29 +166,18 @@ bool Store::HasLaterAttempt(const AttemptRow& attempt) {
               .empty();
 }
 
-// The latest of those that took a step, oldest first.
-std::vector<AttemptRow> Store::AttemptsBefore(const AttemptRow& attempt) {
-  std::vector<AttemptRow> earlier = SelectAttempts(
-      "SELECT * FROM attempts WHERE job = ? AND id < ? AND next_sequence > 0 ORDER BY id DESC "
-      "LIMIT ?",
-      attempt.job, attempt.id == 0 ? INT64_MAX : attempt.id, Past::kMaxAttempts);
-  std::ranges::reverse(earlier);
-  return earlier;
+std::optional<Start> Store::StartOf(int64_t attempt) {
+  const std::map<int64_t, Start> starts = reader_.Starts(attempt);
+  return starts.empty() ? std::nullopt : std::optional(starts.begin()->second);
 }
 
-Past Store::PastOf(const AttemptRow& attempt) {
-  Past past;
-  for (const AttemptRow& row : AttemptsBefore(attempt)) past.Add(reader_.Incidents(row));
-  return past;
-}
-
-std::vector<Saves> Store::SavesBefore(const AttemptRow& attempt) {
-  std::vector<Saves> saves;
-  for (const AttemptRow& row : AttemptsBefore(attempt)) {
-    saves.push_back(
-        Saves::Of(reader_.Checkpoints(row.id), reader_.Incidents(row), reader_.FirstStep(row.id)));
-  }
-  return saves;
+absl::StatusOr<std::shared_ptr<Archive>> Store::OpenArchive(const Inspect& inspect) {
+  if (std::shared_ptr<Archive> held = archive_.lock()) return held;
+  auto opened = Archive::OpenAround(folder(), {path_, [this] { return OpenSource(); }}, inspect);
+  if (!opened.ok()) return opened.status();
+  const std::shared_ptr<Archive> archive = *std::move(opened);
+  archive_ = archive;
+  return archive;
 }
 
 void Store::HeedCheck() {
@@ -181,6 +187,7 @@ void Store::HeedCheck() {
     database_->Fail(found);
     database_->TakeStatus().IgnoreError();
     failed_at_ = Now();
+    ShowHealth();
   }
   check_.reset();
 }
@@ -255,14 +262,40 @@ void Store::Put(int64_t attempt, uint64_t sequence, uint32_t rank, const StepHas
                  Blob{{reinterpret_cast<const char*>(&hash), sizeof(hash)}});
 }
 
-void Store::Put(int64_t attempt, const Checkpoint& checkpoint) {
-  unmeasured_bytes_ += checkpoint.path.size();
-  database_->Run("INSERT OR REPLACE INTO checkpoints VALUES (?, ?, ?)", attempt,
-                 Blob{checkpoint.path}, checkpoint.step);
+void Store::Put(int64_t attempt, const Start& start) {
+  const Descent descent = start.descent.value_or(Descent{});
   database_->Run(
-      "DELETE FROM checkpoints WHERE rowid IN (SELECT rowid FROM checkpoints WHERE attempt = ? "
-      "ORDER BY rowid DESC LIMIT -1 OFFSET ?)",
-      attempt, kMaxCheckpoints);
+      "INSERT OR REPLACE INTO starts VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", attempt,
+      start.first_step, start.numbered, start.step_offset, start.names, start.digest,
+      Blob{start.loaded}, start.launch, start.suspect, descent.job, descent.attempt,
+      descent.at.sequence, descent.at.step, descent.proven, descent.goes_on);
+}
+
+void Store::Put(int64_t attempt, const Checkpoint& checkpoint) {
+  const std::string data = EncodeCheckpoint(checkpoint);
+  unmeasured_bytes_ += 3 * data.size();
+  database_->Run(
+      "INSERT INTO saves VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE SET data = excluded.data",
+      attempt, checkpoint.sequence, Blob{checkpoint.path}, Blob{data});
+}
+
+void Store::Delete(int64_t attempt, const Checkpoint& checkpoint, bool keeps_step) {
+  database_->Run("DELETE FROM saves WHERE attempt = ? AND sequence = ? AND path = ?", attempt,
+                 checkpoint.sequence, Blob{checkpoint.path});
+  if (keeps_step || checkpoint.sequence < 0) return;
+  database_->Run("DELETE FROM snapshots WHERE attempt = ? AND sequence = ?", attempt,
+                 checkpoint.sequence);
+}
+
+void Store::Put(int64_t attempt, const Reading& reading) {
+  const auto blob = [](const auto& items) {
+    return Blob{{reinterpret_cast<const char*>(items.data()), std::span(items).size_bytes()}};
+  };
+  const Snapshot& snapshot = reading.snapshot;
+  unmeasured_bytes_ += blob(snapshot.tensors).bytes.size();
+  database_->Run("INSERT OR REPLACE INTO snapshots VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", attempt,
+                 reading.at.sequence, reading.at_save, reading.at.step, reading.digest,
+                 snapshot.ranks, snapshot.state_read, blob(snapshot.rates), blob(snapshot.tensors));
 }
 
 uint64_t Store::Thin(AttemptRow& attempt, uint64_t from, uint64_t bytes_per_step) {
@@ -282,6 +315,7 @@ bool Store::Commit() {
   const absl::Status status = database_->TakeStatus();
   if (status.ok()) bytes_ = evicted.bytes_left;
   if (status.ok() && evicted.any) {
+    for (const int64_t each : evicted.attempts) std::remove(UnheardFile(folder(), each).c_str());
     record_file_.Shrink(max_bytes_ / 8);
     database_->TakeStatus().IgnoreError();
   }
@@ -294,9 +328,11 @@ bool Store::Commit() {
   if (!status.ok() && !std::exchange(failed_at_, Now())) {
     Log(absl::StrCat("cannot write ", path_, ": ", status.message(),
                      ". Alerts go on, but steps are not being saved."));
+    ShowHealth();
   } else if (saved_records && failed_at_ && Now() - *failed_at_ > kRecoveryTime) {
     failed_at_.reset();
     Log(absl::StrCat("writing ", path_, " again"));
+    ShowHealth();
   }
   return status.ok();
 }

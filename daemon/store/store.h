@@ -9,8 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "base/file_lock.h"
-#include "daemon/incidents/checkpoints.h"
-#include "daemon/incidents/safe_step.h"
+#include "daemon/store/archive.h"
 #include "daemon/store/page_check.h"
 #include "daemon/store/reader.h"
 #include "daemon/store/record_file.h"
@@ -36,9 +35,12 @@ class Store {
   // The job's attempts that have not ended, or have an open incident.
   std::vector<AttemptRow> UnsettledAttempts(const std::string& job);
   bool HasLaterAttempt(const AttemptRow& attempt);
-  Past PastOf(const AttemptRow& attempt);
-  // Those of the job's earlier attempts, oldest first.
-  std::vector<Saves> SavesBefore(const AttemptRow& attempt);
+  std::optional<Start> StartOf(int64_t attempt);
+
+  // This store as it is now, and those in its folder's subfolders. While one caller holds it,
+  // others get the same.
+  absl::StatusOr<std::shared_ptr<Archive>> OpenArchive(const Inspect& inspect);
+  std::unique_ptr<StoreSource> OpenSource() const { return SourceOf(database_, path_); }
 
   // Stops all writing, and says so, if the check of a large store has found damage by now.
   void HeedCheck();
@@ -53,7 +55,19 @@ class Store {
   void Put(int64_t attempt, const Incident& incident);
   void PutRecord(int64_t attempt, uint64_t sequence, uint32_t rank, std::string_view record);
   void Put(int64_t attempt, uint64_t sequence, uint32_t rank, const StepHash& hash);
+  void Put(int64_t attempt, const Start& start);
   void Put(int64_t attempt, const Checkpoint& checkpoint);
+  // With the snapshots of its step, unless `keeps_step`.
+  void Delete(int64_t attempt, const Checkpoint& checkpoint, bool keeps_step);
+
+  // The weights after the step `at`.
+  struct Reading {
+    Point at;
+    bool at_save;
+    uint64_t digest;
+    Snapshot snapshot;
+  };
+  void Put(int64_t attempt, const Reading& reading);
 
   // Deletes the records from `from` on that have left the ring, and that neither an incident nor
   // the thinned history keeps. Returns where to go on from.
@@ -67,6 +81,7 @@ class Store {
   uint64_t bytes() const { return bytes_; }
   uint64_t max_bytes() const { return max_bytes_; }
   const std::string& path() const { return path_; }
+  std::string folder() const;
 
  private:
   Store(std::optional<FileLock> lock, std::string path, std::shared_ptr<Database> database,
@@ -75,7 +90,7 @@ class Store {
   template <class... Values>
   std::vector<AttemptRow> SelectAttempts(const char* sql, const Values&... values);
 
-  std::vector<AttemptRow> AttemptsBefore(const AttemptRow& attempt);
+  void ShowHealth() const;
 
   const std::optional<FileLock> lock_;
   const std::string path_;
@@ -83,6 +98,7 @@ class Store {
   RecordFile record_file_;
   std::optional<PageCheck> check_;  // While it runs.
   Reader reader_;
+  std::weak_ptr<Archive> archive_;
   const uint64_t max_bytes_;
   const bool in_memory_;
   const bool files_records_;

@@ -199,7 +199,8 @@ void AddColumns(History& history, std::span<const Incident> incidents, Stretch s
     if (!step || !step->finished) continue;
     page["columns"].push_back({{"at", chosen[i]}, {"step", step->step}});
     series.NextColumn();
-    const bool first_bad = step->overflow() && last_good && last_good->sequence == chosen[i - 1];
+    const bool first_bad =
+        step->overflow() && last_good && std::cmp_equal(last_good->sequence, chosen[i - 1]);
     AddTensors(*step, rows, row_of, (chosen.size() - 1 - i) % every == 0 || first_bad, series);
     if (history.row().world_size > 1) AddRanks(*step, ranks, series);
     if (!step->overflow()) last_good = std::move(step);

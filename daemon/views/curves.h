@@ -29,7 +29,7 @@ class Curves {
     void Add(const Range& other);
   };
   struct Bucket {
-    uint64_t sequence = 0;
+    int64_t sequence = 0;
     int64_t step = 0;
     bool overflow = false;
     std::array<Range, 4> ranges = {};

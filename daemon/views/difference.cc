@@ -18,18 +18,27 @@ class Timeline {
     StepRow row;
   };
 
-  explicit Timeline(std::span<History* const> attempts) {
-    for (History* const history : attempts) {
+  explicit Timeline(std::span<const Lineage::Stretch> stretches) {
+    for (auto each = stretches.rbegin(); each != stretches.rend(); ++each) {
+      History* const history = each->attempt;
+      const auto kept = static_cast<int64_t>(history->row().steps);
+      int64_t found = 0;
       history->ForEachStep([&](const StepRow& row, Applied /*applied*/) {
-        const bool takes_over = !entries_.empty() && entries_.back().history != history;
-        while (takes_over && !entries_.empty() && entries_.back().row.step >= row.step)
+        ++found;
+        if (row.sequence > each->last) return;
+        // A resume may take its checkpoint's step again.
+        if (!entries_.empty() && entries_.back().history != history &&
+            entries_.back().row.step == row.step) {
           entries_.pop_back();
+        }
         entries_.push_back({history, row});
       });
+      deleted_ += std::clamp<int64_t>(kept - found, 0, std::min(each->last, kept) + 1);
     }
   }
 
   const std::vector<Entry>& entries() const { return entries_; }
+  uint64_t deleted() const { return deleted_; }
 
   RankHashes HashesOf(const Entry& entry) {
     const uint64_t sequence = entry.row.sequence;
@@ -51,6 +60,7 @@ class Timeline {
   std::vector<Entry> entries_;
   History* paged_ = nullptr;
   uint64_t first_ = 0;
+  uint64_t deleted_ = 0;
   Reader::Hashes page_;
 };
 
@@ -131,10 +141,10 @@ bool RandomDiffers(const RankHashes& a, const RankHashes& b) {
 
 }  // namespace
 
-Comparison Compare(std::span<History* const> a, std::span<History* const> b) {
+Comparison Compare(std::span<const Lineage::Stretch> a, std::span<const Lineage::Stretch> b) {
   Timeline ours(a);
   Timeline theirs(b);
-  Comparison result;
+  Comparison result{.deleted_steps = std::max(ours.deleted(), theirs.deleted())};
   bool rates_differed = false;
   bool random_differed = false;  // With no effect.
   auto x = ours.entries().begin();

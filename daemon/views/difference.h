@@ -27,11 +27,12 @@ struct Comparison {
   uint64_t coarse_steps = 0;  // Of those, how many had only a loss and a norm to compare.
   int64_t first_step = 0;     // The first and last that were compared.
   int64_t last_step = 0;
+  uint64_t deleted_steps = 0;  // Of either run, which retention has deleted.
   std::optional<Difference> difference;
 };
 
-// A run is one or more attempts, oldest first, and each takes over at its first step. Only the
-// steps and ranks that both runs have are compared.
-Comparison Compare(std::span<History* const> a, std::span<History* const> b);
+// A run is the steps of a line of attempts, newest first. Only the steps and ranks that both runs
+// have are compared.
+Comparison Compare(std::span<const Lineage::Stretch> a, std::span<const Lineage::Stretch> b);
 
 }  // namespace gradwatch::daemon

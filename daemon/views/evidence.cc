@@ -98,7 +98,7 @@ Table FirstMovers(History& history, const Incident& incident) {
   std::map<std::string_view, Layer> layers;
   const uint64_t onset = incident.first.sequence;
   for (uint64_t at = onset - std::min(onset, kFlightSteps);
-       at <= std::min(incident.last.sequence, onset + kFollowSteps); ++at) {
+       at <= std::min<uint64_t>(incident.last.sequence, onset + kFollowSteps); ++at) {
     const std::optional<ClosedStep> step = history.Recorded(at);
     if (!step || step->bad_gradient || step->partial) continue;
     for (const auto& [name, summary] : LayerGradients(*step)) {
@@ -222,7 +222,7 @@ Table Steps(History& history, const Incident& incident) {
                                applied == Applied::kYes  ? "applied"
                                : applied == Applied::kNo ? "skipped"
                                                          : "-"},
-                              step.sequence == onset});
+                              step.sequence == incident.first.sequence});
       },
       onset - std::min(onset, kBefore), onset + kAfter);
   return table;

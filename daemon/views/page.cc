@@ -1,6 +1,7 @@
 #include "daemon/views/page.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "absl/strings/str_replace.h"
 #include "daemon/incidents/verdict.h"
@@ -18,7 +19,7 @@ constexpr size_t kMaxIncidents = 100;
 constexpr size_t kMaxExplained = 6;
 constexpr size_t kMaxListed = 100;
 
-PageJson Outline(const AttemptRow& row, std::span<const Incident> incidents) {
+PageJson Outline(const AttemptRow& row, Verdict verdict) {
   return {{"job", row.job},
           {"attempt", row.name},
           {"steps", row.steps},
@@ -26,7 +27,7 @@ PageJson Outline(const AttemptRow& row, std::span<const Incident> incidents) {
           {"worldSize", row.world_size},
           {"overflowSteps", row.overflow_steps},
           {"updated", row.updated},
-          {"verdict", NameOf(VerdictOf(incidents, row.next_sequence, row.end))}};
+          {"verdict", NameOf(verdict)}};
 }
 
 PageJson EmptyPage() {
@@ -46,12 +47,12 @@ PageJson CurvesOf(History& history, Stretch stretch = {}) {
 // With `history`, the worst get their tables, if they may have changed since the step `from`.
 void AddIncidents(History* history, std::vector<Incident> incidents, uint64_t from,
                   PageJson& page) {
-  constexpr uint64_t kStepsInTables = 10;
+  constexpr int64_t kStepsInTables = 10;
   std::ranges::stable_sort(incidents, std::greater(), &Incident::severity);
   page["incidentCount"] = incidents.size();
   incidents.resize(std::min(incidents.size(), kMaxIncidents));
   for (const Incident& incident : incidents) {
-    std::vector<Line> story = LinesOf(incident);
+    std::vector<Remark> story = LinesOf(incident);
     story.insert(story.end() - 1, {"safe", Safe(incident.safe)});
     PageJson lines = PageJson::array();
     for (const auto& [label, text] : story) lines.push_back(PageJson::array({label, text}));
@@ -63,7 +64,7 @@ void AddIncidents(History* history, std::vector<Incident> incidents, uint64_t fr
                      {"open", incident.open},
                      {"lines", lines}};
     if (history != nullptr && page["incidents"].size() < kMaxExplained &&
-        incident.raised.sequence + kStepsInTables >= from) {
+        std::cmp_greater_equal(incident.raised.sequence + kStepsInTables, from)) {
       for (const Table& table : EvidenceFor(*history, incident))
         card["tables"].push_back(ToJson(table));
     }
@@ -75,7 +76,9 @@ PageJson DataOf(History* history, std::span<History* const> all, Stretch stretch
   PageJson page = EmptyPage();
   if (history == nullptr) return page;
   const std::vector<Incident> incidents = history->Incidents();
-  page.update(Outline(history->row(), incidents));
+  page.update(Outline(history->row(), VerdictOf(history->row(), incidents)));
+  const std::string unheard = WhyUnheard(history->row(), incidents);
+  page["unheard"] = unheard.empty() ? PageJson() : PageJson(unheard);
   // More steps may arrive meanwhile. The script asks for them next.
   stretch.last = std::min(stretch.last, std::max<uint64_t>(history->row().next_sequence, 1) - 1);
   if (stretch.first <= stretch.last && history->row().next_sequence > 0)
@@ -86,7 +89,7 @@ PageJson DataOf(History* history, std::span<History* const> all, Stretch stretch
   for (auto other = all.rbegin(); other != all.rend() && page["others"].size() < kMaxListed;
        ++other) {
     if (*other == history) continue;
-    PageJson outline = Outline((*other)->row(), (*other)->Incidents());
+    PageJson outline = Outline((*other)->row(), (*other)->verdict());
     if (page["others"].size() < overlays) outline["curves"] = CurvesOf(**other);
     page["others"].push_back(std::move(outline));
   }
@@ -118,7 +121,7 @@ std::string RenderPageData(History* history, std::span<History* const> all, Stre
 std::string RenderLogPage(std::span<const LoggedAttempt> attempts) {
   PageJson page = EmptyPage();
   for (auto each = attempts.rbegin(); each != attempts.rend(); ++each) {
-    PageJson outline = Outline(each->row, each->incidents);
+    PageJson outline = Outline(each->row, VerdictOf(each->row, each->incidents));
     outline["curves"] = each->curves.ToJson();
     if (each != attempts.rbegin()) {
       page["others"].push_back(std::move(outline));

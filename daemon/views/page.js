@@ -55,7 +55,7 @@ async function follow(drawn) {
   } catch {
     lost = true;
   }
-  const state = JSON.stringify([lost, run.facts.next, run.facts.verdict, run.facts.incidents, run.facts.others]);
+  const state = JSON.stringify([lost, run.facts.next, run.facts.verdict, run.facts.unheard, run.facts.incidents, run.facts.others]);
   const busy = frame.dragging || document.activeElement.tagName === "SELECT" || !getSelection().isCollapsed;
   if (state !== drawn && (!busy || lost)) render();
   setTimeout(follow, Math.max(700, 2 * (performance.now() - began)), busy ? drawn : state);
@@ -140,6 +140,7 @@ function render() {
   document.querySelector("main").replaceChildren(make("div", {},
     make("header", {}, make("h1", {}, facts.job), badge(facts.verdict, { id: "verdict" }),
       lost && make("span", { id: "lost", class: "badge warning" }, "the daemon does not answer, so this may be out of date"), make("p", { id: "facts", class: "dim" }, summary(facts))),
+    facts.unheard && make("p", { id: "unheard" }, facts.unheard),
     facts.others.length > 0 && attempts(facts),
     worst,
     run.curves.length > 0 && [controls(facts), ...charts(facts)],

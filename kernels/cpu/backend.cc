@@ -68,7 +68,7 @@ class CpuBackend final : public Backend {
 
   absl::Status ObserveIfNonFinite(std::span<const Task> tasks, const double* tally,
                                   Stream /*stream*/) override {
-    if (SawNonFinite(tally)) Run(tasks);
+    if (CallsForWeights(tally)) Run(tasks);
     return absl::OkStatus();
   }
 

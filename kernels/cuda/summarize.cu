@@ -209,7 +209,7 @@ __device__ __forceinline__ void WriteRow(const SummarizeLaunch& launch, const As
 
 __global__ void __launch_bounds__(kThreads, 2)
     SummarizeKernel(const __grid_constant__ SummarizeLaunch launch) {
-  if (launch.only_if_nonfinite != nullptr && !SawNonFinite(launch.only_if_nonfinite)) return;
+  if (launch.only_if_nonfinite != nullptr && !CallsForWeights(launch.only_if_nonfinite)) return;
   __shared__ Workspace workspace;
   __shared__ Uninitialized<Assignment> assignment;
   Assignment& work = *assignment;

@@ -10,12 +10,15 @@ if TYPE_CHECKING:
 
 _MODULES = (
     "torch",
+    "safetensors.torch",
+    "torch.distributed.checkpoint",
     "torch.distributed.fsdp",
     "torch.distributed.fsdp.sharded_grad_scaler",
     "accelerate.accelerator",
     "deepspeed.runtime.engine",
     "lightning.pytorch.trainer.trainer",
     "pytorch_lightning.trainer.trainer",
+    "transformers.modeling_utils",
     "transformers.trainer",
 )
 

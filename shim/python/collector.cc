@@ -10,6 +10,7 @@
 #include <span>
 
 #include "kernels/cpu/backend.h"
+#include "kernels/cpu/summarize.h"
 #include "kernels/cuda/cuda.h"
 #include "shim/python/calls.h"
 #include "shim/python/tensor_reader.h"
@@ -33,6 +34,8 @@ class TensorCollector {
   TensorCollector(const Collector::Options& options, int device, DType narrow, nb::object plain)
       : reader_(device, std::move(plain)),
         narrow_(narrow),
+        device_(device),
+        threads_(options.threads),
         collector_(
             device < 0 ? cpu::MakeBackend(options.threads) : Unwrap(cuda::MakeBackend(device)),
             options) {}
@@ -97,6 +100,24 @@ class TensorCollector {
     return sums;
   }
 
+  // From any thread. It waits for the device to read `tensors`.
+  void DeclareCheckpoint(const nb::bytes& path, int64_t step, bool held,
+                         const std::vector<uint32_t>& ids, const nb::list& tensors,
+                         std::vector<double> rates, uintptr_t stream) {
+    std::vector<Collector::Item> items;
+    std::vector<nb::object> temporaries;
+    Collect(ids, tensors, nb::none(), false, items, temporaries);
+    Checkpoint checkpoint{Bytes(path), step};
+    const nb::gil_scoped_release unlocked;
+    collector_.DeclareCheckpoint(
+        std::move(checkpoint),
+        {.weights = ReadNow(items, Pointer<void>(stream)), .rates = std::move(rates)}, held);
+  }
+
+  // For the next Finish or Close.
+  void SetRates(std::vector<double> rates) { rates_ = std::move(rates); }
+  void SetResumedFrom(const nb::bytes& path) { resumed_from_ = Bytes(path); }
+
   // These two go with the next Finish.
   void AddNote(const nb::str& name, const std::vector<nb::str>& values,
                std::optional<uint32_t> length) {
@@ -113,6 +134,8 @@ class TensorCollector {
                           previous, updated,       objective};
     facts.notes = std::exchange(notes_, {});
     facts.random = std::exchange(random_, 0);
+    facts.rates = std::exchange(rates_, {});
+    facts.resumed_from = std::exchange(resumed_from_, {});
     if (obstacles) facts.obstacles = {(*obstacles)[0], (*obstacles)[1], (*obstacles)[2]};
     const Scale loss_scale = reader_.ReadScale(scale);
     WithStaged([&] {
@@ -121,7 +144,8 @@ class TensorCollector {
     });
   }
 
-  void Close(const Collector::Ending& ending, uintptr_t scratch, uintptr_t stream) {
+  void Close(Collector::Ending ending, uintptr_t scratch, uintptr_t stream) {
+    ending.rates = std::exchange(rates_, {});
     WithStaged([&] {
       collector_.Close(ending, staged_, Pointer<double>(scratch), Pointer<void>(stream));
       return absl::OkStatus();
@@ -184,6 +208,28 @@ class TensorCollector {
     return item;
   }
 
+  // Nothing, if the device has no memory to spare. The next vote reads the weights in any case.
+  std::vector<Observation> ReadNow(std::span<const Collector::Item> items, Stream stream) const {
+    std::vector<Observation> found;
+    for (const bool on_host : {true, false}) {
+      std::vector<Reading> readings;
+      for (const Collector::Item& item : items) {
+        if ((item.offloaded || device_ < 0) != on_host) continue;
+        readings.emplace_back(item.reading).any_order = true;
+        found.push_back({item.tensor, item.reading.view.dtype});
+      }
+      if (readings.empty()) continue;
+      const auto summaries =
+          on_host ? absl::StatusOr<std::vector<Summary>>(cpu::Summarize(readings, threads_))
+                  : cuda::Summarize(device_, readings, stream);
+      if (!summaries.ok()) return {};
+      for (size_t i = 0; i < readings.size(); ++i) {
+        found[found.size() - readings.size() + i].summary = (*summaries)[i];
+      }
+    }
+    return found;
+  }
+
   void ObserveItems(std::span<const Collector::Item> items, uintptr_t stream) {
     int64_t elements = 0;
     for (const Collector::Item& item : items) elements += item.reading.view.count;
@@ -206,11 +252,15 @@ class TensorCollector {
 
   const TensorReader reader_;
   const DType narrow_;
+  const int device_;
+  const int threads_;
   Collector collector_;
   std::vector<Collector::Item> staged_;
   std::vector<nb::object> held_;
   std::vector<shim::Note> notes_;
   uint32_t random_ = 0;
+  std::vector<double> rates_;
+  std::string resumed_from_;
 };
 
 }  // namespace
@@ -279,6 +329,13 @@ void BindCollector(nb::module_& module) {
            })
       .def("add_note", &TensorCollector::AddNote, "name"_a, "values"_a, "length"_a.none())
       .def("set_random", &TensorCollector::SetRandom)
+      .def("set_rates", &TensorCollector::SetRates)
+      .def("set_resumed_from", &TensorCollector::SetResumedFrom)
+      .def("declare_checkpoint", &TensorCollector::DeclareCheckpoint)
+      .def("release_checkpoint",
+           [](TensorCollector& self, const nb::bytes& path) {
+             self.collector().ReleaseCheckpoint(Bytes(path));
+           })
       .def(
           "mailbox", [](TensorCollector& self) { return self.collector().mailbox(); },
           nb::rv_policy::reference_internal)

@@ -10,6 +10,8 @@ void BindMailbox(nanobind::module_& module) {
   using shim::Mailbox;
   module.attr("MAX_NOTE_BYTES") = kMaxNoteBytes;
   module.attr("MAX_PATH_BYTES") = kMaxPathBytes;
+  module.attr("MAX_RATES") = kMaxRates;
+  module.attr("MAX_CHECKPOINTS") = kMaxCheckpoints;
   nb::enum_<Rerun::Outcome>(module, "RerunOutcome")
       .value("unclear", Rerun::Outcome::kUnclear)
       .value("pending", Rerun::Outcome::kPending)
@@ -17,10 +19,23 @@ void BindMailbox(nanobind::module_& module) {
       .value("repeated", Rerun::Outcome::kRepeated)
       .value("not_repeated", Rerun::Outcome::kNotRepeated);
   nb::class_<Mailbox>(module, "Mailbox")
-      .def("post_checkpoint",
-           [](Mailbox& self, const nb::bytes& path, int64_t step) {
-             self.Post(Checkpoint{{path.c_str(), path.size()}, step});
+      .def("post_move",
+           [](Mailbox& self, const nb::bytes& from, const nb::bytes& to) {
+             self.Post(Checkpoint{.path = Bytes(to), .moved_from = Bytes(from)});
            })
+      .def("take_keep",
+           [](Mailbox& self) -> nb::object {
+             const std::optional<Keep> keep = self.TakeKeep();
+             if (!keep) return nb::none();
+             const auto list = [](const std::vector<std::string>& paths) {
+               nb::list all;
+               for (const std::string& path : paths)
+                 all.append(nb::bytes(path.data(), path.size()));
+               return all;
+             };
+             return nb::make_tuple(list(keep->settled), list(keep->recent), keep->harmed);
+           })
+      .def("step_offset", &Mailbox::step_offset)
       .def("post_rerun",
            [](Mailbox& self, uint64_t sequence, Rerun::Outcome outcome, const nb::str& operation,
               bool only_read, const nb::str& inside, const nb::str& source, uint32_t rank) {
@@ -32,7 +47,7 @@ void BindMailbox(nanobind::module_& module) {
              nb::list all;
              for (const News& news : self.TakeNews()) {
                all.append(nb::make_tuple(nb::bytes(news.json.data(), news.json.size()), news.stops,
-                                         news.pending, news.keeps));
+                                         news.pending));
              }
              return all;
            })

@@ -104,6 +104,7 @@ void BindEnums(nb::module_& module) {
       .value("other", Objective::kOther)
       .value("likely_other", Objective::kLikelyOther);
 
+  module.attr("STOP_STATUS") = kStopStatus;
   module.attr("SHED") = shim::kShed;
   module.attr("VOTE_SIZE") = kVoteSize;
   module.attr("LARGEST_VOTED") = kLargestVoted;
@@ -115,7 +116,8 @@ void BindEnums(nb::module_& module) {
                                     {"UNCHECKED", kUnchecked},
                                     {"SQUARED_NORM", kSquaredNorm},
                                     {"LOSS_SUM", kLossSum},
-                                    {"STOP", kStop}}) {
+                                    {"STOP", kStop},
+                                    {"SAVED", kSaved}}) {
     module.attr(name) = static_cast<int>(entry);
   }
 }
@@ -144,6 +146,8 @@ NB_MODULE(_core, module) {
   });
   module.def("disabled", &shim::Disabled);
   module.def("host_name", [] { return Printable(shim::HostName()); });
+  module.def("default_job",
+             [](const nb::str& name) { return Printable(shim::DefaultJob(Bytes(name))); });
   module.def(
       "new_attempt",
       [](const std::optional<nb::str>& job, const nb::str& program) {

@@ -13,4 +13,6 @@ inline std::string Bytes(const nanobind::str& text) {
   return {bytes.c_str(), bytes.size()};
 }
 
+inline std::string Bytes(const nanobind::bytes& path) { return {path.c_str(), path.size()}; }
+
 }  // namespace gradwatch::python

@@ -6,6 +6,8 @@
 #include "absl/strings/str_cat.h"
 #include "base/log.h"
 #include "proto/codec.h"
+#include "proto/unheard_file.h"
+#include "shim/send/exit_status.h"
 
 namespace gradwatch::shim {
 namespace {
@@ -30,16 +32,19 @@ bool IsRefusal(const absl::Status& status) {
 Courier::Courier(std::optional<Address> address, Hello hello)
     : address_(std::move(address)), hello_(std::move(hello)) {
   if (!address_) mailbox_.NoteUnreachable();
+  ForgetExit();
 }
 
 void Courier::Push(const StepRecord& record) {
+  if (record.vote) steps_ = record.sequence + 1;
   if (address_) outbox_.Push(EncodeStep(record), WorthOf(record));
 }
 
 Outbox::Worth Courier::WorthOf(const StepRecord& record) {
   const bool bad = record.origin || (record.vote && record.vote->nonfinite());
   if (std::exchange(previous_was_bad_, bad)) return Outbox::Worth::kEpisode;
-  if (!bad) return Outbox::Worth::kRoutine;
+  // The first step shows which weights the attempt began with.
+  if (!bad) return record.sequence == 0 ? Outbox::Worth::kFirstBad : Outbox::Worth::kRoutine;
   const bool damaged = record.origin && record.origin->phase == Phase::kParameter;
   return record.guarded && !damaged ? Outbox::Worth::kFirstSkipped : Outbox::Worth::kFirstBad;
 }
@@ -52,6 +57,7 @@ void Courier::End(Goodbye goodbye) {
 
 bool Courier::Work(std::span<const TensorInfo> catalog, const Heartbeat& heartbeat,
                    std::chrono::milliseconds timeout) {
+  if (!mailbox_.reachable()) LeaveUndelivered();
   if (!link_ && !Connect()) return false;
   if (link_->ready() && !SendNext(catalog, heartbeat)) return false;
   if (const absl::Status status = link_->Poll(timeout); !status.ok()) {
@@ -64,9 +70,12 @@ bool Courier::Work(std::span<const TensorInfo> catalog, const Heartbeat& heartbe
     }
     if (waited > kReconnectAfter) Fail(absl::DeadlineExceededError("no answer"));
   } else if (greeted_) {
-    mailbox_.Deliver(link_->ack(), awaiting_ack_);
+    Ack ack = link_->ack();
+    if (address_->is_unix() && !ack.unheard_file.empty()) unheard_file_ = ack.unheard_file;
+    mailbox_.Deliver(std::move(ack), awaiting_ack_);
     if (std::exchange(awaiting_ack_, false)) {
       done_ = batch_.goodbye.has_value();
+      if (done_ && goodbye_->clean()) ReportFailingExit(*address_, hello_, steps_);
       batch_ = {};
     }
   }
@@ -108,7 +117,7 @@ bool Courier::SendNext(std::span<const TensorInfo> catalog, const Heartbeat& hea
   }
   if (batch_.steps.empty()) batch_.steps = outbox_.Take(kBatchBytes);
   batch_.goodbye = outbox_.empty() ? goodbye_ : std::nullopt;
-  mailbox_.Fill(batch_);
+  mailbox_.Fill(batch_, tensors_sent_);
   link_->Send(batch_);
   awaiting_ack_ = true;
   return true;
@@ -127,6 +136,7 @@ void Courier::Fail(const absl::Status& status) {
     // Sending them again would only be refused again.
     lost_ += batch_.steps.size();
     batch_ = {};
+    mailbox_.Deliver({}, /*of_filled_batch=*/true);
   }
   mailbox_.NoteUnreachable();
   done_ = goodbye_ && (!link_ || next_try_ == Clock::time_point::max());
@@ -135,6 +145,10 @@ void Courier::Fail(const absl::Status& status) {
   link_.reset();
   greeted_ = awaiting_ack_ = false;
   tensors_sent_ = 0;
+}
+
+void Courier::LeaveUndelivered() {
+  if (!unheard_file_.empty()) AppendUnheard(unheard_file_, mailbox_.TakeUndelivered());
 }
 
 void Courier::Complain(const std::string& problem) {

@@ -42,6 +42,9 @@ class Courier {
   // After End: whether all has been delivered, or there is nobody to deliver it to.
   bool done() const { return done_; }
 
+  // Leaves the checkpoints that the daemon has not heard of in its data folder.
+  void LeaveUndelivered();
+
   // Logs, unless something was logged before.
   void Complain(const std::string& problem);
 
@@ -62,9 +65,11 @@ class Courier {
   Outbox outbox_{kMaxBufferedBytes};
   Mailbox mailbox_;
   uint64_t lost_ = 0;
+  uint64_t steps_ = 0;
   bool previous_was_bad_ = false;
   bool complained_ = false;
   std::optional<Goodbye> goodbye_;
+  std::string unheard_file_;
   bool done_ = false;
 
   std::unique_ptr<Link> link_;

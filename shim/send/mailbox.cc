@@ -6,17 +6,34 @@
 namespace gradwatch::shim {
 namespace {
 
-template <class Remark>
-void Append(std::vector<Remark>& remarks, Remark remark) {
-  if (remarks.size() == kMaxRemarks) remarks.erase(remarks.begin());
-  remarks.push_back(std::move(remark));
+constexpr size_t kMaxReadingBytes = size_t{4} << 20;  // Of the checkpoints that wait.
+constexpr size_t kCheckpointsInBatch = 32;
+
+void Append(std::vector<Rerun>& reruns, Rerun rerun) {
+  if (reruns.size() == kMaxRemarks) reruns.erase(reruns.begin());
+  reruns.push_back(std::move(rerun));
 }
 
 }  // namespace
 
-void Mailbox::Post(Checkpoint checkpoint) {
+void Mailbox::Post(Checkpoint checkpoint, size_t tensors) {
   const std::lock_guard lock(mutex_);
-  Append(checkpoints_, std::move(checkpoint));
+  const auto same = std::ranges::find_if(checkpoints_, [&](const Posted& each) {
+    return !each.in_flight && each.checkpoint.IsSameSave(checkpoint);
+  });
+  if (same == checkpoints_.end()) {
+    if (checkpoints_.size() == kMaxCheckpoints) checkpoints_.erase(checkpoints_.begin());
+    checkpoints_.push_back({std::move(checkpoint), tensors});
+  } else {
+    same->checkpoint.Absorb(checkpoint);
+    same->tensors = std::max(same->tensors, tensors);
+    same->taken = false;
+  }
+  size_t bytes = 0;
+  for (auto each = checkpoints_.rbegin(); each != checkpoints_.rend(); ++each) {
+    bytes += each->checkpoint.reading.size();
+    if (bytes > kMaxReadingBytes) each->checkpoint.reading = std::string();
+  }
 }
 
 void Mailbox::Post(Rerun rerun) {
@@ -32,12 +49,25 @@ std::vector<News> Mailbox::TakeNews() {
 bool Mailbox::AwaitJudgement(uint64_t sequence, std::chrono::milliseconds patience) {
   std::unique_lock lock(mutex_);
   const auto done = [&] {
-    return judged_ >= sequence && !in_flight_ && checkpoints_.empty() && reruns_.empty();
+    return judged_ >= sequence && !in_flight_ && !owes_keep_ && checkpoints_.empty() &&
+           reruns_.empty();
   };
+  owes_keep_ = true;
+  asked_ = false;
   ++waiters_;
   changed_.wait_for(lock, patience, [&] { return done() || !reachable_; });
   --waiters_;
   return done();
+}
+
+std::optional<Keep> Mailbox::TakeKeep() {
+  const std::lock_guard lock(mutex_);
+  return std::exchange(keep_, {});
+}
+
+int64_t Mailbox::step_offset() const {
+  const std::lock_guard lock(mutex_);
+  return step_offset_;
 }
 
 bool Mailbox::WantsBatch() const {
@@ -45,17 +75,30 @@ bool Mailbox::WantsBatch() const {
   return waiters_ > 0 || in_flight_ || !checkpoints_.empty() || !reruns_.empty();
 }
 
-void Mailbox::Fill(Batch& batch) {
+void Mailbox::Fill(Batch& batch, size_t tensors_sent) {
   const std::lock_guard lock(mutex_);
-  for (Checkpoint& each : std::exchange(checkpoints_, {}))
-    Append(batch.checkpoints, std::move(each));
+  batch.checkpoints.clear();
+  for (Posted& each : checkpoints_) {
+    if (batch.checkpoints.size() == kCheckpointsInBatch || each.tensors > tensors_sent) break;
+    each.in_flight = true;
+    batch.checkpoints.push_back(each.checkpoint);
+  }
+  if (batch.checkpoints.size() < checkpoints_.size()) batch.goodbye.reset();
   for (Rerun& each : std::exchange(reruns_, {})) Append(batch.reruns, std::move(each));
-  in_flight_ = !batch.checkpoints.empty() || !batch.reruns.empty();
+  batch.asks_what_to_keep = waiters_ > 0;
+  asked_ = batch.asks_what_to_keep;
+  in_flight_ = !batch.reruns.empty();
 }
 
 void Mailbox::Deliver(Ack ack, bool of_filled_batch) {
   const std::lock_guard lock(mutex_);
-  in_flight_ &= !of_filled_batch;
+  if (of_filled_batch) {
+    in_flight_ = false;
+    owes_keep_ &= !asked_;
+    std::erase_if(checkpoints_, [](const Posted& each) { return each.in_flight; });
+  }
+  if (ack.keep) keep_ = std::move(ack.keep);
+  if (ack.step_offset != 0) step_offset_ = ack.step_offset;
   reachable_ = true;
   judged_ = ack.judged;
   for (News& news : ack.incidents) {
@@ -73,6 +116,20 @@ void Mailbox::NoteUnreachable() {
   const std::lock_guard lock(mutex_);
   reachable_ = false;
   changed_.notify_all();
+}
+
+std::vector<Checkpoint> Mailbox::TakeUndelivered() {
+  const std::lock_guard lock(mutex_);
+  std::vector<Checkpoint> undelivered;
+  for (Posted& each : checkpoints_) {
+    if (!std::exchange(each.taken, true)) undelivered.push_back(each.checkpoint);
+  }
+  return undelivered;
+}
+
+bool Mailbox::reachable() const {
+  const std::lock_guard lock(mutex_);
+  return reachable_;
 }
 
 }  // namespace gradwatch::shim

@@ -17,7 +17,7 @@ class Outbox {
     kRoutine,
     kEpisode,       // A bad step after the first, or the one that says how the episode ended.
     kFirstSkipped,  // The first bad step of an episode that a loss scaler handles.
-    kFirstBad,      // Never gives way: if nothing else is left, the newcomer is dropped.
+    kFirstBad,      // Never gives way, like the attempt's first step: the newcomer is dropped.
   };
 
   explicit Outbox(size_t max_bytes) : max_bytes_(max_bytes) {}

@@ -1,12 +1,8 @@
 #include "shim/send/sender.h"
 
-#include <pthread.h>
-
-#include <csignal>
-#include <exception>
 #include <utility>
 
-#include "base/log.h"
+#include "shim/send/thread.h"
 
 namespace gradwatch::shim {
 namespace {
@@ -23,17 +19,9 @@ constexpr auto kWaitForDevice = 1000ms;  // Of the flush; a device may hang in a
 
 Sender::Sender(Collect collect, std::optional<Address> address, Hello hello)
     : collect_(std::move(collect)), courier_(std::move(address), std::move(hello)) {
-  thread_ = std::thread([this] {
-    // The job's signals belong to the job's threads. gRPC's threads inherit this mask.
-    sigset_t all;
-    sigfillset(&all);
-    pthread_sigmask(SIG_BLOCK, &all, nullptr);
-    pthread_setname_np(pthread_self(), "gradwatch");
-    try {
-      Run();
-    } catch (const std::exception& error) {
-      Log(std::string("reporting has stopped after an internal error: ") + error.what());
-    }
+  thread_ = StartThread("gradwatch", [this] {
+    Run();
+    courier_.LeaveUndelivered();
   });
 }
 

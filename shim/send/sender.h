@@ -11,8 +11,8 @@
 
 namespace gradwatch::shim {
 
-// The shim's one thread. In each round it has finished steps pushed to the Courier, and lets the
-// Courier work. Only End waits for it.
+// The thread that talks to the daemon. In each round it has finished steps pushed to the Courier,
+// and lets the Courier work. Only End waits for it.
 class Sender {
  public:
   struct Progress {

@@ -1,6 +1,7 @@
 #include "shim/step/collector.h"
 
 #include <pthread.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <utility>
@@ -9,6 +10,7 @@
 #include "base/log.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "proto/codec.h"
 #include "shim/send/sender.h"
 #include "shim/step/pending_steps.h"
 
@@ -29,7 +31,8 @@ Stage StageOf(Kind kind) {
   return pass == Pass::kAfterVote ? Stage::kBetweenSteps : Stage::kBackward;
 }
 
-Hello WithShortNames(Hello hello) {
+Hello Completed(Hello hello) {
+  hello.pid = getpid();
   for (std::string* name : {&hello.job, &hello.attempt, &hello.host, &hello.device}) {
     *name = Shortened(*name);
   }
@@ -41,19 +44,32 @@ Hello WithShortNames(Hello hello) {
 struct Collector::State {
   State(std::unique_ptr<Backend> device, Options options)
       : rank(options.hello.rank),
+        on_host(options.hello.device == "cpu"),
+        has_peers(options.hello.world_size > 1),
         backend(std::move(device)),
         schedule(options.schedule),
         planner(*backend, schedule, options.hello.rank, options.threads),
         pending(*backend, options.stops_itself),
         sender([this](Courier& courier) { return pending.Collect(courier); },
-               std::move(options.address), WithShortNames(std::move(options.hello))) {}
+               std::move(options.address), Completed(std::move(options.hello))),
+        sealer(sender.mailbox(), has_peers) {
+    pending.TellVotesTo(sealer);
+  }
+  State(const State&) = delete;
+  ~State() {
+    sealer.Close();
+    sender.End([] { return Goodbye(); });  // Its thread uses the sealer.
+  }
 
   const uint32_t rank;
+  const bool on_host;
+  const bool has_peers;
   const std::unique_ptr<Backend> backend;
   Schedule schedule;
   Planner planner;
   PendingSteps pending;
   Sender sender;
+  Sealer sealer;
 
   std::mutex mutex;  // Hooks run on autograd's threads too.
   bool closed = false;
@@ -152,6 +168,36 @@ void Collector::NoteUnwatched(const std::string& reason) {
   Log(absl::StrCat("rank ", state_->rank, ": ", reason));
 }
 
+void Collector::DeclareCheckpoint(Checkpoint checkpoint, StepRecord reading, bool held) {
+  if (inert()) return;
+  State& state = *state_;
+  std::unique_lock lock(state.mutex);
+  if (state.closed || state.schedule.step() == 0) return;
+  const Planner& planner = state.planner;
+  std::erase_if(reading.weights, [&](const Observation& each) {
+    return each.tensor >= planner.catalog_size() ||
+           (planner.IsFrozen(each.tensor) && LooksPacked(each));
+  });
+  checkpoint.nonfinite = std::ranges::any_of(reading.weights, [&](const Observation& each) {
+    return planner.KindOf(each.tensor) == Kind::kParam && each.summary.nonfinite() > 0;
+  });
+  reading.state_read = state.schedule.Reads(Kind::kOptimizerState);
+  checkpoint.sequence = state.schedule.step() - 1;
+  const size_t tensors = planner.catalog_size();
+  lock.unlock();
+
+  const bool seals = state.rank < Sealer::kSealingRanks && !checkpoint.is_url();
+  if (seals) checkpoint.state = Checkpoint::State::kWriting;
+  Checkpoint with_reading = checkpoint;
+  if (!reading.weights.empty()) with_reading.reading = EncodeStep(reading);
+  state.sender.mailbox().Post(std::move(with_reading), tensors);
+  if (seals) state.sealer.Add(std::move(checkpoint), held);
+}
+
+void Collector::ReleaseCheckpoint(const std::string& path) {
+  if (!inert()) state_->sealer.Release(path);
+}
+
 Mailbox* Collector::mailbox() { return inert() ? nullptr : &state_->sender.mailbox(); }
 
 size_t Collector::Rows() const {
@@ -197,6 +243,8 @@ absl::Status Collector::Finish(const StepFacts& facts, std::span<const Item> if_
   }
   Plan plan = state.planner.Take();
   plan.facts = facts;
+  plan.facts.state_read = state.schedule.Sends(Kind::kOptimizerState);
+  if (state.on_host) plan.voted_at = WallTime();
   if (state.planner.shed() != nullptr) NoteUnwatched(state.planner.shed());
   state.schedule.EndStep();
   return Publish(std::move(plan), tally, loss_scale, stream);
@@ -229,10 +277,13 @@ void Collector::Close(Ending ending, std::span<const Item> items, double* scratc
       plan.finished = false;
       plan.abandoned = ending.drops_batch && (!state.saw_backward || ending.cleared_gradients);
       plan.absent.clear();
+      plan.facts.rates = ending.rates;
+      plan.facts.state_read = state.schedule.Reads(Kind::kOptimizerState);
       plan.facts.previous = std::exchange(ending.last, Outcome::kUnknown);
       Publish(std::move(plan), scratch, {}, stream).IgnoreError();
     }
   }
+  state.sealer.Close();
   state.sender.End([&] {
     goodbye.last_applied = state.pending.ResolveLast(ending.last);
     return goodbye;

@@ -45,6 +45,7 @@ class Collector {
     bool interrupted = false;
     bool drops_batch = false;  // The loop chose to leave the unfinished step, if there is one.
     bool cleared_gradients = false;  // Those of that step, with no update.
+    std::vector<double> rates;
   };
 
   Collector(std::unique_ptr<Backend> backend, Options options);
@@ -82,6 +83,12 @@ class Collector {
   // Tells the daemon, and the log, that a part of the job is no longer observed.
   void NoteUnwatched(const std::string& reason);
 
+  // Declares a checkpoint of the step before this one, with its path and that step's number.
+  // `reading` has the weights and the optimizer's state, if they could be read, and the rates. One
+  // that is `held` is not complete before ReleaseCheckpoint.
+  void DeclareCheckpoint(Checkpoint checkpoint, StepRecord reading, bool held);
+  void ReleaseCheckpoint(const std::string& path);
+
   // Null in a forked child.
   Mailbox* mailbox();
 
@@ -96,7 +103,8 @@ class Collector {
   // Between Vote and Finish: the summary of each gradient, by id. This call waits for the device.
   absl::StatusOr<std::vector<std::pair<uint32_t, Summary>>> ReadGradients(Stream stream);
 
-  // Ends the step, given the sum of all ballots. `if_nonfinite` is read only on a bad step.
+  // Ends the step, given the sum of all ballots. `if_nonfinite` is read only on a bad step, and
+  // after a checkpoint.
   absl::Status Finish(const StepFacts& facts, std::span<const Item> if_nonfinite,
                       const double* tally, Scale loss_scale, Stream stream);
 

@@ -81,6 +81,9 @@ void PendingSteps::CollectFrames(Courier& courier) {
     courier.CountLost(frame_.header.sequence - recorder_.next_sequence());
     const StepRecord record = recorder_.Record(catalog_, frame_, plan->second);
     if (record.vote && record.vote->nonfinite()) bad_step_ = true;
+    if (Sealer* const sealer = sealer_; sealer != nullptr && record.after_save) {
+      sealer->NoteVote(record.sequence, plan->second.voted_at.value_or(record.time));
+    }
     courier.Push(record);
 
     for (auto old = plans_.begin(); old != plans_.end() && old->first <= ticket;) {

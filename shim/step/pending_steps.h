@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "kernels/backend.h"
+#include "shim/send/sealer.h"
 #include "shim/send/sender.h"
 #include "shim/step/plan.h"
 #include "shim/step/recorder.h"
@@ -36,6 +37,9 @@ class PendingSteps {
   // Whether a step with non-finite values has come back since the last call.
   bool TakeBadStep() { return bad_step_.exchange(false, std::memory_order_relaxed); }
 
+  // It is told of the votes that follow a checkpoint, and must outlive the sender thread.
+  void TellVotesTo(Sealer& sealer) { sealer_ = &sealer; }
+
   // These two are for the sender thread.
   Sender::Progress Collect(Courier& courier);
   Applied ResolveLast(Outcome outcome) const {
@@ -49,6 +53,7 @@ class PendingSteps {
   Backend& backend_;
   std::atomic<uint64_t> evaluations_ = 0;
   std::atomic<bool> bad_step_ = false;
+  std::atomic<Sealer*> sealer_ = nullptr;
 
   std::mutex mutex_;
   std::vector<TensorInfo> new_tensors_;

@@ -36,6 +36,9 @@ struct StepFacts {
   std::optional<Obstacles> obstacles;
   std::vector<Note> notes;
   uint32_t random = 0;
+  std::vector<double> rates;
+  bool state_read = false;
+  std::string resumed_from;
 };
 
 // The host's half of a step: what each row of the device's Frame is.
@@ -53,7 +56,7 @@ struct Plan {
 
   std::vector<Entry> rows;
   size_t transient_rows = 0;      // The rest were read at the vote, or after it.
-  size_t unconditional_rows = 0;  // The rest are filled only when the vote saw a non-finite value.
+  size_t unconditional_rows = 0;  // The rest are filled only if the tally CallsForWeights.
   std::vector<uint32_t> absent;   // But for those that a replay has observed.
   uint32_t lost_observations = 0;
   StepFacts facts;
@@ -61,6 +64,7 @@ struct Plan {
   bool abandoned = false;  // Not finished, because the loop dropped the batch.
   bool captured = false;   // In a CUDA graph, so it serves every replay.
   std::optional<uint64_t> first_sequence;
+  std::optional<double> voted_at;  // If the host has waited for the vote.
 };
 
 // A rank's progress through a step, in the one word that the device hands back.

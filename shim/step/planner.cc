@@ -34,7 +34,7 @@ absl::StatusOr<uint32_t> Planner::Register(const TensorInfo& tensor) {
   gradients_ += is_gradient ? 1 : 0;
   read_if_bad_ += Is(tensor.kind, kInBadStep) ? 1 : 0;
   const bool of_model = Is(tensor.kind, kOfModule) && ModuleOf(tensor.name) == kModelInput;
-  tensors_.push_back({tensor.kind, of_model, RoleOf(tensor, rank_)});
+  tensors_.push_back({tensor.kind, of_model, RoleOf(tensor, rank_), tensor.frozen});
   return tensors_.size() - 1;
 }
 

@@ -50,6 +50,8 @@ class Planner {
   // Past a limit it returns kShed, for gradients last.
   absl::StatusOr<uint32_t> Register(const TensorInfo& tensor);
   Kind KindOf(uint32_t tensor) const { return tensors_[tensor].kind; }
+  bool IsFrozen(uint32_t tensor) const { return tensors_[tensor].frozen; }
+  size_t catalog_size() const { return tensors_.size(); }
 
   // Leaves out the items that are not due.
   absl::Status AddTransient(std::span<const Item> items, bool capturing, Stream stream);
@@ -89,6 +91,7 @@ class Planner {
     Kind kind;
     bool of_model;
     Role role;
+    bool frozen;
     uint64_t last_step = UINT64_MAX;  // The last step that observed it, or found it absent.
   };
 

@@ -26,7 +26,8 @@ ExponentCounts Trimmed(uint32_t tensor, const Histogram& histogram) {
 
 // The rows that begin an observation or a histogram, in the order in which they were written.
 std::vector<size_t> FilledRows(const Frame& frame, const Plan& plan) {
-  const size_t end = SawNonFinite(frame.header.tally) ? plan.rows.size() : plan.unconditional_rows;
+  const size_t end =
+      CallsForWeights(frame.header.tally) ? plan.rows.size() : plan.unconditional_rows;
   std::vector<std::pair<uint64_t, size_t>> turns;
   turns.reserve(end);
   uint64_t turn = 0;
@@ -75,14 +76,13 @@ std::vector<Update> UpdatesIn(std::span<const TensorInfo> catalog, const Frame& 
   return updates;
 }
 
-// FSDP needs 4-bit weights stored under a floating-point type. Read as that, they fill its range.
+}  // namespace
+
 bool LooksPacked(const Observation& observation) {
   const Summary& summary = observation.summary;
   return observation.dtype == DType::kFloat16 ? summary.nan > 0 && summary.abs_max() > 0x1p14
                                               : summary.abs_max() > 1e20;
 }
-
-}  // namespace
 
 Vote ReadTally(const double* tally) {
   const auto ranks = [&](VoteEntry entry) { return static_cast<uint32_t>(tally[entry]); };
@@ -129,7 +129,12 @@ StepRecord Recorder::Record(std::span<const TensorInfo> catalog, const Frame& fr
                     .obstacles = facts.obstacles,
                     .objective = facts.objective,
                     .notes = TextOf(facts.notes),
-                    .random = facts.random};
+                    .random = facts.random,
+                    .rates = facts.rates,
+                    .state_read = facts.state_read,
+                    .updated = facts.updated,
+                    .after_save = plan.finished && header.tally[kSaved] > 0,
+                    .resumed_from = facts.resumed_from};
   if (facts.has_loss_scale) record.loss_scale = header.loss_scale;
   if (plan.finished) record.vote = ReadTally(header.tally);
 
@@ -150,11 +155,13 @@ StepRecord Recorder::Record(std::span<const TensorInfo> catalog, const Frame& fr
       std::ranges::none_of(in_order_, is_output, &Observation::tensor)) {
     record.origin.reset();
   }
-  // The weights are read once more at the end, which is news only if they are bad.
-  if (!plan.finished && !(record.origin && record.origin->basis == Basis::kParameter)) {
-    const auto is_weight = [&](uint32_t tensor) { return catalog[tensor].kind == Kind::kParam; };
-    std::erase_if(in_order_, [&](auto& each) { return is_weight(each.tensor); });
-    std::erase_if(record.histograms, [&](auto& each) { return is_weight(each.tensor); });
+  const auto is_weight = [&](const Plan::Entry& row) {
+    return catalog[row.tensor].kind == Kind::kParam;
+  };
+  const auto after_vote = std::span(plan.rows).subspan(plan.unconditional_rows);
+  if (!plan.finished || (record.after_save && !SawNonFinite(header.tally) &&
+                         std::ranges::any_of(after_vote, is_weight))) {
+    SetWeightsAside(catalog, record);
   }
   record.observations = MergeRepeats(catalog);
 
@@ -198,6 +205,19 @@ size_t Recorder::DropPacked(std::span<const TensorInfo> catalog) {
     }
     return true;
   });
+}
+
+// Those that were read only to be known again are no news of this step, unless they are bad.
+void Recorder::SetWeightsAside(std::span<const TensorInfo> catalog, StepRecord& record) {
+  const bool bad = record.origin && record.origin->basis == Basis::kParameter;
+  const auto is_aside = [&](uint32_t tensor) {
+    const Kind kind = catalog[tensor].kind;
+    return kind == Kind::kParam ? !bad : kind == Kind::kOptimizerState && !record.vote;
+  };
+  std::ranges::copy_if(in_order_, std::back_inserter(record.weights), is_aside,
+                       &Observation::tensor);
+  std::erase_if(in_order_, [&](auto& each) { return is_aside(each.tensor); });
+  std::erase_if(record.histograms, [&](auto& each) { return is_aside(each.tensor); });
 }
 
 Applied Recorder::Resolve(Outcome outcome, uint64_t sequence) const {

@@ -13,6 +13,9 @@ namespace gradwatch::shim {
 // What a tally of kVoteSize entries says.
 Vote ReadTally(const double* tally);
 
+// FSDP needs 4-bit weights stored under a floating-point type. Read as that, they fill its range.
+bool LooksPacked(const Observation& observation);
+
 // Joins the device's and the host's halves of each step into a record. The sender thread owns it.
 class Recorder {
  public:
@@ -28,6 +31,7 @@ class Recorder {
   std::vector<ExponentCounts> ReadRows(std::span<const TensorInfo> catalog, const Frame& frame,
                                        const Plan& plan);
   size_t DropPacked(std::span<const TensorInfo> catalog);
+  void SetWeightsAside(std::span<const TensorInfo> catalog, StepRecord& record);
   std::vector<Observation> MergeRepeats(std::span<const TensorInfo> catalog);
 
   OriginFinder origin_finder_;

@@ -51,6 +51,8 @@ class Schedule {
     return Is(kind, kInBadStep) ? Read::kIfStepIsBad : Read::kNo;
   }
 
+  bool Reads(Kind kind) const { return Every(kind) > 0; }
+
   bool histograms() const { return Due(histograms_every_, step_); }
 
   void NoteBadStep() { after_bad_step_ = true; }

@@ -14,6 +14,8 @@ namespace {
 struct Told {
   std::vector<Incident> incidents;
   Verdict verdict;
+  std::string name;
+  Point first;
 
   // "critical overflow 60 open safe 59; ...".
   std::string Text() const {
@@ -33,12 +35,15 @@ Told Tell(const std::vector<Part>& parts, int64_t first_step = 0, const Past& pa
   const Story story(parts, first_step);
   Engine engine = MakeEngine(
       {"job", "at" + std::to_string(first_step), "node", [&] { return past; }}, settings);
+  engine.Inherit();
   for (const ClosedStep& step : story.steps()) engine.OnStep(step);
   engine.OnEnd(Applied::kUnknown);
   engine.CloseAll();
   engine.Settle();
   return {{engine.incidents().begin(), engine.incidents().end()},
-          VerdictOf(engine.incidents(), story.steps().size(), End::kClean)};
+          VerdictOf(engine.incidents(), story.steps().size(), End::kClean),
+          "at" + std::to_string(first_step),
+          {0, first_step}};
 }
 
 void SkippedByGuard(Draft& draft) {
@@ -163,7 +168,21 @@ TEST_CASE("a critical incident tells what led up to it, and its safe step lies b
             .ends_with("before it came activation_growth in \"block\" from step 49"));
   CHECK(last({{50}, grown, {300}, kNan, kPoisoned}).safe.step == 449);
   CHECK(last({{50}, grown, bad_data, kPoisoned}).safe.step == 149);
-  CHECK(!SafeStepOf(Tell({{50}, grown}).incidents, nullptr));
+  CHECK(!SafePointOf(Tell({{50}, grown}).incidents, Doubts::kCount));
+
+  // The output had grown as healthy ones do, and passed its limit only once the loss had risen.
+  const Part both{100, [](Draft& draft) {
+                    draft.vote->loss = 7;
+                    draft.Fill(Draft::kActivation, 60);
+                  }};
+  const Part risen{5, [](Draft& draft) {
+                     draft.vote->loss = 7;
+                     draft.Fill(Draft::kActivation, 10);
+                   }};
+  const Told late = Tell({{100}, Output(400, 10), risen, both});
+  REQUIRE(late.incidents.at(1).first.step == 99);
+  CHECK(late.incidents[0].precursors.empty());
+  CHECK(late.incidents[0].safe.step > 480);
 
   const Incident after_outlier = last({{50}, odd(1), {30}, kNan, kPoisoned});
   CHECK(after_outlier.safe.step == 49);
@@ -174,51 +193,104 @@ TEST_CASE("a critical incident tells what led up to it, and its safe step lies b
             .ends_with("before it came 3 spikes from step 200"));
 }
 
-Past After(const std::vector<Told>& attempts) {
-  Past past;
-  for (const Told& attempt : attempts) past.Add(attempt.incidents);
-  return past;
+Past After(const Told& attempt, int64_t step, const Past& earlier = {}) {
+  const Point first = attempt.first;
+  return earlier.Extend(attempt.name, attempt.incidents, {step - first.step, step});
+}
+
+std::string SafeOf(const Incident& incident) {
+  return incident.safe.step ? std::to_string(*incident.safe.step) + " " + incident.safe.attempt
+                            : "none";
 }
 
 TEST_CASE("weights that came in bad take the earlier attempt's safe step") {
   const Told poisoned = Tell({{42}, kNan, kPoisoned});
-  const SafeStep earlier{41, "at0"};
-  Past past = After({poisoned});
-  const auto safe = [&](const std::vector<Part>& story, int64_t first_step) {
-    return Tell(story, first_step, past).incidents.at(0).safe;
+  const auto safe = [&](const std::vector<Part>& story, int64_t resumed, int64_t first_step) {
+    return SafeOf(Tell(story, first_step, After(poisoned, resumed)).incidents.at(0));
   };
-  REQUIRE(safe({kPoisoned}, 51) == earlier);
-  REQUIRE(safe({kPoisoned}, 0) == earlier);  // The loop counts from 0 again.
-  REQUIRE(safe({kNan}, 51) == earlier);
-  REQUIRE(safe({kNan}, 41) == SafeStep{});       // Its own NaN, from a sound checkpoint.
-  REQUIRE(safe({kPoisoned}, 31) == SafeStep{});  // So step 41 was not safe after all.
-  REQUIRE(safe({{5}, kNan}, 41) == SafeStep{45});
-  REQUIRE(Tell({kPoisoned}, 51).incidents.at(0).safe == SafeStep{});
-  REQUIRE(Next(Tell({kPoisoned}, 51, past).incidents.at(0)) ==
-          "restart from step 41 of attempt at0 or earlier");
-
-  past = After({poisoned, Tell({{5}}, 41)});  // A sound attempt came in between.
-  REQUIRE(safe({kPoisoned}, 51) == earlier);
-  REQUIRE(safe({kNan}, 46) == SafeStep{});
+  CHECK(safe({kPoisoned}, 50, 51) == "41 at0");
+  CHECK(safe({kPoisoned}, 50, 0) == "41 at0");  // The loop counts from 0 again.
+  CHECK(safe({kNan}, 50, 51) == "41 at0");
+  CHECK(safe({kNan}, 40, 41) == "40 at0");     // Its own NaN, from a sound checkpoint.
+  CHECK(safe({kPoisoned}, 30, 31) == "none");  // So step 30 was not safe after all.
+  CHECK(safe({{5}, kNan}, 40, 41) == "45 ");
+  CHECK(SafeOf(Tell({kPoisoned}, 51).incidents.at(0)) == "none");
+  CHECK(Next(Tell({kPoisoned}, 51, After(poisoned, 50)).incidents.at(0)) ==
+        "restart from step 41 of attempt at0 or earlier");
 }
 
-TEST_CASE("a resume from weights that had diverged, and are finite, is pointed back") {
+TEST_CASE("a resume from weights that had diverged is critical at its first step") {
   const Told diverged = Tell({{300}, Loss(100, 7)});
-  const SafeStep earlier{diverged.incidents.at(0).safe.step, "at0"};
-  const Past past = After({diverged});
+  const std::string earlier = std::to_string(diverged.incidents.at(0).safe.step.value()) + " at0";
+  const Past past = After(diverged, 349);
 
   const Told late = Tell({Loss(60, 7), kNan, kPoisoned}, 350, past);
   REQUIRE(late.incidents.size() == 2);
-  REQUIRE(late.incidents[0].kind == IncidentKind::kDivergence);
-  REQUIRE(late.incidents[0].first.step == 350);
-  for (const Incident& incident : late.incidents) REQUIRE(incident.safe == earlier);
-  REQUIRE(Tell({Loss(60, 7)}, 400, After({diverged, Tell({Loss(60, 7)}, 350, past)}))
-              .incidents.at(0)
-              .safe == earlier);
+  CHECK(Headline(late.incidents[0]) == "divergence in job at step 350");
+  CHECK(late.incidents[0].severity == Severity::kCritical);
+  for (const Incident& incident : late.incidents) CHECK(SafeOf(incident) == earlier);
+  const Told short_one = Tell({Loss(3, 7)}, 350, past);
+  CHECK(SafeOf(Tell({Loss(1, 7)}, 353, After(short_one, 352, past)).incidents.at(0)) == earlier);
 
-  REQUIRE(Tell({{100}}, 295, past).Text().empty());         // The checkpoint was sound after all.
-  REQUIRE(Tell({Loss(100, 7)}, 0, past).Text().empty());    // A new run under the old name.
-  REQUIRE(Tell({Loss(100, 7)}, 900, past).Text().empty());  // From some other run's checkpoint.
+  CHECK(Tell({{100}}, 251, After(diverged, 250)).Text().empty());
+  // Between the safe step and the onset, it is in doubt until it has got past the old trouble.
+  CHECK(
+      Tell({{30}}, 296, After(diverged, 295)).Text().starts_with("warning divergence 296 stands"));
+  CHECK(
+      Tell({{99}}, 296, After(diverged, 295)).Text().starts_with("warning divergence 296 healed"));
+}
+
+TEST_CASE("a warning counts across a resume as it would in one attempt") {
+  const Told warned = Tell({{50}, Output(100, 60), {70}});
+  CHECK(SafeOf(Tell({{20}, kNan}, 220, After(warned, 219)).incidents.at(0)) == "48 at0");
+  CHECK(SafeOf(Tell({{200}, kNan}, 220, After(warned, 219)).incidents.at(0)) == "419 ");
+}
+
+TEST_CASE("no finding reaches back before the horizon of any earlier step") {
+  std::mt19937 random(GENERATE(range(0, 40)));
+  std::vector<Part> parts = {{60}};
+  for (int i = 0; i < 6; ++i) {
+    const int length = 1 + static_cast<int>(random() % 150);
+    const auto slope = std::make_shared<double>(0);
+    const Part rise{length, [slope](Draft& draft) { draft.vote->loss = 2 + (*slope += 0.001); }};
+    const Part choices[] = {{length},   {length}, Loss(length, 7),   Output(length, 60),
+                            Norm(1, 9), rise,     Norm(length, 5e4), Output(length, 10)};
+    parts.push_back(choices[random() % std::size(choices)]);
+  }
+  parts.insert(parts.end(), {kNan, kPoisoned});
+  const Settings settings;
+  const Story story(parts);
+  Engine engine = MakeEngine({"job", "first", "node"}, settings);
+  int64_t horizon = -2;
+  for (const ClosedStep& step : story.steps()) {
+    engine.OnStep(step);
+    const std::optional<Point> safe = SafePointOf(engine.incidents(), Doubts::kCount);
+    REQUIRE((!safe || safe->sequence >= horizon));
+    horizon = std::max(horizon, engine.Horizon());
+  }
+  CHECK(horizon > 10);
+}
+
+TEST_CASE("a run that has recovered is not told to go back") {
+  const Told told = Tell({{60}, Norm(5, 5e4), {100}});
+  REQUIRE(told.verdict == Verdict::kRecovered);
+  CHECK(Next(told.incidents.at(0)).find("restart") == std::string::npos);
+  CHECK(!told.incidents[0].may_need_checkpoint());
+}
+
+TEST_CASE("a rise is dated at its foot") {
+  const int length = GENERATE(40, 400);
+  std::mt19937 random(length);
+  std::normal_distribution<double> noise(0, 0.03);
+  const Part curve{2200, [&](Draft& draft) {
+                     const auto step = static_cast<double>(draft.step);
+                     draft.vote->loss = 2.2 + 8.8 * std::exp(-step / 120) + noise(random) +
+                                        1.8 * std::clamp((step - 1500) / length, 0.0, 1.0);
+                   }};
+  const Incident divergence = Tell({curve}).incidents.back();
+  REQUIRE(divergence.kind == IncidentKind::kDivergence);
+  CHECK(std::abs(divergence.first.step - 1500) <= 10);
+  CHECK((1450 < divergence.safe.step && divergence.safe.step <= 1500));
 }
 
 TEST_CASE("a spike that has not ended names a step to go back to, and one that has does not") {
@@ -240,7 +312,7 @@ TEST_CASE("in random stories, no incident calls a step safe after a NaN that was
   story.insert(story.end(), {kNan, kPoisoned});
   const Told told = Tell(story);
   REQUIRE(told.verdict == Verdict::kDiverged);
-  const int64_t attempts = SafeStepOf(told.incidents, nullptr).value().step.value();
+  const int64_t attempts = SafePointOf(told.incidents, Doubts::kCount).value().step;
   REQUIRE(attempts < steps);
   for (const Incident& incident : told.incidents) REQUIRE(incident.safe.step.value() <= attempts);
 }
@@ -266,7 +338,8 @@ TEST_CASE("incidents that release 0.1 stored get the right safe step") {
       stored("overflow", 480, 509, "restart from step 479 or earlier"),
       stored("rank_lost", 510, 510, "resume from the latest checkpoint")};
   MarkSafeSteps(incidents, nullptr);
-  REQUIRE(Next(incidents[0]) == "restart from step 49 or earlier, but first see that ranks agree");
+  REQUIRE(Next(incidents[0]).starts_with("nothing"));
+  REQUIRE(incidents[0].advice == "but first see that ranks agree");
   REQUIRE(Next(incidents[1]) == "restart from step 289 or earlier, with a lower learning rate");
   REQUIRE(Next(incidents[2]) == "restart from step 289 or earlier");
   REQUIRE(Next(incidents[3]) == "restart from step 289 or earlier");

@@ -103,14 +103,14 @@ TEST_CASE("a time is understood whole, or refused") {
 TEST_CASE("a size is understood whole, or refused") {
   constexpr uint64_t kMiB = 1 << 20;
   const std::pair<const char*, uint64_t> understood[] = {
-      {"1048576", kMiB},      {"1048576B", kMiB},    {"2048k", 2 * kMiB},
-      {"512 MB", 512 * kMiB}, {"010M", 10 * kMiB},   {"1.5GiB", 1536 * kMiB},
-      {"2Gi", 2048 * kMiB},   {"0.5tb", kMiB << 19}, {"2.147483648e+09", 2048 * kMiB}};
+      {"1048576", kMiB},       {"1048576B", kMiB},         {"2048k", 2'048'000},
+      {"512 MB", 512'000'000}, {"010M", 10'000'000},       {"1.5GiB", 1536 * kMiB},
+      {"2Gi", 2048 * kMiB},    {"0.5tb", 500'000'000'000}, {"2.147483648e+09", 2048 * kMiB}};
   for (const auto& [text, bytes] : understood) {
     CAPTURE(text);
     REQUIRE(ParseBytes(text).value_or(0) == bytes);
   }
-  for (const char* text : {"", "GiB", "2", "1023KiB", "2PiB", "-1GiB", "inf", "nanGiB", "1,5GiB",
+  for (const char* text : {"", "GiB", "2", "999kB", "2PiB", "-1GiB", "inf", "nanGiB", "1,5GiB",
                            "2 gigs", "2Gbit", "2iB", "2GiB/s", "1G512M", "2000000s"}) {
     CAPTURE(text);
     REQUIRE_FALSE(ParseBytes(text).ok());

@@ -16,3 +16,13 @@ def readings(daemon):
         "histograms": daemon.steps("--histograms")[::100],
         "metrics": {name: sorted(re.findall(r'(\w+)="', labels)) for name, labels in series},
     }
+
+
+def contents_of(capture):
+    return {
+        "step": capture.step,
+        "rank": capture.rank,
+        "notes": capture.notes,
+        "inputs": [[each.tolist() for each in batch.args] for batch in capture.inputs],
+        "rng": len(capture.rng),
+    }

@@ -4,15 +4,20 @@ import contextlib
 import copy
 import functools
 import importlib.metadata
+import shutil
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import ModuleType
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from gradwatch import _core, _options
 from gradwatch._act import scalars
+from gradwatch._log import warn
 from gradwatch._model.pieces import Piece
 from gradwatch._model.updates import Updates
 from gradwatch._options import Options
@@ -21,7 +26,8 @@ from gradwatch._result import StepResult
 from gradwatch._session import Session
 from gradwatch._watch import Watch
 
-STOP_STATUS = 93  # As `gradwatch run --stop-on` gives it.
+# Set once a stop is ending this process. An attached script can then save nothing more.
+exiting = threading.Event()
 
 
 def require(package: str, owner: object, attributes: Iterable[str]) -> None:
@@ -101,6 +107,38 @@ def wrap(
     return undo
 
 
+def exit_for_stop() -> NoReturn:
+    exiting.set()
+    raise SystemExit(_core.STOP_STATUS)
+
+
+def refuse_saves(owner: Any, *methods: str) -> Callable[[], None]:
+    """For a trainer that has been stopped, and whose script goes on. Returns what undoes that."""
+
+    def refuse(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+        warn("nothing is saved, because the job was stopped for an incident")
+
+    stack = contextlib.ExitStack()
+    for method in methods:
+        if hasattr(owner, method):
+            stack.callback(wrap(owner, method, refuse))
+    return stack.close
+
+
+class _SparingShutil:
+    """Stands in for `shutil` in a trainer's module, which deletes old checkpoints with `rmtree`."""
+
+    def __init__(self, response: Response) -> None:
+        self._response = response
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(shutil, name)
+
+    def rmtree(self, path: Any, *args: Any, **kwargs: Any) -> None:
+        if not self._response.must_keep(path):
+            shutil.rmtree(path, *args, **kwargs)
+
+
 class AdaptedWatch(Watch):
     """A Watch whose steps a framework ends, and whose pieces and updates it may describe."""
 
@@ -166,6 +204,21 @@ class AdaptedWatch(Watch):
                 optimizer.zero_grad(set_to_none=True)
             self._session.updates.note_skip()
 
+    def _note_loaded(self, path: Any) -> None:
+        self._session.note_loaded(_options.check_path("path", path))
+
+    def _checkpoint_until_done(self, path: Any) -> Callable[[], None]:
+        """Declares a save that goes on in the background. Returns what to call when it is done."""
+        path = _options.check_path("path", path)
+        self._session.checkpoint(path, held=True)
+        return functools.partial(self._session.release_checkpoint, path)
+
+    def _spare_checkpoints_in(self, *modules: ModuleType) -> None:
+        for module in modules:
+            if self._session.options.stop_on and vars(module).get("shutil") is shutil:
+                vars(module)["shutil"] = _SparingShutil(self._response)
+                self._session.hooks.on_close(functools.partial(setattr, module, "shutil", shutil))
+
     def _exit_after(self, owner: Any, method: str) -> None:
         def then_exit(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             output = original(*args, **kwargs)
@@ -178,7 +231,7 @@ class AdaptedWatch(Watch):
         """For a framework that has no loop to end."""
         if self._response.stopped:
             self._close(KeyboardInterrupt())
-            raise SystemExit(STOP_STATUS)
+            exit_for_stop()
 
     def _wrap(self, owner: Any, method: str, around: Callable[..., Any]) -> None:
         self._session.hooks.on_close(wrap(owner, method, around))

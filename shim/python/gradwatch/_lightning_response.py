@@ -1,12 +1,15 @@
 """Stopping, checkpoints and reruns in Lightning."""
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from gradwatch import _options
 from gradwatch._adapter import AdaptedWatch, fresh, wrap
 
 
@@ -50,6 +53,8 @@ class Saves:
         self._trainer: Callable[[], Any] = weakref.ref(trainer)
         self._put_off: dict[tuple[Any, str], Callable[..., None]] = {}
         self._ending = False
+        self._rotating = False  # Inside a callback's save.
+        self._spared: list[Any] = []  # Lightning has forgotten these, and would never delete them.
         watch._wrap(trainer, "save_checkpoint", self._write)
         if not watch._session.options.stop_on:
             return
@@ -65,9 +70,23 @@ class Saves:
         return type(None), ()  # A spawned data loader may get a copy of the trainer.
 
     def _write(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
-        if not self._response.stopped:
-            original(*args, **kwargs)
-            self._watch.checkpoint(args[0] if args else kwargs["filepath"])
+        if self._response.stopped:
+            return
+        path = args[0] if args else kwargs["filepath"]
+        if self._rotating:
+            self._set_aside(Path(_options.check_path("path", path)))
+        original(*args, **kwargs)
+        self._watch.checkpoint(path)
+        self._spared = [each for each in self._spared if str(each) != str(path)]
+
+    def _set_aside(self, path: Path) -> None:
+        """A callback with one name for its file, such as last.ckpt, rotates by saving over it."""
+        trainer = self._trainer()
+        if trainer.is_global_zero and path.is_file() and self._response.must_keep(path):
+            aside = path.with_name(f"spared-{trainer.global_step}-{len(self._spared)}.ckpt")
+            with contextlib.suppress(OSError):
+                self._spared.append(path.rename(aside))
+                self._watch._session.actions.post_move(str(path), str(aside))
 
     def _save(
         self, callback: Any, method: str, original: Callable[..., None], /, *args: Any
@@ -75,14 +94,31 @@ class Saves:
         # A checkpoint that is ranked by a metric must hold the weights that were evaluated.
         if self._response.may_save(can_wait=callback.monitor is None and not self._ending):
             self._put_off.pop((callback, method), None)
-            original(*args)
+            self._rotating = True
+            try:
+                original(*args)
+            finally:
+                self._rotating = False
+            self._delete_released()
         else:
             self._put_off[callback, method] = original
             self._stop_if_told()
 
     def _remove(self, original: Callable[..., None], /, trainer: Any, filepath: Any) -> None:
-        if not self._response.must_keep(filepath):
+        if self._response.must_keep(filepath):
+            self._spared.append(filepath)
+        else:
             original(trainer, filepath)
+            self._note_deleted(filepath)
+
+    def _delete_released(self) -> None:
+        for path in [each for each in self._spared if not self._response.must_keep(each)]:
+            self._spared.remove(path)
+            self._trainer().strategy.remove_checkpoint(path)
+            self._note_deleted(path)
+
+    def _note_deleted(self, path: Any) -> None:
+        self._watch._session.actions.rotation.note_deleted(_options.check_path("path", path))
 
     def after_batch(self) -> None:
         self.catch_up(can_wait=True)

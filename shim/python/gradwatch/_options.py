@@ -39,6 +39,7 @@ class Options:
     on_incident: Callable[[Any], object] | None
     capture: Path | None
     log: Callable[[dict[str, float], int], object] | None
+    resumed_from: str | None
 
     def reports(self, name: str) -> bool:
         included = not self.include or names.matches(name, self.include)

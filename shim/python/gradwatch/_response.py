@@ -13,8 +13,6 @@ from gradwatch._vote.tally import saw_bad_loss
 
 _MOST_RERUNS = 8
 _MOST_STEPS_IN_DOUBT = 100  # For which a checkpoint is put off.
-_STEPS_OF_SLOW_RISE = 25  # A spike that proves a divergence moves the safe step back by fewer.
-_NO_STEP = 2**62
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +39,6 @@ class Response:
         self._was_bad = False
         self._reruns = 0
         self._steps_in_doubt: int | None = None
-        self._kept_step = _NO_STEP
         self.stopped = False
         self.skips = False  # The latest step.
         if wishes.skip_overflow:
@@ -91,16 +88,11 @@ class Response:
             return not self.stopped
         session.actions.read_mail(wait=True)
         inbox = session.actions.inbox
-        kept = inbox.step_to_keep()
-        rows = [
-            [inbox.reason_to_stop is not None, inbox.in_doubt(), _NO_STEP if kept is None else kept]
-        ]
-        with contextlib.suppress(
-            Exception
-        ):  # A peer has gone, and the job will hear of that itself.
+        rows = [[int(inbox.reason_to_stop is not None), int(inbox.in_doubt())]]
+        # If a peer has gone, the job will hear of that itself.
+        with contextlib.suppress(Exception):
             rows = session.group.gather(rows[0])
-        stops, doubts, steps = zip(*rows, strict=True)
-        self._kept_step = min(steps)
+        stops, doubts = zip(*rows, strict=True)
         if any(stops):
             self._stop()
             return False
@@ -110,8 +102,7 @@ class Response:
         return not waits
 
     def must_keep(self, path: Any) -> bool:
-        """Whether it is a checkpoint from before an incident that was open at the last save."""
-        if self._kept_step == _NO_STEP:
-            return False
-        steps = self._kept_step, self._kept_step - _STEPS_OF_SLOW_RISE
-        return _options.check_path("path", path) in map(self._session.actions.checkpoint_at, steps)
+        """Whether rotation must spare it, by the daemon's word at the last `may_save`."""
+        session = self._session
+        spares = session.actions.rotation.spares
+        return bool(session.options.stop_on) and spares(_options.check_path("path", path))

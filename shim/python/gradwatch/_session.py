@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import itertools
 import os
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -89,6 +90,8 @@ class Session:
         self._blind_steps = 0
         self._doubt: Tensor | None = None
         self._pauses = 0
+        self._saved = False  # Since the last vote.
+        self._thread: int | None = None  # That of the latest step.
         self._ending: Ending | None = None
         self.options = options
         self.updates = updates or Updates(options.optimizers, options.scaler)
@@ -120,6 +123,8 @@ class Session:
         if self.collection is not None and self.collection.reporter.on:
             self.actions.connect(self.collection.reporter.collector)
             self.collection.passes.send_inputs_to(self.actions.enter_pass)
+        if options.resumed_from is not None:
+            self.note_loaded(options.resumed_from)
         for layer in (layer for root in roots for layer in root.layers):
             if isinstance(layer, DistributedDataParallel) and len(group.ranks) > 1:
                 self.hooks.override(layer, "join_hook", functools.partial(self._join_hook, layer))
@@ -128,6 +133,26 @@ class Session:
     def send_gradient_sums_to(self, receive: Callable[[list[Sums | None] | None], None]) -> None:
         """`receive` gets what the vote found in each piece. Each step then waits for the device."""
         self._on_gradient_sums = receive
+
+    def note_loaded(self, path: str) -> None:
+        """The checkpoint that the first step will begin with."""
+        if self.collection is not None and self.actions.latest_step is None:
+            self.collection.reporter.collector.set_resumed_from(os.fsencode(path))
+
+    def checkpoint(self, path: str, held: bool = False) -> None:
+        """One that is `held` is still being written, until `release_checkpoint`."""
+        step = self.actions.latest_step
+        if self.collection is None or step is None or os.getpid() != self._pid:
+            return
+        # Another thread may be in the middle of changing the weights.
+        reads = threading.get_ident() == self._thread and not devices.capturing()
+        self.collection.declare_checkpoint(path, step, held, reads)
+        self.actions.rotation.add(path)
+        self._saved |= reads
+
+    def release_checkpoint(self, path: str) -> None:
+        if self.collection is not None:
+            self.collection.reporter.collector.release_checkpoint(os.fsencode(path))
 
     def doubt_next_step(self, changed: Tensor) -> None:
         """If the 0-dim flag is set, the gradients are no longer what the backward pass made."""
@@ -205,6 +230,7 @@ class Session:
     def step(self, loss: Tensor | None, step: int | None) -> StepResult:
         tally = self.vote.new_ballot()
         self._exits.note_progress()
+        self._thread = threading.get_ident()
         consumed = self.updates.stepped_in_backward
         previous = self.updates.take_outcome()
         blind = None
@@ -219,6 +245,9 @@ class Session:
         self.actions.read_mail()
         if self.actions.inbox.reason_to_stop is not None:
             fallback.ask_to_stop(tally)
+        if self._saved:
+            self._saved = False
+            fallback.say_saved(tally)
         self.vote.count(tally)
         self._note_blindness(
             blind if self.vote.possible else "the all-reduce in watch.step has failed"

@@ -56,6 +56,7 @@ class Watch:
         on_incident: Is called with each new warning or critical incident, inside `step`.
         capture: A folder, in which to save the inputs and RNG state of a step that began one.
         log: Is called on the first rank, on a thread, with a few scalars and the step's number.
+        resumed_from: The checkpoint that was loaded, if any. Most resumes are known without it.
     """
 
     def __init__(
@@ -80,6 +81,7 @@ class Watch:
         on_incident: Callable[[Record], object] | None = None,
         capture: str | os.PathLike[str] | None = None,
         log: Callable[[dict[str, float], int], object] | None = None,
+        resumed_from: str | os.PathLike[str] | None = None,
     ) -> None:
         models = _options.one_or_many("model", model, nn.Module, "a torch.nn.Module")
         optimizers, their_scaler = _options.check_optimizers(optimizer)
@@ -103,6 +105,11 @@ class Watch:
             on_incident=_options.check_function("on_incident", on_incident),
             capture=None if capture is None else Path(_options.check_path("capture", capture)),
             log=_options.check_function("log", log),
+            resumed_from=(
+                None
+                if resumed_from in (None, "")
+                else _options.check_path("resumed_from", resumed_from)
+            ),
         )
         self._session = self._open(options)
         # Also when the Watch is dropped, and at exit. Hooks hold no reference to it.
@@ -151,8 +158,12 @@ class Watch:
         return self._session.actions.inbox.incidents
 
     def checkpoint(self, path: str | os.PathLike[str]) -> None:
-        """Declares a checkpoint that was saved after the latest step. Call it on every rank."""
-        self._session.actions.checkpoint(_options.check_path("path", path))
+        """Declares a file or a folder that holds the weights as they are after the latest step.
+
+        Call it right after the save, on one rank or on all. An asynchronous save counts once it
+        is complete.
+        """
+        self._session.checkpoint(_options.check_path("path", path))
 
     def note(self, /, **values: object) -> None:
         """Adds notes to the current step. A list with an item for each sample names the bad one."""

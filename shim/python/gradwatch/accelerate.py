@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import accelerate
+import accelerate.accelerator
 from torch import Tensor, nn
 
 from gradwatch._adapter import AdaptedWatch, check_options, require
@@ -29,9 +30,31 @@ def attach(accelerator: accelerate.Accelerator, **options: Any) -> AdaptedWatch:
         watch = deepspeed.attach(engine.engine, **options)
     else:
         watch = _watch_steps(accelerator, options)
+    _follow_checkpoints(accelerator, watch)
     watch._pause_in(accelerator, "save_state", "load_state", "save_model")
     add_scalars(accelerator, lambda: watch, watch._wrap)
     return watch
+
+
+def _follow_checkpoints(accelerator: Any, watch: AdaptedWatch) -> None:
+    def save_state(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not watch._response.may_save():
+            watch._exit_if_stopped()
+        folder = original(*args, **kwargs)
+        watch.checkpoint(folder)
+        return folder
+
+    def load_state(
+        original: Callable[..., Any], /, input_dir: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        loaded = original(input_dir, *args, **kwargs)
+        if input_dir:
+            watch._note_loaded(input_dir)
+        return loaded
+
+    watch._wrap(accelerator, "save_state", save_state)
+    watch._wrap(accelerator, "load_state", load_state)
+    watch._spare_checkpoints_in(accelerate.accelerator)
 
 
 def add_scalars(
@@ -86,15 +109,7 @@ def _watch_steps(accelerator: Any, options: dict[str, Any]) -> AdaptedWatch:
             loop.end_step()
         return original(*args, **kwargs)
 
-    def save_state(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if not watch._response.may_save():
-            watch._exit_if_stopped()
-        folder = original(*args, **kwargs)
-        watch.checkpoint(folder)
-        return folder
-
     watch._wrap(accelerator, "backward", backward)
-    watch._wrap(accelerator, "save_state", save_state)
     for method in ("unscale_gradients", "clip_grad_norm_", "clip_grad_value_"):
         watch._wrap(accelerator, method, use)
     for optimizer in accelerator._optimizers:

@@ -45,6 +45,7 @@ def attach(
     """
     watch = _attach(engine, options | {"skip_overflow": skip_overflow})
     alive: Callable[[], Any] = weakref.ref(engine)
+    uncommitted: list[Callable[[], None]] = []
 
     def save(
         original: Callable[..., Any], /, save_dir: Any, tag: Any = None, *args: Any, **kwargs: Any
@@ -53,12 +54,35 @@ def attach(
             watch._exit_if_stopped()
         saved = original(save_dir, tag, *args, **kwargs)
         name = f"global_step{alive().global_steps}" if tag is None else str(tag)
-        watch.checkpoint(Path(save_dir, name))
+        if _saves_in_background(alive()):
+            uncommitted.append(watch._checkpoint_until_done(Path(save_dir, name)))
+        else:
+            watch.checkpoint(Path(save_dir, name))
         return saved
+
+    def commit(original: Callable[[], None]) -> None:
+        original()
+        while uncommitted:
+            uncommitted.pop()()
+
+    def load(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        file, state = original(*args, **kwargs)
+        if file:
+            watch._note_loaded(Path(file).parent)
+        return file, state
 
     watch._exit_after(engine, "step")
     watch._wrap(engine, "save_checkpoint", save)
+    watch._wrap(engine, "load_checkpoint", load)
+    if hasattr(engine, "_commit_decoupled_checkpoint"):
+        watch._wrap(engine, "_commit_decoupled_checkpoint", commit)
     return watch
+
+
+def _saves_in_background(engine: Any) -> bool:
+    writer = engine.checkpoint_engine
+    decoupled = hasattr(writer, "is_decoupled") and writer.is_decoupled()
+    return bool(decoupled and writer.get_commit_info())
 
 
 def _attach(engine: Any, options: dict[str, Any]) -> AdaptedWatch:

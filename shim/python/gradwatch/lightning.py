@@ -16,9 +16,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from gradwatch import _options
+from gradwatch import _core, _options
 from gradwatch._act import scalars
-from gradwatch._adapter import AdaptedWatch, check_options, require
+from gradwatch._adapter import AdaptedWatch, check_options, refuse_saves, require
 from gradwatch._lightning_response import Saves, follow_batches
 from gradwatch._log import unwatched_on_error, warn
 from gradwatch._releases import is_too_old, refuse_old
@@ -50,6 +50,8 @@ def _import_packages() -> dict[str, ModuleType]:
 
 _PACKAGES = _import_packages()
 _CALLBACKS: Any = dict.fromkeys(package.Callback for package in _PACKAGES.values())
+
+_FOLDER_LOGGERS = ("CSVLogger", "TensorBoardLogger")
 
 # All that clips in PyTorch. `clip_grad_norm_`, however it was imported, looks up the first.
 _CLIPS = (
@@ -97,6 +99,7 @@ class GradwatchCallback(*_CALLBACKS):  # type: ignore[misc]
         self._watch: AdaptedWatch | None = None
         self.stopped = False  # Whether `stop_on` has ended the latest run.
         self._saves: Saves | None = None
+        self._allow_saves: Callable[[], None] | None = None  # After a stop.
         self._engine_steps = False
         self._reset_backward()
         self._epoch = _Epoch()
@@ -133,6 +136,9 @@ class GradwatchCallback(*_CALLBACKS):  # type: ignore[misc]
             stacklevel=1,
         )
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_allow_saves": None}
+
     def state_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self._epoch)
 
@@ -148,19 +154,26 @@ class GradwatchCallback(*_CALLBACKS):  # type: ignore[misc]
         model, proxy = trainer.strategy.model, weakref.proxy(trainer)
         self._engine_steps = type(model).__name__ == "DeepSpeedEngine"
         self._reset_backward()
+        if self._allow_saves is not None:
+            self._allow_saves()
+        options = self._options
+        if options.get("job") is None and (name := _run_name(trainer)):
+            options = options | {"job": _core.default_job(name)}
         if self._engine_steps:
             from gradwatch import deepspeed
 
-            watch = deepspeed._attach(model, self._options)
+            watch = deepspeed._attach(model, options)
         else:
             manual = not pl_module.automatic_optimization
             check_options(self._options, no_rerun_under="manual optimization" if manual else "")
             scaler = getattr(trainer.precision_plugin, "scaler", None)
-            watch = AdaptedWatch(model, trainer.optimizers, scaler=scaler, **self._options)
+            watch = AdaptedWatch(model, trainer.optimizers, scaler=scaler, **options)
             for module, function in _CLIPS:
                 watch._wrap(module, function, functools.partial(self._before_clipping, proxy))
             if not manual:
                 follow_batches(watch, proxy)
+        if trainer.ckpt_path:
+            watch._note_loaded(trainer.ckpt_path)
         watch._pause_in(trainer, "save_checkpoint")
         for callback in trainer.checkpoint_callbacks:  # They also have loggers upload it.
             watch._pause_in(callback, "_save_checkpoint", "_remove_checkpoint")
@@ -230,7 +243,7 @@ class GradwatchCallback(*_CALLBACKS):  # type: ignore[misc]
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        self._end_run(exception)
+        self._end_run(trainer, exception)
 
     def _before_clipping(
         self, trainer: Trainer, original: Callable[..., Any], /, *args: Any, **kwargs: Any
@@ -255,13 +268,16 @@ class GradwatchCallback(*_CALLBACKS):  # type: ignore[misc]
                 self._saves.catch_up(can_wait=False)
             self._log_incidents(trainer, last=True)
             original()
-        self._end_run(None)
+        self._end_run(trainer, None)
 
-    def _end_run(self, error: BaseException | None) -> None:
+    def _end_run(self, trainer: Trainer, error: BaseException | None) -> None:
         watch, self._watch, self._saves = self._watch, None, None
         if watch is not None:
             self.stopped = watch._response.stopped
             watch._end_run(error)
+            if self.stopped:
+                # `trainer` may be a proxy.
+                self._allow_saves = refuse_saves(trainer.fit_loop.trainer, "save_checkpoint")
 
     def _after_vote(self, trainer: Trainer, read: GradientTotals, result: StepResult) -> None:
         assert self._watch is not None
@@ -299,6 +315,12 @@ class _UnaskedCallback(GradwatchCallback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         with unwatched_on_error():
             super().on_train_start(trainer, pl_module)
+
+
+def _run_name(trainer: Trainer) -> str:
+    """The folder that the user has given a CSV or TensorBoard logger, if any."""
+    folders = (each.name for each in trainer.loggers if type(each).__name__ in _FOLDER_LOGGERS)
+    return next((name for name in folders if name and name != "lightning_logs"), "")
 
 
 def _writes_to_gradients(module: torch.nn.Module) -> int:

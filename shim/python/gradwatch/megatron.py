@@ -76,7 +76,11 @@ def attach(
         if not watch._response.may_save():
             watch._exit_if_stopped()
         request = original(*args, **kwargs)
-        watch.checkpoint(args[1] if len(args) > 1 else kwargs["checkpoint_dir"])
+        folder = args[1] if len(args) > 1 else kwargs["checkpoint_dir"]
+        if request is None:
+            watch.checkpoint(folder)
+        else:
+            request.add_finalize_fn(watch._checkpoint_until_done(folder))
         return request
 
     def step_with_ready_grads(original: Callable[[], bool]) -> bool:

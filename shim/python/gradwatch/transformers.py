@@ -2,16 +2,16 @@
 
 import contextlib
 import functools
-import shutil
 import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import transformers
-from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
 
-from gradwatch._adapter import AdaptedWatch, check_options, fresh, require, wrap
+from gradwatch import _core
+from gradwatch._adapter import AdaptedWatch, check_options, fresh, refuse_saves, require, wrap
 from gradwatch._log import unwatched_on_error
 from gradwatch._releases import refuse_old
 from gradwatch._watch import CopiedWatch
@@ -23,6 +23,7 @@ refuse_old("transformers", transformers.__version__)
 # TRL's trainers whose loss is not meant to fall.
 _RL_TRAINERS = ("GRPO", "PPO", "RLOO", "OnlineDPO")
 _TRACKERS = "transformers.integrations"  # The module of their callbacks.
+_DEFAULT_FOLDERS = ("trainer_output", "tmp_trainer")
 
 
 def attach(trainer: transformers.Trainer, **options: Any) -> "_Callback":
@@ -47,9 +48,20 @@ def _add_callback(trainer: transformers.Trainer, options: dict[str, Any]) -> "_C
         raise ValueError("gradwatch cannot measure Apex's mixed precision; use PyTorch's")
     if any(each.__name__.startswith(_RL_TRAINERS) for each in type(trainer).__mro__):
         options = {"objective": "other"} | options
+    if options.get("job") is None and (name := _run_name(trainer.args)):
+        options = options | {"job": _core.default_job(name)}
     callback = _Callback(trainer, options)
     trainer.add_callback(callback)
     return callback
+
+
+def _run_name(args: Any) -> str:
+    """One script, such as LLaMA-Factory's, starts many runs. Empty if nothing tells them apart."""
+    if args.run_name and args.run_name != args.output_dir:
+        return str(args.run_name)
+    folder = Path(args.output_dir).absolute()
+    name = str(folder.relative_to(Path.cwd())) if Path.cwd() in folder.parents else folder.name
+    return "" if name in _DEFAULT_FOLDERS else name
 
 
 def _optimizer_of(trainer: Any) -> Any:
@@ -70,6 +82,8 @@ class _Callback(transformers.TrainerCallback):
         self._scalars: tuple[object, dict[str, float]] = None, {}  # For that row of the log.
         self._in_train = False
         self._step_is_open = False
+        self._loaded: Any = None  # What `train` was told to resume from.
+        self._refusals = contextlib.ExitStack()  # From a stop until the next run.
         self._epoch_has_ended = False
         self._between_epochs = contextlib.ExitStack()
 
@@ -81,6 +95,7 @@ class _Callback(transformers.TrainerCallback):
     def train(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """No callback hears of an exception."""
         self._in_train = True
+        self._loaded = args[0] if args else kwargs.get("resume_from_checkpoint")
         try:
             output = original(*args, **kwargs)
         except BaseException as error:
@@ -98,6 +113,7 @@ class _Callback(transformers.TrainerCallback):
     def _begin_run(self) -> None:
         # `auto_find_batch_size` starts over when memory runs out, which is no crash.
         self._end_run(KeyboardInterrupt())
+        self._refusals.close()
         trainer = self._trainer()
         if trainer.is_deepspeed_enabled:
             from gradwatch import deepspeed
@@ -105,6 +121,12 @@ class _Callback(transformers.TrainerCallback):
             watch = deepspeed._attach(trainer.model_wrapped, self._options)
         else:
             watch = self._watch_steps(trainer)
+        if self._loaded is True:
+            self._loaded = get_last_checkpoint(trainer.args.output_dir)
+        if self._loaded:
+            watch._note_loaded(self._loaded)
+        watch._spare_checkpoints_in(transformers.trainer, transformers.trainer_utils)
+        watch._wrap(trainer, "save_model", functools.partial(self._unless_stopped, watch))
         watch._pause_in(trainer, "_save_checkpoint", "save_model", "push_to_hub")
         watch._pause_in(trainer.callback_handler, "on_save")  # Trackers upload the checkpoint.
         watch._wrap(trainer, "_maybe_log_save_evaluate", functools.partial(self._evaluate, watch))
@@ -115,6 +137,13 @@ class _Callback(transformers.TrainerCallback):
                 watch._wrap(each, "on_log", functools.partial(self._with_scalars, watch))
         self._watch, self.stopped = watch, False
         self._put_off = False
+
+    @staticmethod
+    def _unless_stopped(
+        watch: AdaptedWatch, original: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """A callback may save when training ends."""
+        return None if watch._response.stopped else original(*args, **kwargs)
 
     def _with_scalars(
         self, watch: AdaptedWatch, on_log: Callable[..., Any], /, *args: Any, **kwargs: Any
@@ -143,15 +172,7 @@ class _Callback(transformers.TrainerCallback):
         if self._put_off:
             trainer.control.should_training_stop |= response.stopped
             return
-
-        def remove(rmtree: Callable[..., None], /, path: Any, *args: Any, **kwargs: Any) -> None:
-            if not response.must_keep(path):
-                rmtree(path, *args, **kwargs)
-
-        with contextlib.ExitStack() as stack:
-            if watch._session.options.stop_on:  # Every release rotates in its own way, but so.
-                stack.callback(wrap(shutil, "rmtree", remove))
-            original(*args, **kwargs)
+        original(*args, **kwargs)
         trial = args[1] if len(args) > 1 else kwargs.get("trial")
         folder = Path(trainer._get_output_dir(trial=trial))
         watch.checkpoint(folder / f"{PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}")
@@ -180,6 +201,9 @@ class _Callback(transformers.TrainerCallback):
         if watch is not None:
             self.stopped = watch._response.stopped
             watch._end_run(error)
+            if self.stopped and (trainer := self._trainer()) is not None:
+                saves = "save_model", "save_state", "push_to_hub", "_save_checkpoint"
+                self._refusals.callback(refuse_saves(trainer, *saves))
         self._step_is_open = self._epoch_has_ended = False
         self._between_epochs.close()
 

@@ -12,12 +12,12 @@ from gradwatch._act.batches import Batches
 from gradwatch._act.capture import Captures
 from gradwatch._act.inbox import Callback, Inbox
 from gradwatch._act.rerun import Rerun, outcome_of
+from gradwatch._act.rotation import Rotation
 from gradwatch._log import describe, warn
 from gradwatch._options import Options
 from gradwatch._record import Record
 
 _PATIENCE_MS = 1000  # For the daemon, where an answer is needed. A dead one costs nothing.
-_MOST_CHECKPOINTS = 1000
 _MOST_UNLOGGED = 256
 
 
@@ -27,6 +27,7 @@ class Actions:
     def __init__(self, options: Options, rank: int, leads: bool, device: torch.device) -> None:
         self.inbox = Inbox(options.stop_on)
         self.batches = Batches(device)
+        self.rotation = Rotation()
         self._rank = rank
         self._callback = options.on_incident and Callback(options.on_incident, device)
         self._captures = options.capture and Captures(options.capture, rank)
@@ -41,9 +42,7 @@ class Actions:
         self._notes = 0  # In this step.
         self._steps = 0
         self._step: int | None = None  # The latest one's number.
-        self._checkpoints: collections.deque[tuple[int, str]] = collections.deque(
-            maxlen=_MOST_CHECKPOINTS
-        )
+        self._step_offset = 0  # What the daemon adds to it, if the job gives no numbers.
         self._said: set[str] = set()
 
     @property
@@ -92,14 +91,14 @@ class Actions:
         except Exception as error:
             self._fail("the RNG state cannot be read", error)
 
-    def checkpoint(self, path: str) -> None:
-        if self._step is not None and self._mailbox is not None:
-            self._mailbox.post_checkpoint(os.fsencode(path), self._step)
-            self._checkpoints.append((self._step, path))
+    @property
+    def latest_step(self) -> int | None:
+        return self._step
 
-    def checkpoint_at(self, step: int) -> str | None:
-        """The newest that has been declared, at that step or before."""
-        return next((path for at, path in reversed(self._checkpoints) if at <= step), None)
+    def post_move(self, old: str, new: str) -> None:
+        self.rotation.move(old, new)
+        if self._mailbox is not None:
+            self._mailbox.post_move(os.fsencode(old), os.fsencode(new))
 
     def post_rerun(self, rerun: Rerun | None) -> None:
         """Of the latest step. None says that one has begun."""
@@ -121,8 +120,11 @@ class Actions:
             return
         if wait:
             self._mailbox.await_judgement(self._steps, _PATIENCE_MS)
+            if keep := self._mailbox.take_keep():
+                self.rotation.hear(*keep)
         try:
             if mail := self._mailbox.take_news():
+                self._step_offset = self._mailbox.step_offset()
                 fresh = self.inbox.read(mail)
                 self._unlogged += fresh
                 self._fresh += fresh if self._callback or self._captures else []
@@ -142,7 +144,7 @@ class Actions:
         for incident in fresh:
             try:
                 if self._captures:
-                    self._captures.write(incident)
+                    self._captures.write(incident, self._step_offset)
             except Exception as error:
                 self._fail("the batch cannot be captured", error)
         if self._callback:

@@ -75,9 +75,10 @@ class Captures:
         else:
             self._complain(f"a step's inputs must fit in {_MOST_BYTES >> 20} MiB of free memory")
 
-    def write(self, incident: Record) -> None:
+    def write(self, incident: Record, step_offset: int) -> None:
         number = incident.first_step
-        kept = next((each for each in reversed(self._ring) if each.number == number), None)
+        newest_first = reversed(self._ring)
+        kept = next((each for each in newest_first if each.number + step_offset == number), None)
         if kept is None or kept.step is None or number in self._written:
             return
         if len(self._written) == _MOST_FILES:

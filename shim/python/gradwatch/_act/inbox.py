@@ -24,7 +24,6 @@ class _News:
     incident: Record
     stops: bool
     pending: bool
-    keeps: bool
 
 
 class Inbox:
@@ -33,7 +32,7 @@ class Inbox:
         self._news: dict[str, _News] = {}
         self.reason_to_stop: Record | None = None
 
-    def read(self, mail: Iterable[tuple[bytes, bool, bool, bool]]) -> list[Record]:
+    def read(self, mail: Iterable[tuple[bytes, bool, bool]]) -> list[Record]:
         """Returns the warnings and critical incidents that are new, or have become worse."""
         fresh = []
         for text, *flags in mail:
@@ -56,11 +55,6 @@ class Inbox:
     def in_doubt(self) -> bool:
         """Whether a spike is under way, which may yet prove to have harmed the weights."""
         return any(news.pending for news in self._news.values())
-
-    def step_to_keep(self) -> int | None:
-        """The safe step, should what is under way turn out badly."""
-        steps = (news.incident.last_clean_step for news in self._news.values() if news.keeps)
-        return min((step for step in steps if step is not None), default=None)
 
 
 class Callback:

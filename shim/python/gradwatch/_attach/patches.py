@@ -5,6 +5,8 @@ They are patched as each module is imported, since `from ... import` binds early
 
 import contextlib
 import functools
+import io
+import threading
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
@@ -18,11 +20,11 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from gradwatch._adapter import wrap
+from gradwatch._adapter import exit_for_stop, exiting, wrap
 from gradwatch._attach import options
 from gradwatch._attach.peers import mark_rank, why_not_all_ranks
 from gradwatch._attach.script import Script, say_attached
-from gradwatch._log import unwatched_on_error
+from gradwatch._log import unwatched_on_error, warn
 from gradwatch._model.tensors import parameters_of
 from gradwatch._observe.compiled import compile_only_beneath, never_compile_alone
 from gradwatch._watch import Watch
@@ -94,6 +96,28 @@ def _patch_scaler(kind: type) -> None:
         _around(kind, name=name)(unscale)
 
 
+def _refuse_after_stop(*owners: Any, name: str) -> None:
+    """A script may save in a `finally`, or at exit. Raising also keeps it from renaming files."""
+
+    @_around(*owners, name=name)
+    def save(original: _Original, /, *args: Any, **kwargs: Any) -> Any:
+        # Pickling a tensor saves it to memory, and another thread finishes an earlier save.
+        to_memory = any(isinstance(each, io.BytesIO) for each in args)
+        if (
+            exiting.is_set()
+            and not to_memory
+            and threading.current_thread() is threading.main_thread()
+        ):
+            warn("nothing is saved, because the job was stopped for an incident")
+            exit_for_stop()
+        return original(*args, **kwargs)
+
+
+def _patch_sharded_saves(module: ModuleType) -> None:
+    for name in {"save", "async_save"} & vars(module).keys():
+        _refuse_after_stop(module, name=name)
+
+
 def _patch_torch(module: ModuleType) -> None:
     @_around(Watch, name="__init__")
     def make_watch(original: _Original, /, *args: Any, **kwargs: Any) -> None:
@@ -133,6 +157,7 @@ def _patch_torch(module: ModuleType) -> None:
         with _script.clipping(parameters, args[0] if args else kwargs.get("max_norm")):
             return original(parameters, *args, **kwargs)
 
+    _refuse_after_stop(torch, torch.serialization, name="save")
     _patch_scaler(torch.amp.GradScaler)
     for name in ("clip_grad_norm_", "clip_grad_value_"):
         _around(nn.utils, nn.utils.clip_grad, name=name)(clip)
@@ -203,37 +228,52 @@ def _in_trainer(
         yield
 
 
+def _exit_if_any_stopped(callbacks: list[Any]) -> None:
+    """The script does not know of the stop, and would go on to save and to upload its model."""
+    if any(each.stopped for each in callbacks):
+        exit_for_stop()
+
+
 def _patch_transformers(module: ModuleType) -> None:
     @_around(module.Trainer, name="train")
     def train(original: _Original, self: Any, /, *args: Any, **kwargs: Any) -> Any:
         run = functools.partial(original, self)
+        callbacks = []
 
         def attach(chosen: dict[str, Any]) -> Callable[[], None]:
             from gradwatch.transformers import _add_callback
 
             nonlocal run
             callback = _add_callback(self, chosen)
+            callbacks.append(callback)
             callback.forgiving = True
             run = functools.partial(callback.train, run)
             return functools.partial(self.remove_callback, callback)
 
         with _in_trainer(f"the {type(self).__name__}", attach):
-            return run(*args, **kwargs)
+            output = run(*args, **kwargs)
+        _exit_if_any_stopped(callbacks)
+        return output
 
 
 def _patch_lightning(module: ModuleType) -> None:
     @_around(module.Trainer, name="fit")
     def fit(original: _Original, self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        callbacks = []
+
         def attach(chosen: dict[str, Any]) -> Callable[[], None]:
             from gradwatch.lightning import _UnaskedCallback
 
             chosen.pop("log", None)  # It writes to the trainer's loggers.
             callback = _UnaskedCallback(log=bool(self.loggers), per_layer=False, **chosen)
+            callbacks.append(callback)
             self.callbacks.insert(0, callback)
             return lambda: self.callbacks.remove(callback) if callback in self.callbacks else None
 
         with _in_trainer("Lightning's Trainer", attach):
-            return original(self, *args, **kwargs)
+            output = original(self, *args, **kwargs)
+        _exit_if_any_stopped(callbacks)
+        return output
 
 
 def _patch_deepspeed(module: ModuleType) -> None:
@@ -255,12 +295,17 @@ def _patch_deepspeed(module: ModuleType) -> None:
 
 _PATCHES: dict[str, Callable[[ModuleType], None]] = {
     "torch": _patch_torch,
+    "safetensors.torch": lambda it: _refuse_after_stop(it, name="save_file"),
+    "torch.distributed.checkpoint": _patch_sharded_saves,
     "torch.distributed.fsdp": _patch_fsdp,
     "torch.distributed.fsdp.sharded_grad_scaler": lambda it: _patch_scaler(it.ShardedGradScaler),
     "accelerate.accelerator": _patch_accelerate,
     "deepspeed.runtime.engine": _patch_deepspeed,
     "lightning.pytorch.trainer.trainer": _patch_lightning,
     "pytorch_lightning.trainer.trainer": _patch_lightning,
+    "transformers.modeling_utils": lambda it: _refuse_after_stop(
+        it.PreTrainedModel, name="save_pretrained"
+    ),
     "transformers.trainer": _patch_transformers,
 }
 

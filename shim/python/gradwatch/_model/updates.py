@@ -1,6 +1,7 @@
 """What the optimizers and the loss scaler say about a step. None of it waits for the device."""
 
 import functools
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from gradwatch._core import Outcome
+from gradwatch._core import MAX_RATES, Outcome
 from gradwatch._model.pieces import Piece
 from gradwatch._model.tensors import Scale, any_gradient, parameters_of
 
@@ -203,6 +204,11 @@ class Updates:
 
     def learning_rate(self) -> float | None:
         return next(map(rate_of, self.groups()), None)
+
+    def rates(self) -> list[float]:
+        """Each group's. NaN where it is not known."""
+        found = map(rate_of, self.groups()[:MAX_RATES])
+        return [math.nan if rate is None else rate for rate in found]
 
     def all_rates_zero(self) -> bool:
         return {rate_of(group) for group in self.groups()} == {0}

@@ -1,5 +1,6 @@
 """Everything that is observed and sent. An error in here switches it off, and goes no further."""
 
+import os
 from collections.abc import Callable
 
 import torch
@@ -23,7 +24,7 @@ from gradwatch._observe.weights import Sums, Weights
 from gradwatch._options import Options
 from gradwatch._vote import fallback
 from gradwatch._vote.group import VoteGroup
-from gradwatch._vote.tally import saw_nonfinite
+from gradwatch._vote.tally import calls_for_weights
 
 
 class Collection:
@@ -45,6 +46,7 @@ class Collection:
         self._leftovers: Leftovers | None = None
         self._alone = len(group.ranks) == 1
         self._staged_buffers = self._updated = False  # In this step.
+        self._sends_rates = True  # In the first step, and in the one after a checkpoint.
         self.reporter = reporter = Reporter(options, group, device)
         try:
             self._loss_id = reporter.id_of(Kind.loss, "loss")
@@ -156,11 +158,14 @@ class Collection:
         updated, self._updated = self._updated, False
         try:
             if self._weights and reporter.collector.at_vote(Kind.param) is Read.if_step_is_bad:
-                self._weights.stage_parameters_if_bad(tally)
+                self._weights.stage_parameters_if_called_for(tally)
             unread = not self._staged_buffers and self._options.every[Kind.buffer] > 0
             on_host = reporter.device.type == "cpu"
-            if unread and self._buffers.found and (not on_host or saw_nonfinite(tally)):
+            if unread and self._buffers.found and (not on_host or calls_for_weights(tally)):
                 self._buffers.stage_for_device_to_decide()
+            if self._sends_rates:
+                self._sends_rates = False
+                reporter.collector.set_rates(updates.rates())
             reporter.collector.finish(
                 tally.data_ptr(),
                 step,
@@ -178,6 +183,27 @@ class Collection:
             self._optimizers.begin_step()
             if self._leftovers is not None:
                 self._leftovers.begin_step()
+        except Exception as error:
+            reporter.fail(error)
+
+    def declare_checkpoint(self, path: str, step: int, held: bool, reads: bool) -> None:
+        """With `reads`, it waits for the device to read the weights and the optimizer's state."""
+        reporter, every = self.reporter, self._options.every
+        if not reporter.on or self._weights is None:
+            return
+        try:
+            reads = reads and every[Kind.param] > 0
+            saved = self._weights.as_saved(every[Kind.optimizer_state] > 0) if reads else {}
+            reporter.collector.declare_checkpoint(
+                os.fsencode(path),
+                step,
+                held,
+                list(saved),
+                list(saved.values()),
+                self._updates.rates(),
+                reporter.stream(),
+            )
+            self._sends_rates = True
         except Exception as error:
             reporter.fail(error)
 
@@ -223,5 +249,7 @@ class Collection:
             return
         if self._options.every[Kind.param]:
             self._weights.stage_parameters()
+            self._weights.stage_optimizer_state(self._options.every[Kind.optimizer_state] > 0)
+            self.reporter.collector.set_rates(self._updates.rates())
         if self._buffers.any_saved:
             self._buffers.stage()

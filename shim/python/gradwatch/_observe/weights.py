@@ -1,6 +1,7 @@
 """Observes what belongs to the parameters: their gradients, their values and optimizer state."""
 
 import dataclasses
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from gradwatch._model.updates import Updates
 from gradwatch._observe.reporter import Reporter
 from gradwatch._options import Options
 from gradwatch._vote.fallback import Held, scale_of_each
-from gradwatch._vote.tally import saw_nonfinite
+from gradwatch._vote.tally import calls_for_weights
 
 # Of a gradient's elements: their number, how many are near zero, their sum, that of their squares.
 Sums = tuple[float, float, float, float]
@@ -110,11 +111,11 @@ class Weights:
     def stage_parameters(self) -> None:
         self._reporter.stage(self._param_ids, [piece.value() for piece, _ in self._reported])
 
-    def stage_parameters_if_bad(self, tally: Tensor) -> None:
+    def stage_parameters_if_called_for(self, tally: Tensor) -> None:
         chosen = self._on_device
         # A job that offloads its weights is about to wait for the device anyway, to update them.
         if self._offloaded or self._reporter.device == CPU:
-            if not saw_nonfinite(tally):
+            if not calls_for_weights(tally):
                 return
             chosen = chosen | self._offloaded
         self._reporter.collector.stage(list(chosen), [p.value() for p in chosen.values()], None)
@@ -128,19 +129,36 @@ class Weights:
             if reporter.collector.room() < len(self._param_ids) + _SPARE_ROWS:
                 self._state_left = wanted[number:]
                 break
-            if id(piece.parameter) in seen:
-                continue  # FSDP1's flat parameter: its state goes by its first piece's name.
-            seen.add(id(piece.parameter))
-            for key, state in self._updates.state_of(piece.parameter).items():
-                # State of another shape (a factored moment, a shard of its own) is no copy.
-                value = piece.value()
-                same = value is not None and local(state).shape == value.shape
-                where = placement if same else dataclasses.replace(reporter.own, scattered=True)
-                state_id = reporter.id_of(Kind.optimizer_state, f"{piece.name}.{key}", where)
+            for state_id, state in self._state_of(piece, placement, seen):
                 if getattr(state, "is_paged", False):  # bitsandbytes'.
                     reporter.skip(state_id, "it is paged, and reading it would move it")
                 else:
                     reporter.stage([state_id], [state])
+
+    def _state_of(
+        self, piece: Piece, placement: Placement, seen: set[int]
+    ) -> Iterator[tuple[int, Tensor]]:
+        if id(piece.parameter) in seen:
+            return  # FSDP1's flat parameter: its state goes by its first piece's name.
+        seen.add(id(piece.parameter))
+        reporter = self._reporter
+        for key, state in self._updates.state_of(piece.parameter).items():
+            # State of another shape (a factored moment, a shard of its own) is no copy.
+            value = piece.value()
+            same = value is not None and local(state).shape == value.shape
+            where = placement if same else dataclasses.replace(reporter.own, scattered=True)
+            yield reporter.id_of(Kind.optimizer_state, f"{piece.name}.{key}", where), state
+
+    def as_saved(self, with_state: bool) -> dict[int, Tensor | None]:
+        """What a checkpoint holds, by id."""
+        values = (piece.value() for piece, _ in self._reported)
+        found = dict(zip(self._param_ids, values, strict=True))
+        seen: set[int] = set()
+        for piece, placement in self._reported if with_state else ():
+            for state_id, state in self._state_of(piece, placement, seen):
+                if not getattr(state, "is_paged", False):
+                    found[state_id] = state
+        return found
 
     def observe_clipped(self, optimizer: torch.optim.Optimizer) -> None:
         """From the optimizer's pre-hook. A fused optimizer is handed the scale to divide by."""

@@ -45,6 +45,10 @@ def ask_to_stop(ballot: Tensor) -> None:
     ballot[_core.STOP].fill_(1)
 
 
+def say_saved(ballot: Tensor) -> None:
+    ballot[_core.SAVED].fill_(1)
+
+
 def cast(ballot: Tensor, gradients: Iterable[Held], loss: Tensor | None) -> None:
     """Fills `ballot` from all of this rank's gradients, and its loss."""
     ballot.zero_()[_core.VOTERS].fill_(1)

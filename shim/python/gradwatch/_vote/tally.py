@@ -46,6 +46,12 @@ def saw_nonfinite(tally: Tensor) -> bool:
     return bool(entries[_core.BAD_GRADIENT] + entries[_core.BAD_LOSS] > 0)
 
 
+def calls_for_weights(tally: Tensor) -> bool:
+    """Whether the step is bad, or some rank has declared a checkpoint before it."""
+    entries = tally.tolist()
+    return bool(entries[_core.BAD_GRADIENT] + entries[_core.BAD_LOSS] + entries[_core.SAVED] > 0)
+
+
 def loss(tally: Tensor) -> float:
     """The mean over the ranks that gave one. NaN if none did, or if one was not finite."""
     entries = tally.tolist()

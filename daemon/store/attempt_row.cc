@@ -1,0 +1,33 @@
+#include "daemon/store/attempt_row.h"
+
+#include <algorithm>
+
+#include "daemon/incidents/wording.h"
+
+namespace gradwatch::daemon {
+
+bool AttemptRow::unheard() const {
+  return !ended() && (writer == Writer::kGone || writer == Writer::kStopped ||
+                      WallTime() - updated > 6 * kRenewedEvery);
+}
+
+Verdict VerdictOf(const AttemptRow& attempt, std::span<const Incident> incidents) {
+  return VerdictOf(incidents, attempt.next_sequence,
+                   attempt.unheard() ? End::kUnheard : attempt.end);
+}
+
+std::string WhyUnheard(const AttemptRow& attempt, std::span<const Incident> incidents) {
+  if (attempt.writer == Writer::kFromMemory) {
+    return "The daemon's store has stopped, so steps are missing here; see the daemon's log.";
+  }
+  const bool seen_to_die = std::ranges::any_of(incidents, [](const Incident& each) {
+    return !each.healed && InfoOf(each.kind).claim == Claim::kFirstToRaise;
+  });
+  if (!attempt.unheard() || seen_to_die) return "";
+  return "Last heard at " + Date(attempt.updated) +
+         (attempt.writer == Writer::kStopped
+              ? "; the store has stopped since. Ask its daemon, with --from."
+              : "; what the job did after that is not known.");
+}
+
+}  // namespace gradwatch::daemon

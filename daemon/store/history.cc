@@ -1,0 +1,326 @@
+#include "daemon/store/history.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "daemon/store/lineage.h"
+#include "daemon/store/source_pool.h"
+
+namespace gradwatch::daemon {
+namespace {
+
+bool SameEpisode(const Incident& a, const Incident& b) {
+  // Ranks that die together may have delivered different steps last.
+  constexpr double kLostTogether = 120;
+  if (a.rule != b.rule) return false;
+  return (a.first.sequence <= b.last.sequence && b.first.sequence <= a.last.sequence) ||
+         (InfoOf(a.kind).claim == Claim::kFirstToRaise &&
+          std::fabs(a.time - b.time) < kLostTogether);
+}
+
+// The node that knows most speaks for both.
+void Absorb(Incident& into, Incident other) {
+  const bool same_step = FamilyOf(into.kind) == Family::kNonFinite && into.first == other.first;
+  const Origin origin = Combine(into.origin, other.origin);
+  const auto standing = [&](const Incident& incident) {
+    const int64_t onset = FamilyOf(incident.kind) == Family::kHalt ? 0 : incident.first.sequence;
+    return std::tuple(incident.severity, -onset, -Precedence(incident));
+  };
+  if (standing(other) > standing(into)) std::swap(into, other);
+  if (same_step) into.origin = origin;
+  if (same_step && other.rerun && (!into.rerun || into.awaits_rerun())) into.rerun = other.rerun;
+  if (other.last.sequence > into.last.sequence) {
+    into.last = other.last;
+    into.last_time = other.last_time;
+    into.open = other.open;
+    into.healed = other.healed;
+  }
+  // One node's ranks may have applied an update that another's skipped.
+  if (other.harmful && !std::exchange(into.harmful, true)) {
+    into.before = other.before;
+    into.needs_restart = other.needs_restart;
+    into.advice = other.advice;
+  }
+  if (into.continues.empty()) into.continues = other.continues;
+  into.other_ids.push_back(other.id);
+  into.other_ids.insert(into.other_ids.end(), other.other_ids.begin(), other.other_ids.end());
+}
+
+// A launcher stops the other nodes' ranks, and their daemons cannot know why.
+void DropRanksStoppedAfterCrash(std::vector<Incident>& incidents) {
+  const auto crash = std::ranges::find_if(incidents, [](const Incident& incident) {
+    return incident.kind == IncidentKind::kCrash && !incident.origin.ranks.empty();
+  });
+  const auto lost = std::ranges::find(incidents, IncidentKind::kRankLost, &Incident::kind);
+  if (crash == incidents.end() || lost == incidents.end() || lost->time < crash->time) return;
+  crash->other_ids.push_back(lost->id);
+  crash->other_ids.insert(crash->other_ids.end(), lost->other_ids.begin(), lost->other_ids.end());
+  incidents.erase(lost);
+}
+
+}  // namespace
+
+void History::AddPart(Part part) {
+  // A node that has not seen the end may only have been stopped before it.
+  const End end = std::max(row_.end, part.row.end);
+  const auto standing = [](const AttemptRow& row) { return std::pair(row.steps, !row.unheard()); };
+  if (parts_.empty() || standing(part.row) > standing(row_)) row_ = part.row;
+  row_.end = end;
+  parts_.push_back(std::move(part));
+}
+
+std::span<const History::Part> History::FirstParts() const {
+  constexpr size_t kNodes = 16;
+  return std::span(parts_).first(std::min(parts_.size(), kNodes));
+}
+
+const Roster& History::roster() {
+  if (!roster_) {
+    roster_.emplace();
+    for (const Part& part : parts_) part.reader->LoadRanks(part.row.id, *roster_);
+  }
+  return *roster_;
+}
+
+// Its daemons may not have had the stores that show what it was resumed from.
+std::vector<Incident> History::WithInheritedHarm() {
+  std::vector<Incident> incidents = MergedIncidents();
+  const auto ruins = [](const Incident& each) {
+    return each.stands() && each.severity == Severity::kCritical;
+  };
+  const std::optional<Descent>& descent = lineage_->DescentOf(*this);
+  if (!descent || !descent->proven || (start()->descent && start()->descent->proven) ||
+      std::ranges::any_of(incidents, ruins)) {
+    return incidents;
+  }
+  for (const Incident& harm : lineage_->PastOf(*this).With(incidents)) {
+    if (!ruins(harm) || harm.first.sequence >= 0) continue;
+    Incident& carried =
+        *incidents.insert(incidents.begin(), CarriedOn(harm, {0, start()->first_step}));
+    carried.id = IncidentId(row_.name + harm.id);
+    carried.job = row_.job;
+    carried.attempt = row_.name;
+  }
+  return incidents;
+}
+
+std::vector<Incident> History::Incidents() {
+  std::vector<Incident> incidents = WithInheritedHarm();
+  MarkSafeSteps(incidents, [this] { return lineage_->PastOf(*this); });
+  NameCheckpoint(incidents, [this](int64_t limit) { return lineage_->Choose(*this, limit); });
+  return incidents;
+}
+
+Verdict History::verdict() { return VerdictOf(row_, WithInheritedHarm()); }
+
+std::optional<SafeStep> History::Safe() {
+  const Past past = lineage_->PastOf(*this);
+  const std::optional<Point> safe = SafePointOf(past.With(MergedIncidents()), Doubts::kCount);
+  return safe ? std::optional(past.Name(*safe)) : std::nullopt;
+}
+
+const std::optional<Start>& History::start() {
+  if (start_) return *start_;
+  std::optional<Start>& best = start_.emplace();
+  const auto standing = [](const Start& start) {
+    return std::pair(start.descent && start.descent->proven, start.descent.has_value());
+  };
+  for (const Part& part : parts_) {
+    if (part.start && (!best || standing(*part.start) > standing(*best))) best = part.start;
+  }
+  if (best || row_.steps == 0) return best;
+  // An older release has stored it, and its oldest steps may be gone.
+  const std::vector<StepRow> first = parts_.front().reader->Steps(parts_.front().row.id, 0, 1);
+  best = first.empty() ? Start{} : Start{first[0].step - first[0].sequence, !first[0].relative};
+  return best;
+}
+
+std::optional<StepRow> History::StepAt(int64_t sequence) {
+  for (const Part& part : FirstParts()) {
+    const std::vector<StepRow> rows = part.reader->Steps(part.row.id, sequence, 1);
+    if (!rows.empty() && rows.front().sequence == sequence) return rows.front();
+  }
+  return std::nullopt;
+}
+
+std::optional<StepRow> History::LastStep() {
+  const auto next = static_cast<int64_t>(row_.next_sequence);
+  const std::optional<StepRow> last = StepAt(next - 1);
+  return last ? last : StepAt(next - 2);  // The process ended in the middle of the last.
+}
+
+const std::vector<Save>& History::saves() {
+  if (saves_) return *saves_;
+  Link all;
+  for (const Part& part : FirstParts()) {
+    Reader::Saves own = part.reader->SavesOf(part.row.id);
+    lost_saves_ |= own.some_lost;
+    for (Checkpoint& each : own.checkpoints) {
+      if (!each.moved_from.empty()) continue;
+      if (!each.sequence) each.sequence = each.step - (start() ? start()->first_step : 0);
+      all.Add(each).declarers += each.declarers;
+    }
+  }
+  return saves_.emplace(std::move(all.saves));
+}
+
+std::vector<Snapshot> History::SnapshotsAt(int64_t sequence) {
+  std::map<bool, std::vector<Snapshot>> parts;
+  for (const Part& part : FirstParts()) {
+    for (auto& [at_save, each] : part.reader->Snapshots(part.row.id, sequence)) {
+      parts[at_save].push_back(std::move(each));
+    }
+  }
+  std::vector<Snapshot> joined;
+  joined.reserve(parts.size());
+  for (const auto& [at_save, each] : parts) joined.push_back(Snapshot::Join(each));
+  return joined;
+}
+
+std::vector<Point> History::Points(uint64_t limit) {
+  return parts_.front().reader->Points(parts_.front().row.id, limit);
+}
+
+Reader::Hashes History::Hashes(uint64_t sequence) {
+  Reader::Hashes hashes;
+  for (const Part& part : parts_) part.reader->LoadHashes(part.row.id, sequence, hashes);
+  return hashes;
+}
+
+void History::ReadIncidents() {
+  for (; parts_read_ < parts_.size(); ++parts_read_) {
+    const Part& part = parts_[parts_read_];
+    const auto others = static_cast<ptrdiff_t>(incidents_.size());
+    for (Incident& incident : part.reader->Incidents(part.row)) {
+      if (!incident_ids_.insert(incident.id).second) continue;  // From a copy of a store.
+      for (const uint32_t rank : incident.origin.ranks) part_of_rank_.emplace(rank, parts_read_);
+      const auto same =
+          std::find_if(incidents_.begin(), incidents_.begin() + others,
+                       [&](const Incident& other) { return SameEpisode(incident, other); });
+      if (same == incidents_.begin() + others) {
+        incidents_.push_back(std::move(incident));
+      } else {
+        Absorb(*same, std::move(incident));
+      }
+    }
+  }
+}
+
+// A daemon closes an attempt's incidents when the next one begins, but only if that reports to it.
+void History::NoteNextAttempt(const History& next) {
+  std::set<const Reader*> told;
+  for (const Part& part : next.parts_) told.insert(part.reader);
+  bool untold = false;
+  for (const Part& part : parts_) {
+    if (told.contains(part.reader)) continue;
+    if (part.row.updated > next.row_.started) return;  // They ran side by side.
+    untold = true;
+  }
+  superseded_ = untold;
+  if (superseded_ && !row_.ended()) row_.end = End::kCutShort;
+}
+
+History& History::Sample(const std::vector<uint32_t>& ranks) {
+  // Of all the ranks' catalogs. A flight record of so many takes a few seconds to read.
+  constexpr size_t kMaxSampledTensors = 100'000;
+  constexpr size_t kFewestNodes = 2;
+  if (parts_.size() <= kFewestNodes) return *this;
+  Roster first;
+  parts_.front().reader->LoadRanks(parts_.front().row.id, first);
+  size_t tensors = 1;
+  for (const auto& [number, rank] : first.ranks()) tensors += rank.catalog.size();
+  const size_t room = std::clamp(kMaxSampledTensors / tensors, kFewestNodes, SourcePool::kMaxOpen);
+  if (parts_.size() <= room) return *this;
+
+  std::set<size_t> chosen;
+  for (const uint32_t rank : ranks) {
+    const auto part = part_of_rank_.find(rank);
+    if (part != part_of_rank_.end() && chosen.size() < room / 2) chosen.insert(part->second);
+  }
+  const size_t others = room - chosen.size();
+  for (size_t i = 0; i < others; ++i) chosen.insert(i * parts_.size() / others);
+  std::unique_ptr<History>& sample = samples_[{chosen.begin(), chosen.end()}];
+  if (!sample) {
+    sample = std::make_unique<History>();
+    sample->row_ = row_;
+    sample->start_ = start();
+    for (const size_t part : chosen) sample->parts_.push_back(parts_[part]);
+  }
+  return *sample;
+}
+
+std::vector<Incident> History::MergedIncidents() {
+  ReadIncidents();
+  std::vector<Incident> merged = incidents_;
+  if (superseded_) {
+    for (Incident& incident : merged) incident.open = false;
+  }
+  DropRanksStoppedAfterCrash(merged);
+  std::stable_sort(merged.begin(), merged.end(), [](const Incident& a, const Incident& b) {
+    return a.first.sequence < b.first.sequence;
+  });
+  return merged;
+}
+
+void History::ForEachStep(const std::function<void(const StepRow&, Applied)>& visit, uint64_t first,
+                          uint64_t last) {
+  const size_t page_size = std::min<uint64_t>(kStepsInAnswer, last - first + 2);
+  std::optional<StepRow> held;
+  for (uint64_t from = first;;) {
+    std::vector<StepRow> page;
+    for (const Part& part : parts_) {
+      const std::vector<StepRow> rows = part.reader->Steps(part.row.id, from, page_size);
+      std::vector<StepRow> both;
+      std::set_union(page.begin(), page.end(), rows.begin(), rows.end(), std::back_inserter(both),
+                     [](const StepRow& a, const StepRow& b) { return a.sequence < b.sequence; });
+      page = std::move(both);
+    }
+    if (page.empty()) break;
+    page.resize(std::min(page.size(), page_size));
+    for (const StepRow& step : page) {
+      const bool follows = held && step.sequence == held->sequence + 1;
+      if (held) visit(*held, follows ? step.previous_applied : Applied::kUnknown);
+      if (std::cmp_greater(step.sequence, last)) return;
+      held = step;
+    }
+    from = page.back().sequence + 1;
+  }
+  if (held) visit(*held, row_.last_applied);
+}
+
+std::vector<uint64_t> History::RecordedSequences() {
+  std::set<uint64_t> sequences;
+  for (const Part& part : parts_) {
+    for (const uint64_t sequence : part.reader->RecordedSequences(part.row.id))
+      sequences.insert(sequence);
+  }
+  return {sequences.begin(), sequences.end()};
+}
+
+std::vector<RankStep> History::Records(uint64_t sequence) {
+  std::vector<RankStep> records;
+  std::set<const Rank*> seen;
+  for (const Part& part : parts_) {
+    for (RankStep& record : part.reader->Records(part.row.id, sequence, roster())) {
+      if (seen.insert(record.rank).second) records.push_back(std::move(record));
+    }
+  }
+  return records;
+}
+
+std::optional<ClosedStep> History::Recorded(uint64_t sequence) {
+  std::vector<RankStep> records = Records(sequence);
+  if (records.empty()) return std::nullopt;
+  ClosedStep step = MergeRanks(roster(), std::move(records));
+  if (step.relative && start()) step.step += start()->step_offset;
+  if (!step.finished) step.step = StepBefore(step) + 1;
+  return step;
+}
+
+int64_t History::StepBefore(const ClosedStep& step) {
+  const std::optional<StepRow> before = StepAt(step.sequence - 1);
+  return before ? before->step : step.step - 1;
+}
+
+}  // namespace gradwatch::daemon

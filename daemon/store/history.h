@@ -1,0 +1,110 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "daemon/incidents/checkpoints.h"
+#include "daemon/store/reader.h"
+
+namespace gradwatch::daemon {
+
+class Lineage;
+
+// One attempt, put together from every store that has a part of it. Records are merged by the
+// daemon's own code, so the result is what one daemon would have made of all ranks.
+class History {
+ public:
+  const AttemptRow& row() const { return row_; }
+  const Roster& roster();
+
+  // An episode that several nodes saw is one incident, with the best origin among them.
+  std::vector<Incident> Incidents();
+
+  // The same as they are stored, with no safe steps and no checkpoints.
+  std::vector<Incident> MergedIncidents();
+
+  Verdict verdict();
+
+  // Empty if no harm stands.
+  std::optional<SafeStep> Safe();
+
+  // Empty if it has taken no step. Its `descent` is only what its daemons knew: see Lineage.
+  const std::optional<Start>& start();
+
+  // The last step that the rules have seen.
+  std::optional<StepRow> LastStep();
+  std::optional<StepRow> StepAt(int64_t sequence);
+
+  // Its checkpoints, and whether others have been lost.
+  const std::vector<Save>& saves();
+  bool lost_saves() { return saves(), lost_saves_; }
+
+  // The readings of the weights after one step, each joined over the nodes. -1 is the start.
+  std::vector<Snapshot> SnapshotsAt(int64_t sequence);
+
+  // The latest points that have any, newest first.
+  std::vector<Point> Points(uint64_t limit);
+
+  // Those of kHashedStepsInAnswer steps from `sequence` on.
+  Reader::Hashes Hashes(uint64_t sequence);
+
+  // If all the nodes' tensors would take too long to read, some of the nodes: those that name
+  // `ranks` in an incident, and others spread evenly. Otherwise all. Call Incidents first.
+  History& Sample(const std::vector<uint32_t>& ranks);
+  size_t nodes() const { return parts_.size(); }
+
+  // In order of sequence, each with what became of its update. Both ends are included.
+  void ForEachStep(const std::function<void(const StepRow&, Applied)>& visit, uint64_t first = 0,
+                   uint64_t last = INT64_MAX);
+
+  // The sequences for which per-tensor values remain.
+  std::vector<uint64_t> RecordedSequences();
+  std::vector<RankStep> Records(uint64_t sequence);
+  std::optional<ClosedStep> Recorded(uint64_t sequence);
+
+  // The trainer's number for the step before this one, whose clipped gradients it carries.
+  int64_t StepBefore(const ClosedStep& step);
+
+ private:
+  friend class Archive;
+  friend class Lineage;
+
+  struct Part {
+    Reader* reader;
+    AttemptRow row;
+    std::optional<Start> start;
+  };
+
+  void AddPart(Part part);
+  void ReadIncidents();
+  void NoteNextAttempt(const History& next);
+  std::vector<Incident> WithInheritedHarm();
+  // Every rank declares the checkpoints, so a few nodes speak for all.
+  std::span<const Part> FirstParts() const;
+
+  Lineage* lineage_ = nullptr;
+  AttemptRow row_;
+  std::vector<Part> parts_;
+  std::optional<Roster> roster_;
+  std::map<std::vector<size_t>, std::unique_ptr<History>> samples_;  // By their parts.
+
+  std::vector<Incident> incidents_;  // Of the first `parts_read_` parts.
+  size_t parts_read_ = 0;
+  std::set<std::string> incident_ids_;
+  std::map<uint32_t, size_t> part_of_rank_;  // For the ranks that they name.
+
+  std::vector<History*> stored_after_;  // In each store, the attempt that came just before it.
+  size_t place_ = 0;                    // Among the Archive's attempts.
+  std::optional<std::optional<Start>> start_;  // Once it has been asked for.
+  std::optional<std::vector<Save>> saves_;     // The same.
+  bool lost_saves_ = false;
+  bool superseded_ = false;  // By an attempt on other nodes.
+};
+
+}  // namespace gradwatch::daemon

@@ -1,0 +1,25 @@
+// The checkpoints that ranks declared while their daemon was away. The file lies in the data
+// folder, so that no command takes an older checkpoint for the newest.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "proto/records.h"
+
+namespace gradwatch {
+
+inline constexpr int64_t kMaxUnheardBytes = int64_t{4} << 20;
+
+// The file of the attempt that has this id in the store.
+std::string UnheardFile(const std::string& data_folder, int64_t attempt);
+
+// Does nothing if `path` is not such a file, cannot be written, or is full.
+void AppendUnheard(const std::string& path, std::span<const Checkpoint> checkpoints);
+
+// Each is for DecodeCheckpoint.
+std::vector<std::string> ReadUnheard(const std::string& path);
+
+}  // namespace gradwatch
