@@ -9,7 +9,7 @@ VERSIONS_DIR ?= build-versions
 BIN := $(CURDIR)/.venv/bin
 
 .PHONY: setup demo test-setup test test-gpu test-kit test-aarch64 test-versions sanitize fuzz
-.PHONY: benchmark packages gpu-kit dashboards lint format clean configure programs
+.PHONY: test-histories benchmark packages gpu-kit dashboards lint format clean configure programs
 
 setup: configure
 	@if [ -e build/.for-demo ]; then \
@@ -25,10 +25,13 @@ programs: .venv/.attachable
 demo: export FOR_DEMO = yes
 demo: configure
 	@$(MAKE) --no-print-directory programs
-	@OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=lo "$(BIN)/gradwatch" run --data build/demo -- \
-	  "$(BIN)/python" -m torch.distributed.run --nproc-per-node 2 --standalone \
-	  --local-addr 127.0.0.1 examples/demo.py build/checkpoints
-	@"$(BIN)/gradwatch" report --data build/demo -o build/report.html
+	@rm -rf build/demo build/checkpoints
+	@PATH="$(BIN):$$PATH" OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=lo \
+	  python examples/keep_going.py build/demo \
+	  python -m torch.distributed.run --nproc-per-node 2 --standalone --local-addr 127.0.0.1 \
+	  examples/demo.py build/checkpoints
+	@"$(BIN)/gradwatch" report --data build/demo -o build/report.html \
+	  --attempt "$$("$(BIN)/gradwatch" export --data build/demo | sed -n 2p | cut -d, -f2)"
 
 # Ubuntu has Chromium only as a snap; without it, the page's test says that it was skipped.
 test-setup: setup .venv/.frameworks
@@ -49,6 +52,9 @@ test-gpu: test-setup
 	"$(BIN)/python" benchmarks/gpu_steps.py
 	"$(BIN)/python" benchmarks/gpu_tensors.py
 	"$(BIN)/python" benchmarks/gpu_ranks.py
+
+test-histories: setup
+	PYTHONPATH=tests "$(BIN)/python" tests/e2e/histories.py 0 2000
 
 # KIT_ENV names an environment to rehearse in, in place of a new one.
 test-kit: gpu-kit

@@ -20,6 +20,7 @@ BENCHMARKS = [
     "replay.py",
     "page.py",
     "restart.py",
+    "resuming.py",
     "short_jobs.py",
     "writes.py",
     "many_nodes.py",

@@ -1,8 +1,9 @@
 """A small GPT learns this repository's text on DDP ranks, until one sample makes a NaN.
 
-gradwatch run -- torchrun --nproc-per-node 2 examples/demo.py CHECKPOINT_FOLDER
+python examples/keep_going.py DATA torchrun --nproc-per-node 2 examples/demo.py CHECKPOINTS
 
-It trains on GPUs if there are any. Ranks share a GPU if there are too few.
+It then resumes without that sample. It trains on GPUs if there are any.
+Ranks share a GPU if there are too few.
 """
 
 import functools
@@ -18,7 +19,7 @@ from torch import Tensor, nn
 import gradwatch
 from gpt import GPT
 
-BATCH, CONTEXT = 16, 64
+STEPS, BATCH, CONTEXT = 301, 16, 64
 PADDING = 0
 FAULTY_RANK, FAULTY_STEP, FAULTY_ROW = 1, 250, 11
 
@@ -27,6 +28,17 @@ def read_text() -> Tensor:
     root = Path(__file__).resolve().parents[1]
     paths = sorted([*root.glob("*.md"), *root.glob("docs/*.md"), *root.glob("shim/**/*.py")])
     return torch.tensor(list(b"".join(path.read_bytes() for path in paths)))
+
+
+def read_batch(text: Tensor, rank: int, step: int) -> tuple[Tensor, Tensor]:
+    """The samples' offsets in the text, and their tokens. They are the same after a resume."""
+    generator = torch.Generator().manual_seed(rank * STEPS + step)
+    starts = torch.randint(len(text) - CONTEXT, (BATCH,), generator=generator)
+    tokens = text[starts[:, None] + torch.arange(CONTEXT + 1)]
+    if (rank, step) == (FAULTY_RANK, FAULTY_STEP):
+        tokens[FAULTY_ROW, :3] = PADDING
+    kept = [f"offset={start}" not in os.getenv("SKIP", "").split() for start in starts.tolist()]
+    return starts[kept], tokens[kept]
 
 
 class Context(nn.Embedding):
@@ -53,7 +65,7 @@ def start_rank() -> torch.device:
 
 
 def train(rank: int, device: torch.device, folder: Path) -> None:
-    torch.manual_seed(rank)
+    torch.manual_seed(0)
     text = read_text()
     gpt = GPT(vocabulary=256, context=CONTEXT, width=64, heads=4, depth=4)
     gpt.tokens = Context(256, 64)
@@ -61,13 +73,17 @@ def train(rank: int, device: torch.device, folder: Path) -> None:
     model = nn.parallel.DistributedDataParallel(gpt.to(device))
     optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3, betas=(0.9, 0.95))
     warm_up = torch.optim.lr_scheduler.LinearLR(optimizer, 0.05, total_iters=50)
+    parts, first_step = {"model": gpt, "optimizer": optimizer, "warm_up": warm_up}, 0
+    if path := os.getenv("RESUME_FROM"):
+        saved = torch.load(path, map_location="cpu")
+        for name, part in parts.items():
+            part.load_state_dict(saved[name])
+        first_step = saved["step"] + 1
 
     watch = gradwatch.Watch(model, optimizer, job="tiny-gpt", stop_on="critical")
-    for step in range(1000):
-        starts = torch.randint(len(text) - CONTEXT, (BATCH,))
-        tokens = text[starts[:, None] + torch.arange(CONTEXT + 1)].to(device)
-        if (rank, step) == (FAULTY_RANK, FAULTY_STEP):
-            tokens[FAULTY_ROW, :3] = PADDING
+    for step in range(first_step, STEPS):
+        starts, tokens = read_batch(text, rank, step)
+        tokens = tokens.to(device)
         watch.note(offset=starts)
         loss = loss_and_backward(model, tokens)
         result = watch.step(loss, step)
@@ -84,7 +100,8 @@ def train(rank: int, device: torch.device, folder: Path) -> None:
         if step % 100 == 0:
             if rank == 0:
                 folder.mkdir(parents=True, exist_ok=True)
-                torch.save(gpt.state_dict(), folder / f"step-{step}.pt")
+                state = {name: part.state_dict() for name, part in parts.items()}
+                torch.save(state | {"step": step}, folder / f"step-{step}.pt")
             watch.checkpoint(folder / f"step-{step}.pt")
     watch.close()
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <set>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "base/log.h"
 #include "daemon/cli/selection.h"
@@ -68,6 +69,16 @@ std::string WhyIncomplete(History& attempt) {
   return "";
 }
 
+// What keeps the attempt's newest checkpoints from being named, where no incident tells of it.
+std::string WhySuspect(History& attempt) {
+  const std::optional<int64_t> suspect = attempt.start() ? attempt.start()->suspect : std::nullopt;
+  if (!suspect || attempt.saves().empty() || attempt.saves().back().sequence <= suspect ||
+      attempt.Safe()) {
+    return "";
+  }
+  return "Its later checkpoints are passed over: the loss was rising when the job was last heard. ";
+}
+
 WhereToResume AnswerFor(const Selected& selected) {
   History* latest = selected.LatestWithSteps();
   // A job that died with its daemon may have left only its checkpoints' paths.
@@ -87,6 +98,7 @@ WhereToResume AnswerFor(const Selected& selected) {
   }
   const Choice choice = selected.archive->lineage().Choose(*latest);
   const std::string unheard = WhyUnheard(latest->row(), latest->MergedIncidents());
+  const std::string suspect = WhySuspect(*latest);
   std::string doubt = WhyIncomplete(*latest);
   if (doubt.empty()) doubt = choice.doubt;
   if (!doubt.empty() && choice.checkpoint) {
@@ -99,22 +111,25 @@ WhereToResume AnswerFor(const Selected& selected) {
                                       ? ""
                                       : "This checkpoint was not checked: it has no seal, or "
                                         "cannot be looked at from here. ";
-    return {Outcome::kFound, unchecked + unheard, choice.checkpoint->path};
+    return {Outcome::kFound, unchecked + suspect + unheard, choice.checkpoint->path};
   }
   if (latest->row().unheard() && !unheard.empty()) {
     return CannotTell("none is known to be, and the record is not whole. " + unheard);
   }
   if (!choice.passed_over.empty()) {
-    return {Outcome::kNoneSafe,
-            absl::StrCat("no safe checkpoint of ", job, " is still there: ", choice.passed_over)};
+    return {Outcome::kNoneSafe, absl::StrCat("no safe checkpoint of ", job, " is still there: ",
+                                             choice.passed_over, ". ", suspect)};
   }
   if (std::ranges::none_of(selected.attempts, HasSaved) &&
       selected.archive->lineage().ParentOf(*latest) == nullptr) {
+    if (!latest->roster().ranks().contains(0)) {
+      return CannotTell("rank 0 alone may have declared them, and its node's store is not here");
+    }
     return {Outcome::kNothingSaved, absl::StrCat(job, " has declared no checkpoint")};
   }
   return {Outcome::kNoneSafe,
           absl::StrCat("attempt ", latest->row().name, " of ", job,
-                       " has no checkpoint that is safe, nor descends from one")};
+                       " has no checkpoint that is safe, nor descends from one. ", suspect)};
 }
 
 }  // namespace
@@ -128,11 +143,12 @@ WhereToResume FindWhereToResume(const Selection& selection, const JobHint* hint)
         absl::IsNotFound(selected.status()) && selection.from.empty() && selection.data.size() <= 1;
     return nothing ? WhereToResume{Outcome::kNothingSaved, why} : CannotTell(why);
   }
-  const WhereToResume answer =
+  WhereToResume answer =
       hint == nullptr || Narrow(selected->attempts, *hint)
           ? AnswerFor(*selected)
           : CannotTell(
                 "the data folder is shared; name the job with GRADWATCH_JOB, or give --data");
+  absl::StripTrailingAsciiWhitespace(&answer.words);
   const absl::Status read = selected->archive->TakeStatus();
   return read.ok() ? answer : CannotTell(std::string(read.message()));
 }

@@ -7,6 +7,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/strip.h"
 #include "base/log.h"
 #include "daemon/cli/attach.h"
 #include "daemon/cli/checkpoint.h"
@@ -92,7 +93,7 @@ void Tell(const WhereToResume& answer) {
   } else if (answer.outcome == WhereToResume::Outcome::kNothingSaved) {
     Log("no checkpoint has been declared yet, so RESUME_FROM is empty");
   } else {
-    Log(absl::StrCat("not starting: ", answer.words,
+    Log(absl::StrCat("not starting: ", absl::StripSuffix(answer.words, "."),
                      ". To choose for yourself, leave out --resume."));
   }
 }

@@ -48,7 +48,7 @@ bool AllRanksLeft(const Link& link, const Save& save) {
 // Newest first, for as long as `visit` returns true.
 void ForEachCandidate(const Line& line, int64_t limit,
                       const std::function<bool(const Candidate&)>& visit) {
-  std::set<std::string_view> taken;
+  std::map<std::string_view, const Save*> latest;
   std::set<std::string> healed;
   int64_t safe = std::min({limit, kFar, line.links.front()->suspect.value_or(kFar)});
   int64_t sure = kFar;
@@ -59,8 +59,12 @@ void ForEachCandidate(const Line& line, int64_t limit,
     sure = std::min(sure, SafePointOf(incidents, Doubts::kCount).value_or(Point{kFar}).sequence);
     for (auto save = link->saves.rbegin(); save != link->saves.rend(); ++save) {
       const int64_t at = *save->sequence;
-      const bool saved_over = !taken.insert(save->path).second || save->replaced;
-      if (at > safe || save->nonfinite || WasSavedInHarm(at, incidents)) continue;
+      const auto [last, is_last] = latest.try_emplace(save->path, &*save);
+      const bool saved_over = !is_last || save->replaced;
+      // Samples cannot tell it from what was saved over it.
+      const bool alike = !is_last && last->second->state == Checkpoint::State::kSealed &&
+                         last->second->seal == save->seal;
+      if (alike || at > safe || save->nonfinite || WasSavedInHarm(at, incidents)) continue;
       const char* const doubt = at > link->last ? "the steps before it were never heard"
                                 : at > sure     ? "steps before it were missed, and the loss has "
                                                   "not been shown to be level since"

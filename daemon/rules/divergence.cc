@@ -1,5 +1,7 @@
 #include "daemon/rules/divergence.h"
 
+#include <utility>
+
 #include "absl/strings/str_cat.h"
 #include "daemon/incidents/wording.h"
 
@@ -57,6 +59,10 @@ bool Departure::Diverged(const LossTrend& trend) {
       clean_ = std::ssize(points) > kLevelSteps ? std::optional(points.front()) : std::nullopt;
     }
     if (excess <= std::fabs(trend.best()) && trend.noise() > 0) calm_noise_ = trend.noise();
+  }
+  // A level that leaps has left at the leap, even if it had been creeping up before.
+  if (std::exchange(excess_, excess) <= margin / 2 && excess > 2 * margin && !away_.diverged) {
+    left_at_ = trend.points()[trend.points().size() / 2];
   }
   // A loss that hovers around zero with nothing gained, as in policy gradients, has no best level.
   const bool has_best = std::max({std::fabs(trend.best()), trend.progress(), excess / 10}) >

@@ -44,6 +44,7 @@ class Departure {
   std::deque<std::pair<double, double>> levels_;
   double calm_noise_ = INFINITY;  // When the level was last near its best.
   double floor_ = INFINITY;       // The lowest recent level. It creeps up after a lasting step.
+  double excess_ = 0;             // Of the level over its best, at the last step.
   double rate_ = 0;
   std::optional<std::pair<Point, double>> rate_jump_;
   Point left_at_;

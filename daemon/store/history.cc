@@ -153,7 +153,9 @@ std::optional<StepRow> History::LastStep() {
 const std::vector<Save>& History::saves() {
   if (saves_) return *saves_;
   Link all;
-  for (const Part& part : FirstParts()) {
+  for (const Part& part : parts_) {
+    // One rank alone may have declared them, on any node.
+    if (&part >= std::to_address(FirstParts().end()) && !all.saves.empty()) break;
     Reader::Saves own = part.reader->SavesOf(part.row.id);
     lost_saves_ |= own.some_lost;
     for (Checkpoint& each : own.checkpoints) {

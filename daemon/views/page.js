@@ -71,7 +71,7 @@ function foldable(id, attributes, open, ...children) {
 function incidentCard({ id, kind, severity, first: onset, last, open, lines }, index) {
   return foldable(id, { class: `incident ${severity}` }, index === 0 && severity !== "info",
     make("summary", {}, make("span", { class: "badge" }, severity), `${kind} at step ${onset.step}`,
-      make("span", { class: "dim" }, `${open ? ", still open" : `, until step ${last.step}`}${run.facts.worldSize ? ` \u00b7 gradwatch explain ${id}` : ""}`)),
+      make("span", { class: "dim" }, `${open ? ", still open" : `, until step ${last.step}`}${run.facts.worldSize ? ` \u00b7 incident ${id}` : ""}`)),
     make("dl", {}, lines.flatMap(([label, text]) => [make("dt", {}, label), make("dd", {}, text)])),
     make("div", { class: "tables" }, (run.tables.get(id) ?? []).map(tableOf)));
 }

@@ -22,6 +22,7 @@ spec:
             - gradwatch
             - run
             - --data=/var/lib/gradwatch
+            - --resume # train.py reads RESUME_FROM, which is empty at the first start.
             - --stop-on=critical
             - --alertmanager=http://alertmanager-operated.monitoring:9093
           args: [--, torchrun, --nproc-per-node=8, train.py]
@@ -33,6 +34,6 @@ spec:
             - { name: gradwatch-data, mountPath: /var/lib/gradwatch }
             - { name: shared-memory, mountPath: /dev/shm }
       volumes:
-        # It outlives the pod, so the next can ask `gradwatch checkpoint`. It must be a block device.
+        # It outlives the pod, so the next knows where to resume. It must be a block device.
         - { name: gradwatch-data, persistentVolumeClaim: { claimName: llama-gradwatch } }
         - { name: shared-memory, emptyDir: { medium: Memory } }

@@ -209,6 +209,15 @@ groups:
           description: A router leaves experts idle.
           runbook_url: docs/runbook.md#router_collapse
 
+      - alert: GradwatchResumeMismatch
+        expr: origin:gradwatch_incident_first_step:max{kind="resume_mismatch", severity!="info"}
+        keep_firing_for: 5m
+        labels: *own-namespace
+        annotations:
+          summary: *summary
+          description: A resumed job does not go on from where it was.
+          runbook_url: docs/runbook.md#resume_mismatch
+
   - name: gradwatch-health
     rules:
       - alert: GradwatchDaemonDown

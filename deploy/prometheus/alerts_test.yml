@@ -145,7 +145,11 @@ tests:
         values: 1
       - series: gradwatch_incident_first_step{instance="a", training_job="llama", kind="router_collapse", severity="warning"}
         values: 0
+      - series: gradwatch_incident_first_step{instance="a", training_job="llama", kind="resume_mismatch", severity="warning"}
+        values: 0
       - series: gradwatch_incident_precedence{instance="a", training_job="llama", kind="router_collapse", severity="warning"}
+        values: 1
+      - series: gradwatch_incident_precedence{instance="a", training_job="llama", kind="resume_mismatch", severity="warning"}
         values: 1
     alert_rule_test:
       - eval_time: 1m
@@ -196,6 +200,14 @@ tests:
               summary: router_collapse in llama at step 0
               description: A router leaves experts idle.
               runbook_url: docs/runbook.md#router_collapse
+      - eval_time: 1m
+        alertname: GradwatchResumeMismatch
+        exp_alerts:
+          - exp_labels: { training_job: llama, namespace: gradwatch/llama, kind: resume_mismatch, severity: warning }
+            exp_annotations:
+              summary: resume_mismatch in llama at step 0
+              description: A resumed job does not go on from where it was.
+              runbook_url: docs/runbook.md#resume_mismatch
       - eval_time: 1m
         alertname: GradwatchLossScaleCollapse
         exp_alerts:

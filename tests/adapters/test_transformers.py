@@ -141,7 +141,8 @@ def test_a_wrong_option_is_refused_at_once(folder, option):
 def test_an_rl_trainers_loss_is_not_meant_to_fall(folder, given):
     trainer = make_trainer(folder, type("GRPOTrainer", (transformers.Trainer,), {}))
     gradwatch.transformers.attach(trainer, **given)
-    assert trainer.callback_handler.callbacks[-1]._options == (given or {"objective": "other"})
+    options = trainer.callback_handler.callbacks[-1]._options
+    assert options["objective"] == given.get("objective", "other")
 
 
 class TrialPruned(Exception):

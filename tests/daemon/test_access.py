@@ -170,3 +170,25 @@ def test_metrics_alone(folder):
         paths = ("/metrics", "/-/ready", "/", QUESTION)
         assert [status_of(f"http://{daemon.http}{path}") for path in paths] == [200, 200, 404, 404]
         assert "--metrics-only" in refusal("explain", "--from", f"http://{daemon.http}")
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can try it as another user")
+@pytest.mark.parametrize(("path", "status"), [("/", 403), (QUESTION, 403), ("/metrics", 200)])
+def test_by_default_another_user_reads_only_the_metrics(daemon, path, status):
+    ask = (
+        f"$s = IO::Socket::INET->new('{daemon.http}');"
+        f"print $s qq(GET {path} HTTP/1.1\\r\\nHost: localhost\\r\\n\\r\\n); print scalar <$s>"
+    )
+    assert str(status) in run("perl", "-MIO::Socket::INET", "-e", ask, user=65534, cwd="/")
+    assert status_of(f"http://{daemon.http}{path}") == 200
+
+
+def test_a_page_of_another_site_reads_nothing(daemon):
+    assert status_of(f"http://{daemon.http}/", headers={"Host": "other.example"}) == 403
+
+
+def test_files_are_private_in_a_folder_that_is_not(stopped_daemon):
+    stopped_daemon.data.mkdir(0o755)
+    stopped_daemon.start(umask=0)
+    three_steps()
+    assert {stat.S_IMODE(each.stat().st_mode) for each in stopped_daemon.data.iterdir()} == {0o600}

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import gradwatch as library
-from harness import ROOT, eventually
+from harness import eventually
 from harness.daemon import BINARY, Daemon, gradwatch, refusal
 from harness.models import Model, at, break_backward, train
 
@@ -153,21 +153,3 @@ def test_run_passes_on_signals_and_two_can_share_the_default_folder(folder):
         first.send_signal(signal.SIGTERM)
         assert first.wait(30) == 128 + signal.SIGTERM
     assert ",0,2.5," in gradwatch("export").stdout
-
-
-def test_the_demo_learns_and_then_names_its_fault(folder):
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"]
-    done = gradwatch(
-        "run", *ANY_PORT, "--", *launch, "--local-addr=127.0.0.1", ROOT / "examples/demo.py", folder
-    )
-    losses = [float(line.split()[3]) for line in done.stdout.splitlines()]
-    assert losses[5] < 0.6 * losses[0]
-    assert "CRITICAL overflow in tiny-gpt at step 250\n" in done.stderr
-    assert f'{socket.gethostname()}, in the forward pass of module "tokens" (' in done.stderr
-    assert "sample   row 11 of the batch: offset=" in done.stderr
-    lines = (ROOT / "examples/demo.py").read_text().splitlines()
-    (line,) = [number for number, text in enumerate(lines, 1) if "/ real.cumsum" in text]
-    assert f"examples/demo.py:{line}; a rerun repeated it bit for bit" in done.stderr
-    assert "began    rank 1 on " in done.stderr
-    assert f"restart from step 249 or earlier: use {folder}/step-200.pt" in done.stderr
-    assert "tiny-gpt: diverged" in done.stderr

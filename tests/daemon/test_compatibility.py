@@ -7,8 +7,9 @@ import struct
 
 import pytest
 
+import gradwatch
 from harness import ROOT, wire
-from harness.compatibility import readings
+from harness.compatibility import contents_of, readings
 from harness.models import place
 
 RELEASES = sorted((ROOT / "tests/fixtures").glob("v*"))
@@ -59,3 +60,19 @@ def test_a_stored_folder_opens_whole_and_a_daemon_carries_on_in_it(stopped_daemo
     assert_reads_as_then(daemon, release)
     wire.report(daemon.address, [wire.step(0)], job=b"later")
     assert [row["job"] for row in daemon.steps()] == ["job"] * 6 + ["later"]
+
+
+def test_a_resumed_job_with_a_records_file_and_a_capture_opens_whole(stopped_daemon):
+    daemon, release = stopped_daemon, ROOT / "tests/fixtures/resumed-0.2"
+    expected = json.loads((release / "expected.json").read_text())
+    (capture,) = (release / "captures").iterdir()
+    assert repr(contents_of(gradwatch.load_capture(capture))) == repr(expected.pop("capture"))
+    shutil.copytree(release / "data", daemon.data)
+    assert (daemon.data / "gradwatch.records").stat().st_size > 0
+    checkpoint = expected.pop("checkpoint")
+    del expected["metrics"]  # They were of a job that had only just ended.
+    assert daemon.run("checkpoint") == checkpoint == "s3://runs/step-5\n"
+    daemon.start()
+    assert_has(readings(daemon), expected)
+    wire.report(daemon.address, [wire.step(0)], job=b"later")
+    assert daemon.run("checkpoint", "--job", "job") == checkpoint

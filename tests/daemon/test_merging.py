@@ -20,6 +20,7 @@ def test_every_command_reads_a_daemon_as_it_reads_its_folder(daemon):
         stream.send(steps=[*steps, wire.step(17_000, rows=rows, bad=True)], goodbye={})
     for words in ("incidents", "explain", "show", "report", "export", "export --tensors"):
         remote = gradwatch(*words.split(), "--from", f"http://{daemon.http}/").stdout
+        remote = remote.replace(f"--from http://{daemon.http}", f"--data {daemon.data}")
         assert remote == daemon.run(*words.split()) != ""
     assert len(daemon.steps()) == 17_001
 

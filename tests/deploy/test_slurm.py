@@ -9,6 +9,7 @@ from harness import ROOT, eventually, needs, slurm
 from harness.daemon import BINARY, gradwatch
 
 RECIPE = ROOT / "deploy/slurm/train.sbatch"
+REQUEUE = RECIPE.with_name("requeue.sbatch")
 
 pytestmark = needs("torchrun", "pkill")
 
@@ -108,6 +109,67 @@ def test_only_a_failure_that_is_no_incident_of_the_training_is_requeued(
 ):
     monkeypatch.setenv("VALUE", value)
     (folder / "train.py").write_text(FAILING)
-    with submit(RECIPE.with_name("requeue.sbatch")) as job:
+    with submit(REQUEUE) as job:
         assert job.shell.wait(120) == status, job.log.read_text()
     assert ("requeue 7" in job.log.read_text()) == (status != 93)
+
+
+# It saves once, and then heeds no signal but USR1, until the file `end` is there.
+RESUMING = """
+import os, pathlib, signal, time
+import torch, gradwatch
+
+def note(what):
+    with open("notes", "a") as file:
+        print(what, file=file)
+
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+signal.signal(signal.SIGUSR1, lambda *_: note("SIGUSR1"))
+model, path = torch.nn.Linear(1, 1), os.environ["RESUME_FROM"]
+if path:
+    model.load_state_dict(torch.load(path))
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+with gradwatch.Watch(model, optimizer) as watch:
+    model(torch.ones(1)).backward()
+    watch.step(2.5)
+    optimizer.step()
+    torch.save(model.state_dict(), saved := os.environ["SLURM_JOB_ID"] + ".pt")
+    watch.checkpoint(saved)
+    note("from:" + os.path.basename(path))
+    deadline = time.monotonic() + 120
+    while not os.path.exists("end") and time.monotonic() < deadline:
+        time.sleep(0.02)
+"""
+
+
+def test_a_job_that_was_killed_at_its_time_limit_is_resumed_under_a_new_number(folder, submit):
+    (folder / "train.py").write_text(RESUMING)
+    script = folder / "requeue.sbatch"
+    script.write_text(REQUEUE.read_text().replace("patience=15", "patience=2"))
+    with submit(script) as job:
+        await_notes(job, "from:")
+        job.signal(signal.SIGUSR1, batch=True, tasks=False)
+        await_notes(job, "from:", "SIGUSR1")
+        job.signal(signal.SIGTERM, batch=True, tasks=True)
+        eventually(lambda: not (folder / "gradwatch-train/unsaved").exists(), 25)
+    end(folder, 0)
+    with submit(script, number=8) as job:
+        assert job.shell.wait(120) == 0, job.log.read_text()
+    assert (folder / "notes").read_text().split()[-1] == "from:7.pt"
+    assert "requeue" not in job.log.read_text()
+
+    for name in ("7.pt", "8.pt"):
+        (folder / name).write_bytes(b"cut short")
+    with submit(script, number=9) as job:
+        assert job.shell.wait(120) == 1
+    assert "not starting" in job.log.read_text() and "requeue" not in job.log.read_text()
+    assert not (folder / "9.pt").exists()
+
+
+def test_nothing_starts_after_a_job_that_left_no_store(folder, submit):
+    (folder / "train.py").write_text(RESUMING)
+    with submit(REQUEUE) as job:
+        await_notes(job, "from:")
+    with submit(REQUEUE, number=8) as job:
+        assert job.shell.wait(120) == 3
+    assert "job 7 is still running, or has left no store" in job.log.read_text()

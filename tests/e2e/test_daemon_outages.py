@@ -120,4 +120,4 @@ def test_a_long_outage_has_flat_memory_counts_its_drops_and_keeps_the_fault(stop
     dropped = daemon.metric("records_dropped_total")
     assert dropped > 2000
     assert dropped + daemon.metric("steps_total") == 3000
-    assert place(daemon.incidents("critical")[0]) == (20, 0, "backward", "7")
+    assert place(daemon.overflows()[0]) == (20, 0, "backward", "7")

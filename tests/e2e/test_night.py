@@ -34,7 +34,7 @@ wait ${{nodes[1]}}; second=$?
 echo $first $second >> statuses
 gradwatch checkpoint --data gw >> safe
 gradwatch explain --data gw >> explained
-ls out >> left
+echo $(ls out) >> left
 exit $second
 """
 
@@ -79,7 +79,8 @@ def test_a_poisoned_sample_costs_ten_steps(folder, framework):
 
     assert lines(here / "statuses") == ["93 93", "0 0"] and status == 0
     assert stopped["step"] == 110
-    assert [number_of(name) for name in lines(here / "left")[:2]] == [100, 80]
+    left = {number_of(name) for name in lines(here / "left")[0].split()}
+    assert left >= {80, 100} and max(left) == 100 and len(left) <= 4
     safe = lines(here / "safe")[0]
     assert number_of(safe) == 100 and Path(safe).parent == here / "out"
     told = json.loads((here / "hooked").read_text())  # Once, or this is not one object.

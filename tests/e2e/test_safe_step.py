@@ -44,7 +44,7 @@ def test_the_same_in_a_log_that_is_then_resumed_too_late():
     rows = [f"{n},{'nan' if n >= 480 else loss_at(n)}" for n in (*range(520), *range(501, 510))]
     done = command("replay", "-", "--json", input="\n".join(["step,loss", *rows, ""]))
     incidents = strict_json(done.stdout)
-    assert [each["attempt"] for each in incidents] == ["1", "1", "2"]
+    assert [each["attempt"] for each in incidents] == ["1", "1", "2", "2"]
     ((safe, attempt),) = {(i["last_clean_step"], i["last_clean_attempt"]) for i in incidents}
     assert 250 < safe < 300 and attempt == "1"
 

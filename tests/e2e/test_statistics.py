@@ -131,4 +131,5 @@ def test_a_restart_is_a_second_attempt_and_both_histories_are_kept(daemon):
     assert list(histories.values()) == [list(range(301)), list(range(200, 351))]
     assert {job for job, _ in histories} == {"job"}
     assert daemon.metric("steps_total") == 452
-    assert daemon.incidents("warning", "critical") == []
+    # It has gone on from step 200 with a new model.
+    assert daemon.incidents("warning", "critical")[0]["kind"] == "resume_mismatch"

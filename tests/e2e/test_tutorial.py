@@ -9,7 +9,7 @@ from harness import ROOT
 from harness.daemon import BINARY
 
 # Ids, attempts, hosts, addresses and measured values differ from run to run.
-VARYING = r"(?<=explain )\w{6}$|(?<=  id       )\w+|\d{8}-\d{6}-\w+|(?<=rank 0 on )[^,]+|http://\S+"
+VARYING = r"(?<=explain )\w{6}(?= --data)|(?<=  id       )\w+|\d{8}-\d{6}-\w+|(?<=rank 0 on )[^,]+|http://\S+"
 TIMES = r"(?<=  when     ).*"
 VALUES = r"\d*\.\d+(e-\d+)?|\d+(?= bad steps)"
 
@@ -32,5 +32,6 @@ def test_each_command_and_its_output(folder, monkeypatch):
         output = subprocess.check_output(
             [BINARY, *words], cwd=folder, stderr=subprocess.STDOUT, text=True
         )
+        output = output.replace(str(folder), "...")
         # The job and the daemon print side by side.
         assert sorted(pattern_of(output)) == sorted(pattern_of(shown))

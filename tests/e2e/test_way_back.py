@@ -18,16 +18,18 @@ from harness.models import Model, at, batch, break_forward, loss_of, train
 from harness.ranks import Ranks, run_ranks
 
 
-def go(steps, bad_step=None, saves=(), **options):
+def go(steps, bad_step=None, saves=(), source=None, **options):
     """Returns the closed Watch. `saves` has a path for some steps."""
     model = Model(depth=1)
+    if source:
+        model.load_state_dict(torch.load(source))
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     with gradwatch.Watch(model, optimizer, **options) as watch:
         for step in steps:
             fault = at(bad_step, break_forward, model.blocks[0].up)
             train(model, optimizer, watch, range(step, step + 1), fault=fault)
             if step in saves:
-                saves[step].touch()
+                torch.save(model.state_dict(), saves[step])
                 watch.checkpoint(saves[step])
     return watch
 
@@ -94,13 +96,14 @@ def test_the_checkpoint_is_the_newest_that_is_safe_and_still_there(daemon, folde
     go(range(1, 36), 25, paths)
     assert daemon.run("checkpoint") == f"{paths[20]}\n"
     assert daemon.incidents()[0]["checkpoint"] == str(paths[20])
-    assert daemon.metric("safe_checkpoint_step") == 20 and "\x1b" not in daemon.get("/metrics")
+    eventually(lambda: daemon.metric("safe_checkpoint_step") == 20)
+    assert "\x1b" not in daemon.get("/metrics")
     paths[20].unlink()
     assert daemon.run("checkpoint") == f"{paths[10]}\n"
     explained = daemon.run("explain")
     assert (
         "(step 10)" in explained
-        and "(step 20) is safe, but" in explained
+        and "(step 20) has been deleted" in explained
         and "\x1b" not in explained
     )
     paths[10].unlink()
@@ -113,14 +116,26 @@ def test_a_checkpoint_that_was_saved_over_or_given_up_is_not_named(daemon, folde
     go(range(1, 36), 25, {10: other, 20: last, 30: folder / "link/last"})
     assert daemon.run("checkpoint") == f"{other}\n"
 
-    go(range(11, 30), None, {25: last})
+    go(range(11, 30), None, {25: last}, other)
     assert daemon.run("checkpoint") == f"{last}\n"
-    go(range(11, 15), 13)  # From step 10 again, so step 25 is not in its past.
+    go(range(11, 15), 13, source=other)  # From step 10 again, so step 25 is not in its past.
     assert daemon.run("checkpoint") == f"{other}\n"
     daemon.stop()
-    assert daemon.start().metric("safe_checkpoint_step") == 10
+    daemon.start()
+    eventually(lambda: daemon.metric("safe_checkpoint_step") == 10)
 
     go(range(3))  # A new run under the old name.
+    assert "no checkpoint that is safe" in refusal("checkpoint", "--data", daemon.data)
+
+
+def test_files_that_look_alike_before_and_after_the_harm_are_not_named(daemon, folder):
+    model = Model(depth=1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with gradwatch.Watch(model, optimizer) as watch:
+        for steps in (range(5), range(5, 10)):
+            train(model, optimizer, watch, steps, fault=at(7, break_forward, model.blocks[0].up))
+            (folder / "last").write_text("The samples of a large file may not have changed.")
+            watch.checkpoint(folder / "last")
     assert "no checkpoint that is safe" in refusal("checkpoint", "--data", daemon.data)
 
 

@@ -23,9 +23,9 @@ def _signal_tasks(folder, number):
 class Job:
     """What sbatch starts. On leaving, its process group is killed."""
 
-    def __init__(self, folder, script, *arguments, nodes=1, export="ALL"):
+    def __init__(self, folder, script, *arguments, nodes=1, export="ALL", number=7):
         self.folder, self.log = folder, folder / "job.log"
-        (folder / "bin").mkdir()
+        (folder / "bin").mkdir(exist_ok=True)
         for name in ("srun", "scancel", "scontrol"):
             program = folder / "bin" / name
             program.write_text(f'#!/bin/sh\nexec {sys.executable} -I {__file__} {name} "$@"\n')
@@ -37,7 +37,8 @@ class Job:
             **os.environ,
             "PATH": f"{folder}/bin:{os.environ['PATH']}",
             "MASTER_PORT": str(port),
-            "SLURM_JOB_ID": "7",
+            "SLURM_JOB_ID": str(number),
+            "SLURM_JOB_NAME": "train",
             "SLURM_JOB_NODELIST": "mock",
             "SLURM_NNODES": str(nodes),
             "SLURM_EXPORT_ENV": export,

@@ -230,7 +230,8 @@ class Session:
     def step(self, loss: Tensor | None, step: int | None) -> StepResult:
         tally = self.vote.new_ballot()
         self._exits.note_progress()
-        self._thread = threading.get_ident()
+        if not torch.compiler.is_compiling():
+            self._thread = threading.get_ident()
         consumed = self.updates.stepped_in_backward
         previous = self.updates.take_outcome()
         blind = None
