@@ -136,6 +136,7 @@ void ToMessage(const Checkpoint& checkpoint, v1::Checkpoint& out) {
   out.set_reading(checkpoint.reading);
   out.set_moved_from(checkpoint.moved_from);
   out.set_declarers(checkpoint.declarers);
+  out.set_rank(checkpoint.rank);
 }
 
 absl::StatusOr<Checkpoint> FromMessage(const v1::Checkpoint& in) {
@@ -160,7 +161,8 @@ absl::StatusOr<Checkpoint> FromMessage(const v1::Checkpoint& in) {
       .nonfinite = in.nonfinite(),
       .reading = in.reading(),
       .moved_from = in.moved_from(),
-      .declarers = in.declarers()};
+      .declarers = in.declarers(),
+      .rank = in.rank()};
 }
 
 void EncodeRemarks(const Batch& batch, v1::Batch& message) {

@@ -231,6 +231,7 @@ struct Checkpoint {
   std::string reading;
   std::string moved_from;
   uint32_t declarers = 0;
+  uint32_t rank = 0;
 
   bool is_url() const { return path.find("://") != std::string::npos; }
   bool IsSameSave(const Checkpoint& other) const {

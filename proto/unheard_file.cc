@@ -20,22 +20,23 @@ std::string UnheardFile(const std::string& data_folder, int64_t attempt) {
   return absl::StrCat(data_folder, "/", kUnheardPrefix, attempt);
 }
 
-void AppendUnheard(const std::string& path, std::span<const Checkpoint> checkpoints) {
+void AppendUnheard(const std::string& path, uint32_t rank,
+                   std::span<const Checkpoint> checkpoints) {
   if (checkpoints.empty() ||
       !std::filesystem::path(path).filename().string().starts_with(kUnheardPrefix)) {
     return;
   }
-  std::string frames;
-  for (Checkpoint each : checkpoints) {
-    each.reading.clear();
-    const std::string bytes = EncodeCheckpoint(each);
-    const auto length = static_cast<uint32_t>(bytes.size());
-    frames.append(reinterpret_cast<const char*>(&length), sizeof(length)).append(bytes);
-  }
   const int fd = open(path.c_str(), O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600);
   if (fd < 0) return;
-  if (lseek(fd, 0, SEEK_END) < kMaxUnheardBytes) {
-    [[maybe_unused]] const ssize_t written = write(fd, frames.data(), frames.size());
+  for (Checkpoint each : checkpoints) {
+    const int64_t size = lseek(fd, 0, SEEK_END);
+    if (size >= kMaxUnheardBytes) break;
+    if (size + std::ssize(each.reading) > kMaxUnheardBytes / 4 * 3) each.reading.clear();
+    each.rank = rank;
+    std::string frame = EncodeCheckpoint(each);
+    const auto length = static_cast<uint32_t>(frame.size());
+    frame.insert(0, reinterpret_cast<const char*>(&length), sizeof(length));
+    [[maybe_unused]] const ssize_t written = write(fd, frame.data(), frame.size());
   }
   close(fd);
 }

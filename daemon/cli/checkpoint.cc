@@ -71,9 +71,11 @@ std::string WhyIncomplete(History& attempt) {
 
 // What keeps the attempt's newest checkpoints from being named, where no incident tells of it.
 std::string WhySuspect(History& attempt) {
-  const std::optional<int64_t> suspect = attempt.start() ? attempt.start()->suspect : std::nullopt;
-  if (!suspect || attempt.saves().empty() || attempt.saves().back().sequence <= suspect ||
-      attempt.Safe()) {
+  const int64_t suspect =
+      attempt.start() ? attempt.start()->suspect.value_or(INT64_MAX) : INT64_MAX;
+  const std::optional<SafeStep> safe = attempt.Safe();
+  if (attempt.saves().empty() || attempt.saves().back().sequence <= suspect ||
+      (safe && safe->sequence <= suspect)) {
     return "";
   }
   return "Its later checkpoints are passed over: the loss was rising when the job was last heard. ";

@@ -39,6 +39,16 @@ bool WasSavedInHarm(int64_t sequence, std::span<const Incident> incidents) {
   });
 }
 
+// The attempt was resumed from shortly before a harm, which has not come back so far.
+bool IsOnlyFeared(const Incident& incident) {
+  return !incident.continues.empty() && !incident.same_episode &&
+         incident.severity == Severity::kWarning;
+}
+
+int64_t SafeSequenceOf(std::span<const Incident> incidents, Doubts doubts) {
+  return SafePointOf(incidents, doubts).value_or(Point{kFar}).sequence;
+}
+
 // Ranks write their own files, and one may have died in the middle.
 bool AllRanksLeft(const Link& link, const Save& save) {
   const uint32_t usual = &save == link.saves.data() ? link.world_size : (&save - 1)->declarers;
@@ -52,11 +62,17 @@ void ForEachCandidate(const Line& line, int64_t limit,
   std::set<std::string> healed;
   int64_t safe = std::min({limit, kFar, line.links.front()->suspect.value_or(kFar)});
   int64_t sure = kFar;
+  const char* unsure =
+      "steps before it were missed, and the loss has not been shown to be level since";
   int64_t shift = 0;
   for (const std::shared_ptr<const Link>& link : line.links) {
-    const std::vector<Incident> incidents = IncidentsOf(*link, healed);
-    safe = std::min(safe, SafePointOf(incidents, Doubts::kAside).value_or(Point{kFar}).sequence);
-    sure = std::min(sure, SafePointOf(incidents, Doubts::kCount).value_or(Point{kFar}).sequence);
+    std::vector<Incident> incidents = IncidentsOf(*link, healed);
+    sure = std::min(sure, SafeSequenceOf(incidents, Doubts::kCount));
+    if (std::erase_if(incidents, [](auto& each) { return IsOnlyFeared(each) && each.stands(); }) >
+        0) {
+      unsure = "its attempt was resumed from just before a harm, and has not yet got past that";
+    }
+    safe = std::min(safe, SafeSequenceOf(incidents, Doubts::kAside));
     for (auto save = link->saves.rbegin(); save != link->saves.rend(); ++save) {
       const int64_t at = *save->sequence;
       const auto [last, is_last] = latest.try_emplace(save->path, &*save);
@@ -66,8 +82,7 @@ void ForEachCandidate(const Line& line, int64_t limit,
                          last->second->seal == save->seal;
       if (alike || at > safe || save->nonfinite || WasSavedInHarm(at, incidents)) continue;
       const char* const doubt = at > link->last ? "the steps before it were never heard"
-                                : at > sure     ? "steps before it were missed, and the loss has "
-                                                  "not been shown to be level since"
+                                : at > sure     ? unsure
                                 : AllRanksLeft(*link, *save)
                                     ? nullptr
                                     : "not all ranks are known to have finished saving it";
@@ -101,7 +116,12 @@ Save& Link::Add(const Checkpoint& checkpoint) {
 
 Choice ChooseCheckpoint(const Line& line, const Inspect& inspect, int64_t limit) {
   Choice choice;
-  std::vector<std::pair<const Save*, const char*>> doubts;
+  struct Doubt {
+    const Save* save;
+    int64_t sequence;
+    const char* why;
+  };
+  std::vector<Doubt> doubts;
   ForEachCandidate(line, limit, [&](const Candidate& each) {
     const Save& save = each.save;
     Condition condition = inspect(save);
@@ -112,7 +132,7 @@ Choice ChooseCheckpoint(const Line& line, const Inspect& inspect, int64_t limit)
     if (condition == Condition::kBeingChecked) {
       choice.pending = true;
     } else if (condition == Condition::kNeverSealed) {
-      doubts.emplace_back(&save, "it was not seen to be complete");
+      doubts.push_back({&save, each.sequence, "it was not seen to be complete"});
     } else if (condition > Condition::kUnchecked) {
       if (!choice.passed_over.empty() || each.doubt != nullptr) return true;
       choice.passed_over = Described(save) + (condition == Condition::kMissing ? " has been deleted"
@@ -120,19 +140,19 @@ Choice ChooseCheckpoint(const Line& line, const Inspect& inspect, int64_t limit)
                                                   ? " has been saved over or cut short"
                                                   : " was not saved to its end");
     } else if (each.doubt != nullptr) {
-      doubts.emplace_back(&save, each.doubt);
+      doubts.push_back({&save, each.sequence, each.doubt});
     } else {
       choice.checkpoint = {save.path, save.step, condition == Condition::kIntact};
       // A later save to its path never began, and one of the same step is no newer.
       std::erase_if(doubts, [&](const auto& doubt) {
-        return doubt.first->path == save.path || doubt.first->sequence == save.sequence;
+        return doubt.save->path == save.path || doubt.sequence == each.sequence;
       });
     }
     return !choice.checkpoint && !choice.pending;
   });
   if (!doubts.empty()) {
     choice.doubt =
-        absl::StrCat(Described(*doubts.front().first), " may be safe, but ", doubts.front().second);
+        absl::StrCat(Described(*doubts.front().save), " may be safe, but ", doubts.front().why);
   } else if (!choice.checkpoint) {
     choice.doubt = line.unknown;
   }

@@ -19,6 +19,7 @@ void Saves::Restore(std::vector<Checkpoint> checkpoints, int64_t first_step) {
   for (Checkpoint& each : checkpoints) {
     if (!each.moved_from.empty()) continue;
     if (!each.sequence) each.sequence = each.step - first_step;
+    each.reading.clear();
     link_->Add(each).declarers += each.declarers;
   }
 }

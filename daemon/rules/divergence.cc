@@ -40,6 +40,11 @@ double Departure::Margin(const LossTrend& trend) const {
   return std::max(3 * noise, margin_ * std::max(size, trend.progress()));
 }
 
+bool Departure::IsLeaving(const LossTrend& trend) const {
+  return trend.age() > kLevelSteps &&
+         trend.newest_level() - trend.level() > std::max(Margin(trend) / 2, 4 * trend.noise());
+}
+
 bool Departure::Diverged(const LossTrend& trend) {
   const double level = trend.level();
   const auto age = static_cast<double>(trend.age());

@@ -21,6 +21,9 @@ class Departure {
   // While it is, it may yet turn out to have diverged.
   bool away() const { return away_.steps > 0; }
 
+  // Whether the last few losses are far above the level, which has not yet followed them.
+  bool IsLeaving(const LossTrend& trend) const;
+
   // The last sound step, should it diverge.
   int64_t clean(const LossTrend& trend) const {
     return clean_ ? clean_->sequence : trend.start().sequence - 1;

@@ -37,7 +37,7 @@ class LossRule final : public Rule {
   }
 
   std::optional<int64_t> suspects() const override {
-    if (!departure_.away() || !MeantToFall()) return std::nullopt;
+    if (!(departure_.away() || departure_.IsLeaving(trend_)) || !MeantToFall()) return std::nullopt;
     return departure_.clean(trend_);
   }
 

@@ -27,6 +27,7 @@ class LossTrend {
     latest_ = loss;
     recent_.Add(loss);
     last_few_.Add(loss);
+    newest_.Add(loss);
     points_.push_back(at);
     if (std::ssize(points_) > kLevelSteps + 1) points_.pop_front();
     if (age_ <= kStepsForLevel) first_level_ = level();
@@ -41,6 +42,7 @@ class LossTrend {
   double first() const { return first_; }
   double latest() const { return latest_; }
   double level() const { return last_few_.Median(); }
+  double newest_level() const { return newest_.Median(); }  // It lags less, and is less sure.
   double best() const { return best_; }
   double noise() const { return changes_.Median(); }
 
@@ -62,6 +64,7 @@ class LossTrend {
   Window recent_{kRecentLosses};
   Window changes_{kRecentLosses};  // From step to step: noise, with no trend in it.
   Window last_few_{kLevelSteps};
+  Window newest_{kStepsForLevel};
   std::deque<Point> points_;
   int64_t age_ = 0;
   Point start_;

@@ -6,6 +6,7 @@
 
 #include "daemon/store/lineage.h"
 #include "daemon/store/source_pool.h"
+#include "proto/codec.h"
 
 namespace gradwatch::daemon {
 namespace {
@@ -57,6 +58,13 @@ void DropRanksStoppedAfterCrash(std::vector<Incident>& incidents) {
   crash->other_ids.push_back(lost->id);
   crash->other_ids.insert(crash->other_ids.end(), lost->other_ids.begin(), lost->other_ids.end());
   incidents.erase(lost);
+}
+
+Snapshot Joined(const std::map<uint32_t, Snapshot>& by_rank) {
+  std::vector<Snapshot> parts;
+  parts.reserve(by_rank.size());
+  for (const auto& [rank, part] : by_rank) parts.push_back(part);
+  return Snapshot::Join(parts);
 }
 
 }  // namespace
@@ -161,10 +169,38 @@ const std::vector<Save>& History::saves() {
     for (Checkpoint& each : own.checkpoints) {
       if (!each.moved_from.empty()) continue;
       if (!each.sequence) each.sequence = each.step - (start() ? start()->first_step : 0);
+      // A rank does not know the numbers that its daemon gives the steps.
+      if (start() && !start()->numbered) each.step = start()->first_step + *each.sequence;
+      AddUnheardReading(each);
       all.Add(each).declarers += each.declarers;
     }
   }
   return saves_.emplace(std::move(all.saves));
+}
+
+void History::AddUnheardReading(Checkpoint& checkpoint) {
+  if (checkpoint.reading.empty()) return;
+  absl::StatusOr<StepRecord> reading =
+      DecodeStep(std::exchange(checkpoint.reading, {}), kMaxTensors);
+  const auto rank = roster().ranks().find(checkpoint.rank);
+  if (!reading.ok() || rank == roster().ranks().end() || !reading->observations.empty()) return;
+  // The daemon may never have heard the names of the optimizer's state.
+  std::erase_if(reading->weights, [&](const Observation& each) {
+    return each.tensor >= rank->second.catalog.size();
+  });
+  unheard_[*checkpoint.sequence][checkpoint.rank] = Snapshot::Of(rank->second, *reading);
+}
+
+std::vector<Point> History::UnheardMatches(uint64_t digest) {
+  std::vector<Point> points;
+  if (row_.end == End::kClean) return points;
+  for (const Save& save : saves()) {
+    const auto ranks = unheard_.find(*save.sequence);
+    if (ranks != unheard_.end() && Joined(ranks->second).Digest() == digest) {
+      points.push_back({*save.sequence, save.step});
+    }
+  }
+  return points;
 }
 
 std::vector<Snapshot> History::SnapshotsAt(int64_t sequence) {
@@ -177,6 +213,9 @@ std::vector<Snapshot> History::SnapshotsAt(int64_t sequence) {
   std::vector<Snapshot> joined;
   joined.reserve(parts.size());
   for (const auto& [at_save, each] : parts) joined.push_back(Snapshot::Join(each));
+  if (joined.empty() && !saves().empty() && unheard_.contains(sequence)) {
+    joined.push_back(Joined(unheard_[sequence]));
+  }
   return joined;
 }
 

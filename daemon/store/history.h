@@ -51,6 +51,9 @@ class History {
   // The latest points that have any, newest first.
   std::vector<Point> Points(uint64_t limit);
 
+  // Those whose weights have this digest, by readings that reached no daemon.
+  std::vector<Point> UnheardMatches(uint64_t digest);
+
   // Those of kHashedStepsInAnswer steps from `sequence` on.
   Reader::Hashes Hashes(uint64_t sequence);
 
@@ -83,6 +86,7 @@ class History {
 
   void AddPart(Part part);
   void ReadIncidents();
+  void AddUnheardReading(Checkpoint& checkpoint);
   void NoteNextAttempt(const History& next);
   std::vector<Incident> WithInheritedHarm();
   // Every rank declares the checkpoints, so a few nodes speak for all.
@@ -101,8 +105,9 @@ class History {
 
   std::vector<History*> stored_after_;  // In each store, the attempt that came just before it.
   size_t place_ = 0;                    // Among the Archive's attempts.
-  std::optional<std::optional<Start>> start_;  // Once it has been asked for.
-  std::optional<std::vector<Save>> saves_;     // The same.
+  std::optional<std::optional<Start>> start_;                // Once it has been asked for.
+  std::optional<std::vector<Save>> saves_;                   // The same.
+  std::map<int64_t, std::map<uint32_t, Snapshot>> unheard_;  // By sequence and rank.
   bool lost_saves_ = false;
   bool superseded_ = false;  // By an attempt on other nodes.
 };

@@ -142,6 +142,9 @@ class Lineage::Tracer {
         const auto [first, end] = in_store->second.equal_range(part.row.id);
         for (auto each = first; each != end; ++each) places.push_back({attempt, each->second});
       }
+      for (const uint64_t digest : digests) {
+        for (const Point at : attempt->UnheardMatches(digest)) places.push_back({attempt, at});
+      }
     }
     return places;
   }

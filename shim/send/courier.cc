@@ -148,7 +148,7 @@ void Courier::Fail(const absl::Status& status) {
 }
 
 void Courier::LeaveUndelivered() {
-  if (!unheard_file_.empty()) AppendUnheard(unheard_file_, mailbox_.TakeUndelivered());
+  if (!unheard_file_.empty()) AppendUnheard(unheard_file_, hello_.rank, mailbox_.TakeUndelivered());
 }
 
 void Courier::Complain(const std::string& problem) {

@@ -180,7 +180,7 @@ def test_by_default_another_user_reads_only_the_metrics(daemon, path, status):
         f"print $s qq(GET {path} HTTP/1.1\\r\\nHost: localhost\\r\\n\\r\\n); print scalar <$s>"
     )
     assert str(status) in run("perl", "-MIO::Socket::INET", "-e", ask, user=65534, cwd="/")
-    assert status_of(f"http://{daemon.http}{path}") == 200
+    assert status_of(f"http://{daemon.http}{path}", text=False) == 200
 
 
 def test_a_page_of_another_site_reads_nothing(daemon):

@@ -23,7 +23,7 @@ def ask(*flags):
 def test_steps_that_never_arrived_count_only_if_the_loss_is_level(daemon, after, verdict):
     with wire.Stream(daemon.address) as stream:
         stream.send(hello=wire.hello(), steps=[wire.step(n, loss=2) for n in range(60)])
-        stream.send(checkpoints=[saved(50)])
+        stream.send(checkpoints=[saved(30)])
         stream.send(steps=[wire.step(n, loss=after) for n in range(385, 400)])
         stream.send(checkpoints=[saved(399)], goodbye={})
     assert "325 steps never arrived" in daemon.run("incidents")
@@ -32,7 +32,7 @@ def test_steps_that_never_arrived_count_only_if_the_loss_is_level(daemon, after,
         assert (status, said) == (0, "s3://runs/399")
     else:
         assert daemon.steps()[-1]["verdict"] == verdict
-        assert said.endswith(("s3://runs/50", "s3://runs/50\n"))
+        assert (status, said) == (0, "s3://runs/30")
 
 
 def test_a_job_that_died_with_its_daemon_was_last_heard(daemon):

@@ -151,7 +151,7 @@ def test_a_job_that_was_killed_at_its_time_limit_is_resumed_under_a_new_number(f
         job.signal(signal.SIGUSR1, batch=True, tasks=False)
         await_notes(job, "from:", "SIGUSR1")
         job.signal(signal.SIGTERM, batch=True, tasks=True)
-        eventually(lambda: not (folder / "gradwatch-train/unsaved").exists(), 25)
+        eventually(lambda: not (folder / "gradwatch-job/unsaved").exists(), 25)
     end(folder, 0)
     with submit(script, number=8) as job:
         assert job.shell.wait(120) == 0, job.log.read_text()

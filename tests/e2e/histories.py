@@ -9,6 +9,7 @@ numbers of the saves that it descends from. Nothing that gradwatch says goes int
 import collections
 import contextlib
 import dataclasses
+import gc
 import io
 import json
 import os
@@ -30,6 +31,7 @@ from harness import eventually
 
 NOISE = 0.1  # The loss of a healthy model.
 BASELINE = 60  # No divergence comes sooner, since nothing could tell it from a hard task.
+SHOWS = 15  # Nor so near the attempt's end that no loss could show it.
 MARGIN = 25  # A divergence has no sharp start, so a save this shortly before it may be passed over.
 
 
@@ -80,7 +82,7 @@ class Attempt:
 
     @classmethod
     def draw(cls, rng, name, files):
-        steps = rng.choice((rng.randint(2, 40), rng.randint(70, 160), rng.randint(70, 160)))
+        steps = rng.choice((rng.randint(2, 40), rng.randint(20, 80), rng.randint(80, 150)))
         return cls(
             name=name,
             seed=rng.getrandbits(32),
@@ -142,7 +144,8 @@ class Rank:
             result = watch.step(loss, self.step if attempt.numbered else None)
             self.optimizer.step()
             self.optimizer.zero_grad()
-            if index >= attempt.fault_at and self.step > BASELINE and not self.growth:
+            due = attempt.fault_at <= index < attempt.steps - SHOWS and self.step > BASELINE
+            if due and not self.growth:
                 self.growth = {"sudden": 30, "slow": 0.2}.get(attempt.fault, 0)
                 if self.growth:
                     self.excuse(each for each in self.line if step_of(each) > self.step - MARGIN)
@@ -157,8 +160,8 @@ class Rank:
                 return
             if self.step % attempt.every == 0:
                 self.save(watch)
-        if heard and attempt.end in ("kill", "cut"):
-            self.await_daemon(attempt.steps)
+        if attempt.end in ("kill", "cut") or (attempt.end == "kill at once" and self.growth):
+            self.await_daemon(attempt.steps) if heard else time.sleep(0.3)
         if attempt.end == "cut":
             self.save(watch, cut=True)
         if attempt.end == "raise":
@@ -198,6 +201,7 @@ def run_rank(number, attempt, daemon, out):
         dist.init_process_group("gloo", meeting, rank=number, world_size=attempt.ranks)
     rank = Rank(number, attempt, daemon, out)
     options = {
+        "activations": "none",
         "stop_on": "critical" if attempt.stops else None,
         "resumed_from": attempt.source if attempt.says_source else None,
     }
@@ -227,7 +231,7 @@ def run_attempt(attempt, daemon, out):
         elif attempt.outage == "short" and daemon.process.poll() is not None:
             daemon.start()
         else:
-            time.sleep(0.002)
+            time.sleep(0.005)
 
 
 def read_files(out):
@@ -278,7 +282,7 @@ def run_history(seed, folder, outcomes):
     (folder / "excused").touch()
     story = []
     try:
-        for number in range(rng.randint(2, 5)):
+        for number in range(rng.randint(2, 4)):
             if daemon.process is None or daemon.process.poll() is not None:
                 daemon.start()
             attempt = Attempt.draw(rng, f"a{number}", list(read_files(out)))
@@ -306,6 +310,7 @@ if __name__ == "__main__":
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     torch.optim.SGD(Model().parameters()).step()  # It imports much, which each rank would repeat.
+    gc.disable()  # A collection in a rank would copy all of this process's pages.
     outcomes, wrong = collections.Counter(), 0
     for seed in range(first, first + count):
         folder = Path(tempfile.mkdtemp(prefix="gw", dir="/tmp"))

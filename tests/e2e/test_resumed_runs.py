@@ -1,7 +1,5 @@
 """A run that is resumed ten times raises what the unbroken run raises."""
 
-import os
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -29,7 +27,7 @@ def batch(step, rank=0, ranks=1):
 
 
 def batches(first):
-    return torch.utils.data.DataLoader([batch(n) for n in range(first, STEPS + 1)], batch_size=None)
+    return torch.utils.data.DataLoader(range(first, STEPS + 1), collate_fn=lambda it: batch(*it))
 
 
 class Net(nn.Module):
@@ -153,10 +151,10 @@ def one_by_one(attempt):
         pytest.param(on_two_ranks_and_then_three, id="fsdp2", marks=needs_fsdp2),
     ],
 )
-def test_ten_resumes_change_no_incident(daemon, folder, run):
+def test_ten_resumes_change_no_incident(daemon, folder, monkeypatch, run):
     raised = {}
     for job, breaks in (("unbroken", [STEPS]), ("resumed", BREAKS)):
-        os.environ["GRADWATCH_JOB"] = job
+        monkeypatch.setenv("GRADWATCH_JOB", job)
         (folder / job).mkdir()
         firsts = [1, *(each + 1 for each in breaks)]
         run(folder / job, list(zip(firsts, breaks, strict=False)))
@@ -165,6 +163,6 @@ def test_ten_resumes_change_no_incident(daemon, folder, run):
             for each in strict_json(daemon.run("incidents", "--json", "--job", job))
         ]
     kinds = {kind for kind, *_ in raised["unbroken"]}
-    assert kinds >= {"loss_spike", "dead_gradient", "divergence"}
+    assert kinds >= {"grad_spike", "dead_gradient", "divergence"}
     assert raised["resumed"] == raised["unbroken"]
     assert len({row["attempt"] for row in daemon.steps("--job", "resumed")}) == 11
