@@ -81,7 +81,7 @@ std::string WhySuspect(History& attempt) {
   return "Its later checkpoints are passed over: the loss was rising when the job was last heard. ";
 }
 
-WhereToResume AnswerFor(const Selected& selected) {
+WhereToResume AnswerFor(const Selected& selected, bool attached) {
   History* latest = selected.LatestWithSteps();
   // A job that died with its daemon may have left only its checkpoints' paths.
   for (auto each = selected.attempts.rbegin(); each != selected.attempts.rend() && *each != latest;
@@ -124,6 +124,12 @@ WhereToResume AnswerFor(const Selected& selected) {
   }
   if (std::ranges::none_of(selected.attempts, HasSaved) &&
       selected.archive->lineage().ParentOf(*latest) == nullptr) {
+    // A trainer's adapter numbers the steps.
+    if (attached && latest->start() && !latest->start()->numbered) {
+      return CannotTell(
+          "--attach does not see what a script's own loop saves; declare that with "
+          "watch.checkpoint, or use an adapter");
+    }
     if (!latest->roster().ranks().contains(0)) {
       return CannotTell("rank 0 alone may have declared them, and its node's store is not here");
     }
@@ -147,7 +153,7 @@ WhereToResume FindWhereToResume(const Selection& selection, const JobHint* hint)
   }
   WhereToResume answer =
       hint == nullptr || Narrow(selected->attempts, *hint)
-          ? AnswerFor(*selected)
+          ? AnswerFor(*selected, hint != nullptr && hint->attached)
           : CannotTell(
                 "the data folder is shared; name the job with GRADWATCH_JOB, or give --data");
   absl::StripTrailingAsciiWhitespace(&answer.words);

@@ -24,6 +24,7 @@ struct JobHint {
   std::string launch;  // The job's name, or else a hash of the command.
   bool is_name = false;
   bool owns_folder = false;  // The data folder was given, so it is taken to be this job's.
+  bool attached = false;
 };
 
 WhereToResume FindWhereToResume(const Selection& selection, const JobHint* hint = nullptr);

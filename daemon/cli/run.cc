@@ -102,7 +102,8 @@ void Tell(const WhereToResume& answer) {
 
 absl::StatusOr<int> Run(ServeOptions options, const StopOptions& stop, const AttachOptions& attach,
                         bool resume, const std::vector<std::string>& command) {
-  const JobHint hint = HintFor(options, attach, command);
+  JobHint hint = HintFor(options, attach, command);
+  hint.attached = attach.on;
   Launch launch{.name = hint.launch};
   if (resume) {
     Selection selection;

@@ -25,7 +25,7 @@ struct Point {
   int64_t sequence = 0;
   int64_t step = 0;
 
-  auto operator<=>(const Point&) const = default;
+  auto operator<=>(const Point&) const = default;  // NOLINT(modernize-use-nullptr)
 };
 
 // What a rule has to say about the episode that it is in. It knows nothing of other episodes, so it

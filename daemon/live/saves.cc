@@ -69,7 +69,8 @@ void Saves::Keep(Point at, bool at_save, Snapshot snapshot) {
 void Saves::Save(Store& store) {
   const std::vector<daemon::Save>& saves = link_->saves;
   const auto of_step = [&](int64_t sequence) {
-    return std::ranges::equal_range(saves, sequence, {}, &daemon::Save::sequence);
+    return std::span(std::ranges::lower_bound(saves, sequence, {}, &daemon::Save::sequence),
+                     std::ranges::upper_bound(saves, sequence, {}, &daemon::Save::sequence));
   };
   for (const auto& [sequence, path] : changed_) {
     for (const daemon::Save& each : of_step(sequence)) {

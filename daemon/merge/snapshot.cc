@@ -73,8 +73,8 @@ Snapshot Snapshot::Join(std::span<const Snapshot> parts) {
   }
   const auto place = [](const Tensor& piece) { return std::pair(piece.name, piece.owner); };
   std::ranges::stable_sort(pieces, {}, place);
-  const auto copies = std::ranges::unique(pieces, {}, place);
-  pieces.erase(copies.begin(), copies.end());
+  const auto are_copies = [&](const Tensor& a, const Tensor& b) { return place(a) == place(b); };
+  pieces.erase(std::unique(pieces.begin(), pieces.end(), are_copies), pieces.end());
   for (const Tensor& piece : pieces) {
     if (joined.tensors.empty() || joined.tensors.back().name != piece.name) {
       joined.tensors.push_back(piece);

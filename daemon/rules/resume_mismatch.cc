@@ -1,6 +1,7 @@
 // resume_mismatch: an attempt does not go on from where the earlier one was.
 //   warning   its weights, optimizer's state or learning rate differ, or its loss has jumped
-//   critical  its weights differ, and its loss has jumped
+//   critical  its weights differ, and its loss has jumped; or nothing was loaded, and its loss is
+//   up
 #include <cmath>
 #include <vector>
 
@@ -17,6 +18,7 @@ using Match = Change::Match;
 
 constexpr size_t kUsualLosses = 25;
 constexpr size_t kFewestLosses = 10;
+constexpr size_t kLatestLosses = 5;
 constexpr int64_t kCheckedLosses = 2;
 // An optimizer's state has the rate, so a lost schedule may only show in the second step.
 constexpr int64_t kCheckedRates = 2;
@@ -27,9 +29,13 @@ class LossCheck {
  public:
   explicit LossCheck(const Resumption& resumption) {
     Window losses(kUsualLosses);
+    Window latest(kLatestLosses);
     for (const StepRow& step : resumption.before) {
-      if (step.loss && std::isfinite(*step.loss)) losses.Add(*step.loss);
+      if (!step.loss || !std::isfinite(*step.loss)) continue;
+      losses.Add(*step.loss);
+      latest.Add(*step.loss);
     }
+    if (latest.size() > 0) lately_ = latest.Quantile(1) + 0.02 * std::fabs(latest.Median());
     if (losses.size() < kFewestLosses) return;
     usual_ = losses.Median();
     margin_ = std::max(0.1 * std::fabs(usual_), 3 * (losses.Quantile(1) - usual_));
@@ -40,11 +46,16 @@ class LossCheck {
   }
 
   void Add(const StepRow& step) {
-    if (step.sequence >= kCheckedLosses || !(step.loss > bar()) || std::isinf(*step.loss)) return;
-    if (high_++ == 0) first_ = *step.loss;
+    if (step.sequence >= kCheckedLosses || !step.loss || !std::isfinite(*step.loss)) return;
+    if (step.sequence == 0) first_ = *step.loss;
+    high_ += *step.loss > bar() ? 1 : 0;
+    up_ += *step.loss > lately_ ? 1 : 0;
   }
 
   bool jumped() const { return high_ == kCheckedLosses; }
+  // A loss that was falling steeply cannot jump above its recent range.
+  bool is_up() const { return up_ == kCheckedLosses; }
+  double lately() const { return lately_; }
   double bar() const { return usual_ + margin_; }
   std::string Words() const {
     return absl::StrCat("the loss jumped from about ", Number(usual_), " to ", Number(first_));
@@ -54,7 +65,9 @@ class LossCheck {
   double usual_ = 0;
   double margin_ = INFINITY;
   double first_ = 0;
+  double lately_ = INFINITY;
   int64_t high_ = 0;
+  int64_t up_ = 0;
 };
 
 // Whether the learning rate goes on as it would have.
@@ -192,7 +205,11 @@ class ResumeRule final : public Rule {
     if (loss_->jumped()) evidence.push_back(loss_->Words());
     if (evidence.empty()) return std::nullopt;
 
-    const bool critical = other_weights && loss_->jumped();
+    const bool began_again = other_weights && change.differing.size() == change.compared &&
+                             change.state != Match::kSame && change.state != Match::kDiffers &&
+                             loss_->is_up();
+    const bool critical = began_again || (other_weights && loss_->jumped());
+    const double back_at = loss_->jumped() ? loss_->bar() : loss_->lately();
     std::string advice = absl::StrCat(critical ? "once" : "unless this is on purpose, see that",
                                       " the script saves and loads ", absl::StrJoin(lost, " and "));
     if (lost.empty() && change.weights == Match::kSame) {
@@ -206,7 +223,7 @@ class ResumeRule final : public Rule {
                    .first = first_,
                    .harmful = critical,
                    .needs_restart = critical,
-                   .baseline = critical ? std::optional(loss_->bar()) : std::nullopt,
+                   .baseline = critical ? std::optional(back_at) : std::nullopt,
                    .origin = {.tensor = other_weights ? resumption_.tensor : ""},
                    .began = absl::StrCat("at the resume from step ", resumption_.step,
                                          " of attempt ", resumption_.attempt),

@@ -32,7 +32,9 @@ from harness import eventually
 NOISE = 0.1  # The loss of a healthy model.
 BASELINE = 60  # No divergence comes sooner, since nothing could tell it from a hard task.
 SHOWS = 15  # Nor so near the attempt's end that no loss could show it.
-MARGIN = 25  # A divergence has no sharp start, so a save this shortly before it may be passed over.
+# A divergence has no sharp start. So a save this shortly before it may be passed over, and so may
+# those of an attempt that is resumed from such a save.
+MARGIN = 25
 
 
 class Model(torch.nn.Module):
@@ -58,6 +60,11 @@ def condition(held):
 
 def step_of(save):
     return int(save.split(":")[1])
+
+
+def excused(out):
+    """The saves that may be passed over although they are safe."""
+    return (out.parent / "excused").read_text().split()
 
 
 @dataclasses.dataclass
@@ -118,6 +125,7 @@ class Rank:
             self.optimizer.load_state_dict(held["optimizer"])
             self.step, self.growth, self.line = held["step"], held["growth"], held["line"]
         self.write_line()
+        self.from_margin = bool(set(self.line[-1:]) & set(excused(out)))
 
     def write_line(self):
         if self.number == 0:
@@ -177,6 +185,8 @@ class Rank:
         path = self.out / self.attempt.pattern.format(self.step)
         self.line = [*self.line, f"{self.attempt.name}:{self.step}"]
         self.write_line()
+        if self.from_margin:
+            self.excuse(self.line[-1:])
         if self.number == 0:
             state = {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
             story = {"step": self.step, "growth": self.growth, "line": self.line, "path": str(path)}
@@ -256,12 +266,11 @@ def meddle(rng, out):
 
 
 def judge(answer, out):
-    excused = (out.parent / "excused").read_text().split()
     line, held = json.loads((out.parent / "line").read_text()), read_files(out)
     safe = [
         line.index(each["line"][-1])
         for path, each in held.items()
-        if each["line"][-1] in line and each["line"][-1] not in excused
+        if each["line"][-1] in line and each["line"][-1] not in excused(out)
         if each["path"] == str(path) and condition(each) == "safe"
     ]
     if answer.returncode == 3:

@@ -83,6 +83,12 @@ def test_a_mismatch_says_what_was_lost(daemon, folder, fault, severity, words):
     assert sum(each in incident["message"] for each in others) == 1
 
 
+def test_a_script_that_begins_again_while_the_loss_falls_steeply_is_critical(daemon, folder):
+    attempt(folder / "last", 22, kinds=(0, 4))
+    attempt(folder / "new", 5, kinds=(0, 4), resumed_from=folder / "last")
+    assert [each["severity"] for each in mismatches(daemon)] == ["critical"]
+
+
 def test_a_loaded_path_shows_lost_weights_where_there_are_no_step_numbers(daemon, folder):
     attempt(folder / "last", 150, numbered=False)
     (folder / "copy").write_bytes((folder / "last").read_bytes())

@@ -134,6 +134,12 @@ def test_an_unedited_script_saves_nothing_after_a_stop(folder):
     assert all(each.isfinite().all() for each in torch.load(folder / "last.pt").values())
 
 
+def test_run_does_not_start_over_the_unseen_saves_of_an_attached_loop(folder):
+    assert attaching.run(folder, "--resume", script=SAVES_IN_THE_END).returncode == 0
+    done = attaching.run(folder, "--resume", script=SAVES_IN_THE_END)
+    assert done.returncode == 3 and "does not see what a script's own loop saves" in done.stderr
+
+
 RESUMES = """
 import os, sys, torch, gradwatch
 model = torch.nn.Linear(2, 1)

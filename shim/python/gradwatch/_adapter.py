@@ -128,14 +128,14 @@ def refuse_saves(owner: Any, *methods: str) -> Callable[[], None]:
 class _SparingShutil:
     """Stands in for `shutil` in a trainer's module, which deletes old checkpoints with `rmtree`."""
 
-    def __init__(self, response: Response) -> None:
-        self._response = response
+    def __init__(self, spare: Callable[[Any], bool]) -> None:
+        self._spare = spare
 
     def __getattr__(self, name: str) -> Any:
         return getattr(shutil, name)
 
     def rmtree(self, path: Any, *args: Any, **kwargs: Any) -> None:
-        if not self._response.must_keep(path):
+        if not self._spare(path):
             shutil.rmtree(path, *args, **kwargs)
 
 
@@ -213,10 +213,11 @@ class AdaptedWatch(Watch):
         self._session.checkpoint(path, held=True)
         return functools.partial(self._session.release_checkpoint, path)
 
-    def _spare_checkpoints_in(self, *modules: ModuleType) -> None:
+    def _spare_checkpoints_in(self, spare: Callable[[Any], bool], *modules: ModuleType) -> None:
+        """`spare` gets each folder that is to be deleted, and returns whether it has kept it."""
         for module in modules:
             if self._session.options.stop_on and vars(module).get("shutil") is shutil:
-                vars(module)["shutil"] = _SparingShutil(self._response)
+                vars(module)["shutil"] = _SparingShutil(spare)
                 self._session.hooks.on_close(functools.partial(setattr, module, "shutil", shutil))
 
     def _exit_after(self, owner: Any, method: str) -> None:

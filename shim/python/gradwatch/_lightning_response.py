@@ -1,6 +1,5 @@
 """Stopping, checkpoints and reruns in Lightning."""
 
-import contextlib
 import functools
 import weakref
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from gradwatch import _options
+from gradwatch._act import spared
 from gradwatch._adapter import AdaptedWatch, fresh, wrap
 
 
@@ -73,20 +73,13 @@ class Saves:
         if self._response.stopped:
             return
         path = args[0] if args else kwargs["filepath"]
-        if self._rotating:
-            self._set_aside(Path(_options.check_path("path", path)))
+        file = Path(_options.check_path("path", path))
+        # A callback with one name for its file, such as last.ckpt, rotates by saving over it.
+        if self._rotating and self._trainer().is_global_zero and file.is_file():
+            spared.set_aside(self._watch._session.actions, file, file.parent)
         original(*args, **kwargs)
         self._watch.checkpoint(path)
         self._spared = [each for each in self._spared if str(each) != str(path)]
-
-    def _set_aside(self, path: Path) -> None:
-        """A callback with one name for its file, such as last.ckpt, rotates by saving over it."""
-        trainer = self._trainer()
-        if trainer.is_global_zero and path.is_file() and self._response.must_keep(path):
-            aside = path.with_name(f"spared-{trainer.global_step}-{len(self._spared)}.ckpt")
-            with contextlib.suppress(OSError):
-                self._spared.append(path.rename(aside))
-                self._watch._session.actions.post_move(str(path), str(aside))
 
     def _save(
         self, callback: Any, method: str, original: Callable[..., None], /, *args: Any
@@ -112,6 +105,8 @@ class Saves:
             self._note_deleted(filepath)
 
     def _delete_released(self) -> None:
+        if self._trainer().is_global_zero:
+            spared.delete_released(self._watch._session.actions)
         for path in [each for each in self._spared if not self._response.must_keep(each)]:
             self._spared.remove(path)
             self._trainer().strategy.remove_checkpoint(path)

@@ -1,17 +1,27 @@
 """gradwatch for Accelerate: `gradwatch.accelerate.attach(accelerator)`, after `prepare`."""
 
+import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import accelerate
 import accelerate.accelerator
 from torch import Tensor, nn
 
+from gradwatch._act import spared
 from gradwatch._adapter import AdaptedWatch, check_options, require
+from gradwatch._log import warn
 from gradwatch._loop import Loop
-from gradwatch._options import check_optimizers
+from gradwatch._options import check_optimizers, check_path
 
 __all__ = ["attach"]
+
+# What `save_state` writes.
+_STATE_FILE = re.compile(
+    r"(model|pytorch_model(_fsdp)?|optimizer|scheduler|sampler|scaler|dl_state_dict"
+    r"|random_states|custom_checkpoint)(_\d+)*(\.(safetensors|bin|pt|pkl))?"
+)
 
 
 def attach(accelerator: accelerate.Accelerator, **options: Any) -> AdaptedWatch:
@@ -37,11 +47,44 @@ def attach(accelerator: accelerate.Accelerator, **options: Any) -> AdaptedWatch:
 
 
 def _follow_checkpoints(accelerator: Any, watch: AdaptedWatch) -> None:
-    def save_state(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    actions, stops = watch._session.actions, watch._session.options.stop_on
+    warned = False
+
+    def before_saving_over(folder: Path) -> None:
+        nonlocal warned
+        if not folder.is_dir() or not watch._response.must_keep(folder):
+            return
+        if all(_STATE_FILE.fullmatch(each.name) for each in folder.iterdir()):
+            spared.set_aside(actions, folder, folder.parent)
+        elif not warned:  # The script would miss its own files.
+            warned = True
+            warn(
+                f"{folder} is saved over, and has other files, so it cannot be kept as the safe one"
+            )
+
+    def before_deleting(path: Any) -> bool:
+        """Accelerate counts and numbers all that is in its folder, so it must leave that."""
+        folder = Path(check_path("path", path))
+        spared.set_aside(actions, folder, folder.parents[1])
+        return not folder.exists()
+
+    def save_state(
+        original: Callable[..., Any], /, output_dir: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
         if not watch._response.may_save():
             watch._exit_if_stopped()
-        folder = original(*args, **kwargs)
+        if (
+            stops
+            and output_dir
+            and not accelerator.project_configuration.automatic_checkpoint_naming
+        ):
+            if accelerator.is_main_process:
+                before_saving_over(Path(check_path("path", output_dir)))
+            accelerator.wait_for_everyone()
+        folder = original(output_dir, *args, **kwargs)
         watch.checkpoint(folder)
+        if stops and accelerator.is_main_process:
+            spared.delete_released(actions)
         return folder
 
     def load_state(
@@ -54,7 +97,7 @@ def _follow_checkpoints(accelerator: Any, watch: AdaptedWatch) -> None:
 
     watch._wrap(accelerator, "save_state", save_state)
     watch._wrap(accelerator, "load_state", load_state)
-    watch._spare_checkpoints_in(accelerate.accelerator)
+    watch._spare_checkpoints_in(before_deleting, accelerate.accelerator)
 
 
 def add_scalars(

@@ -125,7 +125,8 @@ class _Callback(transformers.TrainerCallback):
             self._loaded = get_last_checkpoint(trainer.args.output_dir)
         if self._loaded:
             watch._note_loaded(self._loaded)
-        watch._spare_checkpoints_in(transformers.trainer, transformers.trainer_utils)
+        modules = transformers.trainer, transformers.trainer_utils
+        watch._spare_checkpoints_in(watch._response.must_keep, *modules)
         watch._wrap(trainer, "save_model", functools.partial(self._unless_stopped, watch))
         watch._pause_in(trainer, "_save_checkpoint", "save_model", "push_to_hub")
         watch._pause_in(trainer.callback_handler, "on_save")  # Trackers upload the checkpoint.

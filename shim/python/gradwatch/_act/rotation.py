@@ -43,6 +43,10 @@ class Rotation:
             return path in self._settled or path in self._recent
         return path in (self._first_left(self._settled), self._first_left(self._recent))
 
+    def known(self) -> list[str]:
+        """The safe checkpoints of this attempt's line."""
+        return [*self._settled, *self._recent]
+
     def note_deleted(self, path: str) -> None:
         """Only this tells of a URL."""
         self._deleted.append(path)
