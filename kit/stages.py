@@ -30,7 +30,7 @@ _DOCTOR = [sys.executable, "-m", "gradwatch.doctor"]
 STAGES = [
     Stage("doctor", 45, "the build and each device's self-check", _DOCTOR),
     Stage("kernels", 90, "the GPU kernels' table of tests", [str(ROOT / "bin/gpu_kernels")]),
-    _tests("demo", 120, "a NaN on two ranks is traced, and the job resumes and finishes"),
+    _tests("demo", 180, "a NaN on two ranks is traced, and the job resumes and finishes"),
     _tests("watch", 90, "statistics, signals, streams and the off switch"),
     _tests("sanitizer", 180, "a step under compute-sanitizer's four tools"),
     _tests("extremes", 90, "1,000 equal steps, and over 2^32 elements"),

@@ -66,7 +66,7 @@ bool Departure::Diverged(const LossTrend& trend) {
     if (excess <= std::fabs(trend.best()) && trend.noise() > 0) calm_noise_ = trend.noise();
   }
   // A level that leaps has left at the leap, even if it had been creeping up before.
-  if (std::exchange(excess_, excess) <= margin / 2 && excess > 2 * margin && !away_.diverged) {
+  if (std::exchange(excess_, excess) <= margin && excess > 4 * margin && !away_.diverged) {
     left_at_ = trend.points()[trend.points().size() / 2];
   }
   // A loss that hovers around zero with nothing gained, as in policy gradients, has no best level.

@@ -137,6 +137,14 @@ def test_a_wrong_option_is_refused_at_once(folder, option):
         gradwatch.transformers.attach(make_trainer(folder), **option)
 
 
+def test_a_job_is_named_for_its_output_folder(daemon, folder, monkeypatch):
+    monkeypatch.delenv("GRADWATCH_JOB")
+    trainer = make_trainer(folder / "llama-sft")
+    gradwatch.transformers.attach(trainer)
+    trainer.train()
+    assert {row["job"] for row in daemon.steps()} == {"llama-sft"}
+
+
 @pytest.mark.parametrize("given", [{}, {"objective": "minimize"}])
 def test_an_rl_trainers_loss_is_not_meant_to_fall(folder, given):
     trainer = make_trainer(folder, type("GRPOTrainer", (transformers.Trainer,), {}))

@@ -57,6 +57,9 @@ def test_on_a_full_disk_it_alerts_says_so_once_and_saves_again_later(stopped_dae
             stream.send(steps=steps([last_tried := next(numbers)]))
         stream.send(steps=steps(itertools.islice(numbers, 20)))
         still_alerts(daemon, receiver, stream, bad_step := next(numbers))
+        told = gradwatch("explain", "--job=job", f"--from=http://{daemon.http}").stdout
+        assert told.startswith("job: diverged") and "store" in told
+        assert '"verdict":"diverged"' in daemon.get("/?job=job")
 
         Path(f"/proc/{daemon.process.pid}/root{daemon.data}/ballast").unlink()
         eventually(

@@ -39,3 +39,17 @@ def test_a_forward_pass_that_always_overflows_is_one_page_with_the_origin(daemon
     assert incident["kind"] == "loss_scale_collapse"
     assert place(incident) == (0, 0, "forward", "blocks.1")
     assert '"blocks.1"' in incident["message"] and "not harmed" in incident["message"]
+
+
+def test_a_model_that_overflows_from_its_first_step_needs_bf16_and_no_restart(daemon):
+    model = Model()
+    model.blocks[1].down.bias.data[0] = 1e5
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with gradwatch.Watch(model, optimizer) as watch:
+        with torch.autocast("cpu", torch.float16):
+            loss = loss_of(model, batch(0))
+        loss.backward()
+        watch.step(loss)
+        optimizer.step()
+    (incident,) = daemon.overflows()
+    assert "use bf16" in incident["message"] and "restart" not in incident["message"]
