@@ -55,12 +55,30 @@ bool AllRanksLeft(const Link& link, const Save& save) {
   return *save.sequence < link.last || link.ended_cleanly || save.declarers >= usual;
 }
 
+// The last step before a rise of the loss that is not yet sure to be harm. An heir takes over its
+// ancestors' suspicion, until it has taken enough steps to have its own.
+int64_t LastUnsuspected(const Line& line) {
+  constexpr int64_t kStepsToShow = 25;
+  const Link* heir = line.links.front().get();
+  int64_t last = heir->suspect.value_or(kFar);
+  int64_t shift = 0;
+  for (const std::shared_ptr<const Link>& link : std::span(line.links).subspan(1)) {
+    if (line.links.front()->last + 1 - shift >= kStepsToShow) break;
+    shift -= heir->resumed_after + 1;
+    if (link->suspect.value_or(kFar) < heir->resumed_after) {
+      last = std::min(last, *link->suspect + shift);
+    }
+    heir = link.get();
+  }
+  return last;
+}
+
 // Newest first, for as long as `visit` returns true.
 void ForEachCandidate(const Line& line, int64_t limit,
                       const std::function<bool(const Candidate&)>& visit) {
   std::map<std::string_view, const Save*> latest;
   std::set<std::string> healed;
-  int64_t safe = std::min({limit, kFar, line.links.front()->suspect.value_or(kFar)});
+  int64_t safe = std::min(limit, LastUnsuspected(line));
   int64_t sure = kFar;
   const char* unsure =
       "steps before it were missed, and the loss has not been shown to be level since";
