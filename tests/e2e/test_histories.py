@@ -9,9 +9,19 @@ import pytest
 from harness import ROOT, run
 
 
-@pytest.mark.parametrize("first", [0, 20])
-def test_the_newest_safe_file_is_named_and_no_other(first, monkeypatch):
+@pytest.fixture
+def outcomes_of(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=":")
-    outcomes = json.loads(run(sys.executable, Path(__file__).with_name("histories.py"), first, 20))
+    script = Path(__file__).with_name("histories.py")
+    return lambda first, count: json.loads(run(sys.executable, script, first, count))
+
+
+@pytest.mark.parametrize("first", [0, 20])
+def test_the_newest_safe_file_is_named_and_no_other(outcomes_of, first):
+    outcomes = outcomes_of(first, 20)
     assert set(outcomes) <= {"named", "none is safe", "cannot tell"}
     assert outcomes["named"] > 2 * outcomes.get("cannot tell", 0)
+
+
+def test_short_resumes_do_not_clear_a_checkpoint_from_a_rising_loss(outcomes_of):
+    assert set(outcomes_of(1888, 1)) == {"named", "none is safe"}

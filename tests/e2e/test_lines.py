@@ -9,7 +9,7 @@ import gradwatch
 from harness import wire
 from harness.daemon import Daemon
 from harness.daemon import gradwatch as command
-from harness.models import Model, at, batch, break_forward, loss_of, train
+from harness.models import Model, at, break_forward, train
 
 
 def attempt(daemon, steps, source=None, saves=(), bad_step=None):
@@ -48,21 +48,3 @@ def test_the_heir_is_the_latest_attempt_though_its_nodes_clock_is_behind(folder)
         store.execute("UPDATE attempts SET started = started - 9000, updated = updated - 9000")
     named = command("checkpoint", "--data", first.data, "--data", second.data).stdout
     assert named == f"{folder}/15\n"
-
-
-def test_a_short_resume_does_not_clear_a_checkpoint_from_a_rising_loss(daemon, folder):
-    model = Model(depth=1)
-    optimizer = torch.optim.SGD(model.parameters(), 0.01)
-    for steps in (range(135), range(121, 124)):
-        if steps.start:
-            model.load_state_dict(torch.load(folder / "120"))
-        with gradwatch.Watch(model, optimizer) as watch:
-            for step in steps:
-                loss_of(model, batch(step)).backward()
-                watch.step(1 + step * 7 % 5 / 20 + max(step - 113, 0) / 5, step)
-                optimizer.step()
-                optimizer.zero_grad()
-                if step in (60, 120):
-                    torch.save(model.state_dict(), folder / f"{step}")
-                    watch.checkpoint(folder / f"{step}")
-        assert daemon.run("checkpoint") == f"{folder}/60\n"
