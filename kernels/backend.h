@@ -26,8 +26,8 @@ struct Frame {
 // spans themselves may be reused at once.
 //
 // A step is any number of Observe calls, on any streams, and then, on one stream, Vote, the
-// caller's all-reduce of the ballot, ObserveIfNonFinite and Publish. The caller serialises these.
-// One other thread calls Collect and progress.
+// caller's all-reduce of the ballot, ObserveIfNonFinite and Publish. A step may also go on after a
+// Vote, and have another. The caller serialises these calls. One other thread calls Collect and progress.
 class Backend {
  public:
   virtual ~Backend() = default;

@@ -56,7 +56,7 @@ void Engine::Inherit() {
     if (slot == nullptr || !each.open || each.first.sequence >= 0) continue;
     if (each.severity == Severity::kCritical) {
       slot->rule->Inherit(each);
-    } else if (FamilyOf(each.kind) == Family::kOmen && !slot->open) {
+    } else if (FamilyOf(each.kind) == Family::kEarlyWarning && !slot->open) {
       slot->rule->Recall(each);
     }
   }

@@ -42,7 +42,7 @@ enum class Family : uint8_t {
   kIdle,         // The job takes steps, and they change nothing.
   kHalt,         // The job takes no steps. Its first step is the one that never ended.
   kBlind,        // The trouble is gradwatch's own: it does not see all of the job.
-  kOmen,         // It comes before harm. If harm follows, the safe step goes back before it.
+  kEarlyWarning,         // It comes before harm. If harm follows, the safe step goes back before it.
   kOther,
 };
 
@@ -70,7 +70,7 @@ inline constexpr IncidentKindInfo kIncidentKinds[] = {
     {IncidentKind::kNotLearning, "not_learning", Family::kIdle},
     {IncidentKind::kDeadGradient, "dead_gradient", Family::kOther},
     {IncidentKind::kHeadroom, "headroom", Family::kOther, {}, Claim::kBestOrigin, true},
-    {IncidentKind::kRankOutlier, "rank_outlier", Family::kOmen},
+    {IncidentKind::kRankOutlier, "rank_outlier", Family::kEarlyWarning},
     {IncidentKind::kReplicaMismatch, "replica_mismatch", Family::kOther},
     {IncidentKind::kStall, "stall", Family::kHalt, {}, Claim::kFurthestBehind},
     {IncidentKind::kRankLost, "rank_lost", Family::kHalt, {}, Claim::kFirstToRaise},
@@ -86,19 +86,19 @@ inline constexpr IncidentKindInfo kIncidentKinds[] = {
      .follows = Kind::kLeftoverGrad},
     {.kind = IncidentKind::kActivationGrowth,
      .name = "activation_growth",
-     .family = Family::kOmen,
+     .family = Family::kEarlyWarning,
      .follows = Kind::kActivation},
     {.kind = IncidentKind::kAttentionLogits,
      .name = "attention_logits",
-     .family = Family::kOmen,
+     .family = Family::kEarlyWarning,
      .follows = Kind::kAttentionLogit},
     {.kind = IncidentKind::kUpdateSpike,
      .name = "update_spike",
-     .family = Family::kOmen,
+     .family = Family::kEarlyWarning,
      .follows = Kind::kUpdate},
     {.kind = IncidentKind::kRouterCollapse,
      .name = "router_collapse",
-     .family = Family::kOmen,
+     .family = Family::kEarlyWarning,
      .follows = Kind::kExpertLoad},
     {IncidentKind::kResumeMismatch, "resume_mismatch", Family::kOther},
 };

@@ -25,7 +25,7 @@ Point LastCleanOf(const Incident& incident) {
 }
 
 bool MayLeadUp(const Incident& warning, int64_t onset) {
-  return (FamilyOf(warning.kind) == Family::kOmen || warning.recurs()) &&
+  return (FamilyOf(warning.kind) == Family::kEarlyWarning || warning.recurs()) &&
          (!warning.healed || warning.last.sequence + kLeadSteps >= onset);
 }
 

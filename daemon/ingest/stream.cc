@@ -53,7 +53,7 @@ Ack IngestStream::Acknowledge() {
   Ack ack;
   if (!connection_) return ack;
   node_.WithAttempt(*connection_,
-                    [&](Attempt& attempt) { ack = teller_.Tell(attempt, asked_what_to_keep_); });
+                    [&](Attempt& attempt) { ack = feed_.Tell(attempt, asked_what_to_keep_); });
   return ack;
 }
 

@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "absl/status/status.h"
-#include "daemon/ingest/teller.h"
+#include "daemon/ingest/incident_feed.h"
 #include "daemon/live/node.h"
 #include "proto/codec.h"
 
@@ -25,7 +25,7 @@ class IngestStream {
  private:
   Node& node_;
   std::optional<Node::Connection> connection_;
-  Teller teller_;
+  IncidentFeed feed_;
   bool asked_what_to_keep_ = false;
 };
 

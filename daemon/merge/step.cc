@@ -52,8 +52,10 @@ ClosedStep MergeRanks(const Roster& roster, std::vector<RankStep> ranks) {
   std::sort(ranks.begin(), ranks.end(),
             [](const RankStep& a, const RankStep& b) { return a.rank->number < b.rank->number; });
   // A rank that died in the step has no vote, and one that has run out of data no step number.
+  // Ranks that cannot vote together each have a tally of their own, and then a bad one stands.
   const auto knows = [](const RankStep& rank) {
-    return std::pair(rank.record.vote.has_value(), !rank.record.relative);
+    const std::optional<Vote>& vote = rank.record.vote;
+    return std::tuple(vote.has_value(), vote && vote->nonfinite(), !rank.record.relative);
   };
   const StepRecord& lead = std::max_element(ranks.begin(), ranks.end(), [&](auto& a, auto& b) {
                              return knows(a) < knows(b);

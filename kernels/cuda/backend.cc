@@ -107,7 +107,8 @@ class CudaBackend final : public Backend {
       GW_RETURN_IF_ERROR(to.writers->Join(to.stream));
       GW_RETURN_IF_ERROR(RunAtVote(every_step_, tasks, nullptr, to));
       GW_CUDA(Launch(BallotLaunch{RowAt(to, 0), count, ballot, progress_, mark}, to.stream));
-      return absl::OkStatus();
+      // The step may go on after all, and another stream may then write over the voted rows.
+      return to.captured ? absl::OkStatus() : writers_.EndStep(to.stream);
     });
   }
 

@@ -1,5 +1,7 @@
 #include "shim/api/arguments.h"
 
+#include <filesystem>
+
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -62,6 +64,17 @@ absl::StatusOr<Reading> ReadingOf(const Tensor& tensor, Scale scale) {
   const auto view = TensorView::Strided(tensor.data, dtype, tensor.sizes, tensor.strides);
   if (!view) return wrong("a strided tensor has more than 8 dimensions");
   return Reading{*view, scale};
+}
+
+absl::StatusOr<std::string> PathOf(const std::string& path) {
+  namespace fs = std::filesystem;
+  std::error_code error;
+  std::string whole = path;
+  if (!Checkpoint{path}.is_url()) whole = fs::weakly_canonical(fs::absolute(path, error), error);
+  if (path.empty() || error || whole.size() > kMaxPathBytes || path.find('\0') != path.npos) {
+    return absl::InvalidArgumentError("a checkpoint's path is empty, too long, or not a path");
+  }
+  return whole;
 }
 
 absl::Status CheckOptions(const WatchOptions& options) {

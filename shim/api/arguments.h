@@ -8,6 +8,9 @@
 
 namespace gradwatch::shim {
 
+// In the one spelling that all of a file's names share, unless it is a URL.
+absl::StatusOr<std::string> PathOf(const std::string& path);
+
 absl::Status CheckOptions(const WatchOptions& options);
 absl::StatusOr<Schedule> ScheduleOf(const WatchOptions& options);
 absl::StatusOr<Kind> KindOf(TensorKind kind);

@@ -14,7 +14,7 @@
 #include "shim/api/channel.h"
 #include "shim/api/introduction.h"
 #include "shim/send/identity.h"
-#include "shim/step/collector.h"
+#include "shim/step/rank.h"
 #include "shim/step/recorder.h"
 
 namespace gradwatch {
@@ -72,6 +72,12 @@ absl::StatusOr<std::unique_ptr<Backend>> MakeBackend(const WatchOptions& options
 
 class Watch::Impl {
  public:
+  explicit Impl(StopOn stop_on)
+      : stops_(stop_on != StopOn::kNever),
+        rank_(!stops_                       ? shim::StopOn::kNever
+              : stop_on == StopOn::kWarning ? shim::StopOn::kWarning
+                                            : shim::StopOn::kCritical) {}
+
   absl::Status Open(const WatchOptions& options) {
     GW_RETURN_IF_ERROR(shim::CheckOptions(options));
     Schedule schedule;
@@ -80,6 +86,11 @@ class Watch::Impl {
         Address::OfDaemon(options.address.empty() ? std::nullopt : std::optional(options.address));
     if (!address.ok()) return address.status();
     stream_ = options.stream;
+    if (!options.resumed_from.empty()) {
+      std::string path;
+      GW_RETURN_IF_ERROR(Take(shim::PathOf(options.resumed_from), path));
+      rank_.SetResumedFrom(std::move(path));
+    }
     if (options.nccl_comm == nullptr) {
       channel_ = std::make_unique<CallbackChannel>(options.all_reduce);
     } else {
@@ -100,9 +111,12 @@ class Watch::Impl {
     }
     const bool disabled = shim::Disabled();
     if (disabled) schedule.KeepToTheVote();
-    collector_ = std::make_unique<Collector>(
-        std::move(backend), Collector::Options{disabled ? std::nullopt : std::optional(*address),
-                                               hello_, schedule, options.threads});
+    shim::Rank::Summarize summarize;
+    if (options.cuda_device >= 0) summarize = std::bind_front(cuda::Summarize, options.cuda_device);
+    rank_.Open(std::move(backend),
+               {disabled ? std::nullopt : std::optional(*address), hello_, schedule, options.threads},
+               std::move(summarize));
+    collector_ = rank_.collector();
     return Take(collector_->Register({"loss", Kind::kLoss, hello_.rank}), loss_id_);
   }
 
@@ -149,6 +163,8 @@ class Watch::Impl {
   absl::Status EndStep(const StepInput& input) {
     if (closed_) return absl::InvalidArgumentError("the watch is closed");
     last_stream_ = input.stream;
+    skips_overflow_ = input.skips_overflow;
+    learning_rate_ = input.learning_rate;
     const Scale scale =
         input.loss_scale ? Scale{input.loss_scale->device, input.loss_scale->host} : Scale{};
     absl::Status status;
@@ -159,13 +175,17 @@ class Watch::Impl {
       status = absl::InternalError(error.what());
     }
     if (!status.ok() || !collector_) status.Update(Abstain());
+    for (const VoteEntry entry : rank_.Requests()) {
+      status.Update(votes_->Copy(entry, kAbstention + kVoters, 1, input.stream));
+    }
     if (vote_failure_.ok()) vote_failure_ = channel_->Sum(tally(), kVoteSize, input.stream);
     if (!vote_failure_.ok()) status.Update(Abstain());
     if (collector_) {
-      const shim::StepFacts facts{input.step, input.learning_rate, input.loss_scale.has_value(),
+      shim::StepFacts facts{input.step, input.learning_rate, input.loss_scale.has_value(),
                                   input.skips_overflow, std::exchange(outcome_, Outcome::kUnknown)};
       if (!status.ok()) if_bad_.clear();
-      status.Update(collector_->Finish(facts, if_bad_, tally(), scale, input.stream));
+      if (rank_.WantsRates()) facts.rates = Rates();
+      status.Update(rank_.Finish(std::move(facts), if_bad_, tally(), scale, input.stream));
     }
     return vote_failure_.ok() ? status : vote_failure_;
   }
@@ -176,19 +196,39 @@ class Watch::Impl {
     std::vector<double> values;
     GW_RETURN_IF_ERROR(Take(votes_->Read(last_stream_), values));
     const Vote vote = shim::ReadTally(values.data());
-    result = {vote.bad_gradient > 0, vote.grad_norm.value_or(std::nan(""))};
+    const bool overflow = vote.bad_gradient > 0;
+    result = {overflow, vote.grad_norm.value_or(std::nan("")),
+              values[kStop] > 0 || (overflow && stops_ && !skips_overflow_)};
+    return absl::OkStatus();
+  }
+
+  absl::Status Checkpoint(const std::string& given, std::span<const StepInput::Entry> tensors,
+                          Stream stream) {
+    std::string path;
+    GW_RETURN_IF_ERROR(Take(shim::PathOf(given), path));
+    std::vector<Collector::Item> items;
+    for (const auto& [id, tensor] : tensors) {
+      if (KindOf(id) != Kind::kParam && KindOf(id) != Kind::kOptimizerState) {
+        return absl::InvalidArgumentError("Checkpoint takes parameters and optimizer state");
+      }
+      items.push_back({static_cast<uint32_t>(id)});
+      GW_RETURN_IF_ERROR(Take(ReadingOf(tensor, {}), items.back().reading));
+    }
+    rank_.DeclareCheckpoint(path, items, Rates(), false, stream);
     return absl::OkStatus();
   }
 
   void Close() {
     if (std::exchange(closed_, true) || !collector_) return;
     const bool unwinding = std::uncaught_exceptions() > exceptions_at_start_;
-    collector_->Close({.last = outcome_,
+    rank_.ReadMail(stops_);
+    rank_.Close({.last = outcome_,
                        .crash = unwinding ? "a C++ exception" : "",
                        .secondary = !vote_failure_.ok()},
                       {}, tally(), stream_);
   }
 
+  shim::Rank& rank() { return rank_; }
   double* tally() const { return votes_->data(); }
   void set_outcome(Outcome outcome) { outcome_ = outcome; }
 
@@ -252,19 +292,27 @@ class Watch::Impl {
     return absl::OkStatus();
   }
 
+  std::vector<double> Rates() const {
+    return learning_rate_ ? std::vector{*learning_rate_} : std::vector<double>();
+  }
+
   absl::Status Abstain() { return votes_->Copy(0, kAbstention, kVoteSize, last_stream_); }
 
+  const bool stops_;
   Hello hello_;
   Stream stream_ = nullptr;
   Stream last_stream_ = nullptr;
   std::unique_ptr<shim::Channel> channel_;
   absl::Status vote_failure_;
   std::unique_ptr<DeviceArray> votes_;
-  std::unique_ptr<Collector> collector_;  // Null if the kernels cannot serve.
+  shim::Rank rank_;
+  Collector* collector_ = nullptr;  // Null if the kernels cannot serve.
   bool closed_ = false;
   const int exceptions_at_start_ = std::uncaught_exceptions();
   uint32_t loss_id_ = 0;
   Outcome outcome_ = Outcome::kUnknown;
+  bool skips_overflow_ = false;
+  std::optional<double> learning_rate_;
   std::vector<Collector::Item> now_;
   std::vector<Collector::Item> if_bad_;
 
@@ -276,7 +324,7 @@ class Watch::Impl {
 Status Watch::Create(const WatchOptions& options, std::unique_ptr<Watch>* watch) noexcept {
   return Guarded([&] {
     if (watch == nullptr) return absl::InvalidArgumentError("watch is null");
-    auto impl = std::make_unique<Impl>();
+    auto impl = std::make_unique<Impl>(options.stop_on);
     GW_RETURN_IF_ERROR(impl->Open(options));
     // NOLINTNEXTLINE(bugprone-unhandled-exception-at-new): Guarded handles it.
     watch->reset(new Watch(std::move(impl)));
@@ -318,6 +366,30 @@ const double* Watch::overflow_on_device() const noexcept { return impl_->tally()
 
 void Watch::SetApplied(bool applied) noexcept {
   impl_->set_outcome(applied ? Outcome::kApplied : Outcome::kSkipped);
+}
+
+void Watch::SetPaused(bool paused) noexcept { impl_->rank().Pause(paused); }
+
+Status Watch::Note(const std::string& name, std::vector<std::string> values) noexcept {
+  return Guarded([&] {
+    const auto length = values.size() == 1 ? std::nullopt : std::optional<uint32_t>(values.size());
+    impl_->rank().AddNote({name, std::move(values), length});
+    return absl::OkStatus();
+  });
+}
+
+Status Watch::Checkpoint(const std::string& path, const std::vector<StepInput::Entry>& tensors,
+                         void* stream) noexcept {
+  return Guarded([&] { return impl_->Checkpoint(path, tensors, stream); });
+}
+
+Status Watch::Incidents(std::vector<std::string>* incidents) noexcept {
+  return Guarded([&] {
+    if (incidents == nullptr) return absl::InvalidArgumentError("incidents is null");
+    impl_->rank().ReadMail(false);
+    *incidents = impl_->rank().WithIncidents(std::mem_fn(&shim::Incidents::All));
+    return absl::OkStatus();
+  });
 }
 
 void Watch::Close() noexcept {

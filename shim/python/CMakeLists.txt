@@ -5,8 +5,11 @@ find_package(nanobind CONFIG REQUIRED)
 
 function(gradwatch_python_module target cuda)
   set(here "${CMAKE_CURRENT_FUNCTION_LIST_DIR}")
-  nanobind_add_module(${target} STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
-    "${here}/collector.cc" "${here}/mailbox.cc" "${here}/module.cc" "${here}/tensor_reader.cc")
+  file(GLOB sources CONFIGURE_DEPENDS "${here}/*.cc")
+  nanobind_add_module(${target} STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
+  # As one unit, which compiles in a third of the time.
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
   target_link_libraries(${target} PRIVATE gradwatch_collector ${cuda})
   target_link_options(${target} PRIVATE LINKER:--exclude-libs,ALL)
 endfunction()

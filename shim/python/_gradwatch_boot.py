@@ -12,7 +12,6 @@ _MODULES = (
     "torch",
     "safetensors.torch",
     "torch.distributed.checkpoint",
-    "torch.distributed.fsdp",
     "torch.distributed.fsdp.sharded_grad_scaler",
     "accelerate.accelerator",
     "deepspeed.runtime.engine",
@@ -49,10 +48,10 @@ class _Loader:
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
         try:
-            from gradwatch._attach.patches import patch
+            from gradwatch._torch.attach.imports import patch
 
             patch(module)
-        except Exception as error:
+        except Exception as error:  # noqa: BLE001
             sys.meta_path[:] = [each for each in sys.meta_path if not isinstance(each, _Finder)]
             print(
                 f"gradwatch: cannot attach ({error!r}), so the job runs unwatched", file=sys.stderr

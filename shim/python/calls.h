@@ -1,6 +1,8 @@
 // What the bindings share: Python's arguments on the way in, and failures as its exceptions.
 #pragma once
 
+#include <nanobind/nanobind.h>
+
 #include <cstdint>
 #include <optional>
 #include <stdexcept>
@@ -12,9 +14,13 @@
 
 namespace gradwatch::python {
 
+namespace nb = nanobind;
+
 // The GPU has been in error since before the call, from work that need not be gradwatch's.
 struct EarlierDeviceError : std::runtime_error {
   using std::runtime_error::runtime_error;
+
+  static inline nb::handle python_type;
 };
 
 inline void Check(const absl::Status& status) {
@@ -27,6 +33,26 @@ T Unwrap(absl::StatusOr<T> result) {
   Check(result.status());
   return *std::move(result);
 }
+
+// Runs `action`, and gives what it throws to `fail` as a Python exception. Ctrl-C passes through.
+template <class Action>
+void Guarded(nb::object fail, Action action) {
+  try {
+    action();
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    fail(error.value());
+  } catch (const EarlierDeviceError& error) {
+    fail(EarlierDeviceError::python_type(error.what()));
+  } catch (const std::exception& error) {
+    fail(nb::handle(PyExc_RuntimeError)(error.what()));
+  }
+}
+
+// An attribute's name, which is looked up faster for being interned.
+inline nb::object Interned(const char* name) { return nb::steal(PyUnicode_InternFromString(name)); }
+
+inline bool IsTrue(const nb::object& flag) { return flag.is(Py_True); }
 
 template <class T>
 T* Pointer(uintptr_t address) {

@@ -1,4 +1,4 @@
-// gradwatch._core: the private binding of the Collector and the kernels. _core.pyi has its types.
+// gradwatch._core: the private binding of the Rank, the hooks and the kernels. _core.pyi has its types.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
@@ -9,9 +9,8 @@
 #include "kernels/cpu/scan.h"
 #include "kernels/cpu/summarize.h"
 #include "kernels/cuda/cuda.h"
+#include "shim/python/bindings.h"
 #include "shim/python/calls.h"
-#include "shim/python/collector.h"
-#include "shim/python/mailbox.h"
 #include "shim/python/tensor_reader.h"
 #include "shim/python/text.h"
 #include "shim/send/identity.h"
@@ -21,7 +20,6 @@
 namespace gradwatch::python {
 namespace {
 
-namespace nb = nanobind;
 using shim::Schedule;
 
 std::optional<std::string> ProblemIn(const absl::Status& status) {
@@ -130,8 +128,11 @@ NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);
   const nb::exception<EarlierDeviceError> earlier(module, "EarlierDeviceError", PyExc_RuntimeError);
   BindEnums(module);
-  BindMailbox(module);
-  BindCollector(module);
+  EarlierDeviceError::python_type = earlier;
+  BindRank(module);
+  BindPasses(module);
+  BindOwnGradients(module);
+  BindSnapshot(module);
   module.attr("VERSION") = GRADWATCH_VERSION;
   module.def("summarize", &Summarize, "tensors"_a, "scale"_a, "narrow"_a, "device"_a, "threads"_a,
              "stream"_a, "plain"_a);

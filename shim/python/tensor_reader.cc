@@ -10,15 +10,19 @@
 namespace gradwatch::python {
 namespace {
 
-namespace nb = nanobind;
-
-nb::object Interned(const char* name) { return nb::steal(PyUnicode_InternFromString(name)); }
-
 nb::object Call(nb::handle object, nb::handle method) { return object.attr(method)(); }
+
+std::optional<DType> TypeOf(const dlpack::Tensor& tensor) {
+  if (tensor.code == dlpack::kBFloat) return DType::kBFloat16;
+  if (tensor.code == dlpack::kFloat8E4M3) return DType::kFloat8E4M3;
+  if (tensor.code == dlpack::kFloat8E5M2) return DType::kFloat8E5M2;
+  if (tensor.code != dlpack::kFloat) return std::nullopt;
+  return tensor.bits == 32 ? DType::kFloat32 : tensor.bits == 16 ? DType::kFloat16 : DType::kFloat64;
+}
 
 }  // namespace
 
-TensorReader::TensorReader(int device, nb::object plain)
+TensorReader::TensorReader(int device, nb::object plain, nb::handle exchange)
     : device_(device),
       plain_(std::move(plain)),
       data_ptr_(Interned("data_ptr")),
@@ -35,6 +39,11 @@ TensorReader::TensorReader(int device, nb::object plain)
   for (size_t i = 0; i < dtypes_.size(); ++i) {
     dtypes_[i] = torch.attr(std::string(kDTypeNames[i]).c_str());
   }
+  if (PyCapsule_IsValid(exchange.ptr(), dlpack::kCapsuleName) != 0) {
+    const auto* table = static_cast<const dlpack::Exchange*>(
+        PyCapsule_GetPointer(exchange.ptr(), dlpack::kCapsuleName));
+    if (table->major == dlpack::kMajorVersion && table->describe != nullptr) exchange_ = table;
+  }
 }
 
 std::optional<TensorReader::Found> TensorReader::Read(nb::handle tensor,
@@ -43,12 +52,45 @@ std::optional<TensorReader::Found> TensorReader::Read(nb::handle tensor,
   const nb::object made = plain_(tensor);
   if (made.is_none()) return std::nullopt;
   std::optional<Found> found = ReadPlain(temporaries.emplace_back(made[0]));
-  if (found) found->reading.unstored_zeros = nb::cast<int64_t>(made[1]);
+  if (!found) return std::nullopt;
+  found->reading.unstored_zeros = nb::cast<int64_t>(made[1]);
+  found->leading = 0;
   return found;
 }
 
 std::optional<TensorReader::Found> TensorReader::ReadPlain(nb::handle tensor) const {
   if (!tensor.type().is(tensor_type_) && !tensor.type().is(parameter_type_)) return std::nullopt;
+  if (exchange_ == nullptr) return Ask(tensor);
+  dlpack::Tensor described{};
+  if (exchange_->describe(tensor.ptr(), &described) != 0) {
+    PyErr_Clear();
+    return Ask(tensor);
+  }
+  const bool known = described.device_type == dlpack::kCpu || described.device_type == dlpack::kCuda;
+  return known && described.strides != nullptr ? Describe(tensor, described) : Ask(tensor);
+}
+
+std::optional<TensorReader::Found> TensorReader::Describe(nb::handle tensor,
+                                                          const dlpack::Tensor& described) const {
+  const std::optional<DType> dtype = TypeOf(described);
+  const int device = described.device_type == dlpack::kCpu ? -1 : described.device;
+  const uintptr_t address = reinterpret_cast<uintptr_t>(described.data) + described.byte_offset;
+  if (!dtype || (device != device_ && device >= 0)) return std::nullopt;
+  const auto view = TensorView::Strided(Pointer<const void>(address), *dtype,
+                                        std::span(described.sizes, described.dims),
+                                        std::span(described.strides, described.dims));
+  if (!view || view->count == 0) return Ask(tensor);
+  // A tensor whose storage has been freed is an offset from a null pointer, and so is no larger
+  // than a storage can be. Linux maps memory far above that, but for a program's own heap.
+  constexpr uintptr_t kLargestStorage = uintptr_t{1} << 40;
+  const bool freed = address < kLargestStorage &&
+                     (address == 0 || address == nb::cast<uintptr_t>(Call(tensor, storage_offset_)) * SizeOf(*dtype));
+  if (freed || IsTrue(Call(tensor, is_neg_))) return std::nullopt;
+  const bool leads = IsPlain(tensor) && described.dims > 0 && described.sizes[0] <= UINT32_MAX;
+  return Found{{*view}, device != device_, leads ? static_cast<uint32_t>(described.sizes[0]) : 0};
+}
+
+std::optional<TensorReader::Found> TensorReader::Ask(nb::handle tensor) const {
   const nb::object dtype_object = nb::getattr(tensor, dtype_);
   const auto* const known = std::find_if(dtypes_.begin(), dtypes_.end(),
                                          [&](const nb::object& o) { return o.is(dtype_object); });
@@ -71,18 +113,14 @@ std::optional<TensorReader::Found> TensorReader::ReadPlain(nb::handle tensor) co
             : TensorView::Strided(data, dtype, nb::cast<std::vector<int64_t>>(tensor.attr("shape")),
                                   nb::cast<std::vector<int64_t>>(tensor.attr("stride")()));
     if (!view) return std::nullopt;
-    return Found{{*view}, device != device_};
+    Found found{{*view}, device != device_};
+    const nb::object shape = nb::getattr(tensor, shape_);
+    if (IsPlain(tensor) && nb::len(shape) > 0) nb::try_cast(shape[0], found.leading);
+    return found;
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_RuntimeError)) throw;
     return std::nullopt;  // It has no storage or no strides: it is sparse, nested or batched.
   }
-}
-
-uint32_t TensorReader::LeadingSize(nb::handle tensor) const {
-  if (!tensor.type().is(tensor_type_)) return 0;
-  const nb::object shape = nb::getattr(tensor, shape_, nb::none());  // A nested tensor has none.
-  uint32_t size = 0;
-  return !shape.is_none() && nb::len(shape) > 0 && nb::try_cast(shape[0], size) ? size : 0;
 }
 
 Scale TensorReader::ReadScale(nb::handle scale, bool offloaded) const {

@@ -8,6 +8,7 @@
 
 #include "kernels/task.h"
 #include "proto/records.h"
+#include "shim/python/dlpack.h"
 
 namespace gradwatch::python {
 
@@ -18,11 +19,13 @@ class TensorReader {
   struct Found {
     Reading reading;
     bool offloaded = false;  // In host memory, though the device is a GPU.
+    uint32_t leading = 0;  // The size of the first dimension of a plain tensor, or 0.
   };
 
   // `device` is a CUDA device's index, or -1 for the CPU. `plain` takes a sparse tensor, a subclass
   // or the like, and gives None, or a plain tensor and the number of zeros that it leaves out.
-  TensorReader(int device, nanobind::object plain);
+  // `exchange` is DLPack's capsule, with which one call does the work of seven, or None.
+  TensorReader(int device, nanobind::object plain, nanobind::handle exchange = nanobind::none());
 
   // Empty if the tensor has no floating-point elements that can be read, on the device or on the
   // host. What `plain` makes is added to `temporaries`, which must live until the work is enqueued.
@@ -33,12 +36,22 @@ class TensorReader {
   // or not. If it lies on a GPU and they do not, this waits for it.
   Scale ReadScale(nanobind::handle scale, bool offloaded = false) const;
 
-  // The size of its first dimension, or 0 if it has none or is not a plain tensor.
-  uint32_t LeadingSize(nanobind::handle tensor) const;
-
- private:
+  // Read, for a tensor that needs nothing of `plain`.
   std::optional<Found> ReadPlain(nanobind::handle tensor) const;
 
+  bool IsPlain(nanobind::handle value) const { return value.type().is(tensor_type_); }
+  bool IsTensor(nanobind::handle value) const {
+    return IsPlain(value) || nanobind::isinstance(value, tensor_type_);
+  }
+  bool IsParameter(nanobind::handle value) const {
+    return nanobind::isinstance(value, parameter_type_);
+  }
+
+ private:
+  std::optional<Found> Ask(nanobind::handle tensor) const;
+  std::optional<Found> Describe(nanobind::handle tensor, const dlpack::Tensor& described) const;
+
+  const dlpack::Exchange* exchange_ = nullptr;
   const int device_;
   const nanobind::object plain_;
   nanobind::object tensor_type_;

@@ -12,7 +12,6 @@
 #include "base/text.h"
 #include "proto/codec.h"
 #include "shim/send/sender.h"
-#include "shim/step/pending_steps.h"
 
 namespace gradwatch::shim {
 namespace {
@@ -49,7 +48,7 @@ struct Collector::State {
         backend(std::move(device)),
         schedule(options.schedule),
         planner(*backend, schedule, options.hello.rank, options.threads),
-        pending(*backend, options.stops_itself),
+        pending(*backend, options.stops_itself, options.keeps_votes),
         sender([this](Courier& courier) { return pending.Collect(courier); },
                std::move(options.address), Completed(std::move(options.hello))),
         sealer(sender.mailbox(), has_peers) {
@@ -73,7 +72,9 @@ struct Collector::State {
 
   std::mutex mutex;  // Hooks run on autograd's threads too.
   bool closed = false;
-  std::atomic<bool> said_unwatched = false;
+  bool said_shed = false;
+  StepCount latest;
+  bool has_captured_step = false;
   uint64_t ticket = 0;
   bool saw_backward = false;
   bool captured_backward = false;
@@ -163,16 +164,28 @@ void Collector::SetAbandoned(uint32_t passes, const std::string& origin) {
 }
 
 void Collector::NoteUnwatched(const std::string& reason) {
-  if (inert() || state_->said_unwatched.exchange(true)) return;
-  state_->pending.NoteUnwatched(Shortened(reason));
-  Log(absl::StrCat("rank ", state_->rank, ": ", reason));
+  if (!inert()) state_->pending.NoteUnwatched(Shortened(reason));
 }
 
-void Collector::DeclareCheckpoint(Checkpoint checkpoint, StepRecord reading, bool held) {
-  if (inert()) return;
+StepCount Collector::Latest() {
+  if (inert()) return {};
+  std::unique_lock lock(state_->mutex);
+  if (!state_->has_captured_step || state_->closed) return state_->latest;
+  lock.unlock();
+  return state_->pending.AwaitFrames();
+}
+
+std::vector<PendingSteps::Counted> Collector::TakeVotes() {
+  return inert() ? std::vector<PendingSteps::Counted>() : state_->pending.TakeVotes();
+}
+
+bool Collector::DeclareCheckpoint(const std::string& path, StepRecord reading, bool held) {
+  const StepCount latest = Latest();
+  if (latest.steps == 0) return false;
   State& state = *state_;
   std::unique_lock lock(state.mutex);
-  if (state.closed || state.schedule.step() == 0) return;
+  if (state.closed) return false;
+  Checkpoint checkpoint{path, latest.number, latest.steps - 1};
   const Planner& planner = state.planner;
   std::erase_if(reading.weights, [&](const Observation& each) {
     return each.tensor >= planner.catalog_size() ||
@@ -182,7 +195,6 @@ void Collector::DeclareCheckpoint(Checkpoint checkpoint, StepRecord reading, boo
     return planner.KindOf(each.tensor) == Kind::kParam && each.summary.nonfinite() > 0;
   });
   reading.state_read = state.schedule.Reads(Kind::kOptimizerState);
-  checkpoint.sequence = state.schedule.step() - 1;
   const size_t tensors = planner.catalog_size();
   lock.unlock();
 
@@ -192,6 +204,7 @@ void Collector::DeclareCheckpoint(Checkpoint checkpoint, StepRecord reading, boo
   if (!reading.weights.empty()) with_reading.reading = EncodeStep(reading);
   state.sender.mailbox().Post(std::move(with_reading), tensors);
   if (seals) state.sealer.Add(std::move(checkpoint), held);
+  return true;
 }
 
 void Collector::ReleaseCheckpoint(const std::string& path) {
@@ -203,7 +216,13 @@ Mailbox* Collector::mailbox() { return inert() ? nullptr : &state_->sender.mailb
 size_t Collector::Rows() const {
   if (inert()) return 0;
   const std::lock_guard lock(state_->mutex);
-  return state_->planner.rows();
+  return state_->planner.rows_of_passes();
+}
+
+bool Collector::HasVoted() const {
+  if (inert()) return false;
+  const std::lock_guard lock(state_->mutex);
+  return state_->planner.voted();
 }
 
 void Collector::Discard(Pass pass, size_t first, size_t end) {
@@ -245,7 +264,12 @@ absl::Status Collector::Finish(const StepFacts& facts, std::span<const Item> if_
   plan.facts = facts;
   plan.facts.state_read = state.schedule.Sends(Kind::kOptimizerState);
   if (state.on_host) plan.voted_at = WallTime();
-  if (state.planner.shed() != nullptr) NoteUnwatched(state.planner.shed());
+  if (state.planner.shed() != nullptr && !std::exchange(state.said_shed, true)) {
+    NoteUnwatched(state.planner.shed());
+    Log(absl::StrCat("rank ", state.rank, ": ", state.planner.shed()));
+  }
+  state.has_captured_step |= plan.captured;
+  state.latest = {state.schedule.step() + 1, facts.step.value_or(state.schedule.step())};
   state.schedule.EndStep();
   return Publish(std::move(plan), tally, loss_scale, stream);
 }
@@ -270,7 +294,7 @@ void Collector::Close(Ending ending, std::span<const Item> items, double* scratc
                        ending.secondary};
     }
     Planner& planner = state.planner;
-    if (planner.rows() + items.size() > 0 && scratch != nullptr && ending.error.empty() &&
+    if (planner.rows_of_passes() + items.size() > 0 && scratch != nullptr && ending.error.empty() &&
         !state.backend->Capturing(stream) && planner.AddVoted(items, false, stream).ok() &&
         state.backend->Vote(planner.tasks(), planner.rows(), scratch, 0, stream).ok()) {
       Plan plan = planner.Take();

@@ -13,15 +13,17 @@
 #include "proto/address.h"
 #include "proto/records.h"
 #include "shim/send/mailbox.h"
+#include "shim/step/pending_steps.h"
 #include "shim/step/plan.h"
 #include "shim/step/planner.h"
 #include "shim/step/schedule.h"
 
 namespace gradwatch::shim {
 
-// One rank's side of gradwatch, behind both the Python and the C++ interface. A step is any number
-// of Observe calls, from any thread, and then, from the training thread, Vote, the caller's
-// all-reduce of the ballot, and Finish. No call waits for the device or for the daemon.
+// Collects one rank's steps. A step is any number of Observe calls, from any thread, and then, from
+// the training thread, Vote, the caller's all-reduce of the ballot, and Finish. An Observe or a Vote
+// in place of that Finish takes back what the Vote has read. No step waits for the device or for the
+// daemon.
 //
 // In a forked child it is inert: every call returns at once, and nothing is sent.
 class Collector {
@@ -35,6 +37,7 @@ class Collector {
     Schedule schedule;
     int threads = 1;  // They read what is offloaded.
     bool stops_itself = false;
+    bool keeps_votes = false;  // For TakeVotes.
   };
 
   struct Ending {
@@ -80,25 +83,35 @@ class Collector {
   // Tells the daemon of passes in a row that the loop has abandoned, or that there are none.
   void SetAbandoned(uint32_t passes, const std::string& origin);
 
-  // Tells the daemon, and the log, that a part of the job is no longer observed.
+  // Tells the daemon that a part of the job is no longer observed. The first reason stands.
   void NoteUnwatched(const std::string& reason);
 
-  // Declares a checkpoint of the step before this one, with its path and that step's number.
-  // `reading` has the weights and the optimizer's state, if they could be read, and the rates. One
-  // that is `held` is not complete before ReleaseCheckpoint.
-  void DeclareCheckpoint(Checkpoint checkpoint, StepRecord reading, bool held);
+  // The steps that have ended. Once a whole step is in a CUDA graph, only the device knows. The
+  // caller must then have waited for the device, and this waits for the sender thread.
+  StepCount Latest();
+
+  // The votes that have come back from the device since the last call.
+  std::vector<PendingSteps::Counted> TakeVotes();
+
+  // Declares a checkpoint of the latest step, and returns whether there is one. `reading` has the
+  // weights and the optimizer's state, if they could be read, and the rates. One that is `held` is
+  // not complete before ReleaseCheckpoint.
+  bool DeclareCheckpoint(const std::string& path, StepRecord reading, bool held);
   void ReleaseCheckpoint(const std::string& path);
 
   // Null in a forked child.
   Mailbox* mailbox();
 
-  // How many rows the step has so far, and Planner::Discard for a range of them.
+  // How many rows the step's passes have so far, and Planner::Discard for a range of them.
   size_t Rows() const;
   void Discard(Pass pass, size_t first, size_t end);
 
   // Reads `items`, as AtVote has chosen them, and writes this rank's kVoteSize doubles to `ballot`,
   // on the device.
   absl::Status Vote(std::span<const Item> items, double* ballot, Stream stream);
+
+  // Whether this step has had a Vote, and nothing has taken it back.
+  bool HasVoted() const;
 
   // Between Vote and Finish: the summary of each gradient, by id. This call waits for the device.
   absl::StatusOr<std::vector<std::pair<uint32_t, Summary>>> ReadGradients(Stream stream);

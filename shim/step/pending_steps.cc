@@ -41,6 +41,29 @@ void PendingSteps::NoteUnwatched(std::string_view reason) {
   if (said_.unwatched.empty()) said_.unwatched = reason;
 }
 
+std::vector<PendingSteps::Counted> PendingSteps::TakeVotes() {
+  const std::lock_guard lock(mutex_);
+  std::vector<Counted> votes(votes_.begin(), votes_.end());
+  votes_.clear();
+  return votes;
+}
+
+StepCount PendingSteps::AwaitFrames() {
+  std::unique_lock lock(mutex_);
+  const uint64_t enough = drains_ + 2;  // The next one may have looked before this call.
+  const auto done = [&] { return drains_ >= enough; };
+  return drained_.wait_for(lock, std::chrono::seconds(1), done) ? collected_ : StepCount{};
+}
+
+void PendingSteps::Count(const StepRecord& record) {
+  if (!record.vote) return;
+  if (record.vote->nonfinite()) bad_step_ = true;
+  const std::lock_guard lock(mutex_);
+  collected_ = {record.sequence + 1, record.step};
+  if (votes_.size() == kMaxVotes) votes_.pop_front();
+  if (keeps_votes_) votes_.push_back({record.step, record.relative, *record.vote});
+}
+
 Sender::Progress PendingSteps::Collect(Courier& courier) {
   TakeMail();
   CollectFrames(courier);
@@ -69,7 +92,12 @@ void PendingSteps::TakeMail() {
 }
 
 void PendingSteps::CollectFrames(Courier& courier) {
-  for (int i = 0; i < kFramesPerRound && backend_.Collect(frame_); ++i) {
+  for (int i = 0; i < kFramesPerRound; ++i) {
+    if (!backend_.Collect(frame_)) {
+      const std::lock_guard lock(mutex_);
+      ++drains_;
+      return drained_.notify_all();
+    }
     // Overtaken by a graph's frame, and already counted as lost.
     if (frame_.header.sequence < recorder_.next_sequence()) continue;
     const uint64_t ticket = frame_.header.ticket;
@@ -80,8 +108,9 @@ void PendingSteps::CollectFrames(Courier& courier) {
     if (!plan->second.first_sequence) plan->second.first_sequence = frame_.header.sequence;
     courier.CountLost(frame_.header.sequence - recorder_.next_sequence());
     const StepRecord record = recorder_.Record(catalog_, frame_, plan->second);
-    if (record.vote && record.vote->nonfinite()) bad_step_ = true;
-    if (Sealer* const sealer = sealer_; sealer != nullptr && record.after_save) {
+    Count(record);
+    // A replayed ballot cannot say that its rank has saved.
+    if (Sealer* const sealer = sealer_; sealer && (record.after_save || plan->second.captured)) {
       sealer->NoteVote(record.sequence, plan->second.voted_at.value_or(record.time));
     }
     courier.Push(record);

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <atomic>
+#include <condition_variable>
+#include <deque>
 #include <map>
 #include <mutex>
 #include <vector>
@@ -18,9 +20,18 @@ namespace gradwatch::shim {
 // thread joins each frame with its Plan.
 class PendingSteps {
  public:
+  struct Counted {
+    int64_t step;
+    bool relative;  // The job gave the step no number.
+    Vote vote;
+  };
+
+  // Of the votes that nobody has taken, the oldest gives way past this.
+  static constexpr size_t kMaxVotes = 1024;
+
   // `backend` must outlive this.
-  PendingSteps(Backend& backend, bool stops_itself)
-      : backend_(backend), said_{.stops_itself = stops_itself} {}
+  PendingSteps(Backend& backend, bool stops_itself, bool keeps_votes)
+      : backend_(backend), keeps_votes_(keeps_votes), said_{.stops_itself = stops_itself} {}
 
   void AddTensor(TensorInfo tensor);
 
@@ -37,6 +48,12 @@ class PendingSteps {
   // Whether a step with non-finite values has come back since the last call.
   bool TakeBadStep() { return bad_step_.exchange(false, std::memory_order_relaxed); }
 
+  std::vector<Counted> TakeVotes();
+
+  // Waits for the sender thread to take the frames that have arrived, and counts all so far. If it
+  // does not within a second, the count is empty.
+  StepCount AwaitFrames();
+
   // It is told of the votes that follow a checkpoint, and must outlive the sender thread.
   void TellVotesTo(Sealer& sealer) { sealer_ = &sealer; }
 
@@ -48,9 +65,11 @@ class PendingSteps {
 
  private:
   void TakeMail();
+  void Count(const StepRecord& record);
   void CollectFrames(Courier& courier);
 
   Backend& backend_;
+  const bool keeps_votes_;
   std::atomic<uint64_t> evaluations_ = 0;
   std::atomic<bool> bad_step_ = false;
   std::atomic<Sealer*> sealer_ = nullptr;
@@ -59,6 +78,10 @@ class PendingSteps {
   std::vector<TensorInfo> new_tensors_;
   std::map<uint64_t, Plan> new_plans_;
   Heartbeat said_;  // The part that the job sets.
+  std::deque<Counted> votes_;
+  StepCount collected_;
+  uint64_t drains_ = 0;  // How often the sender thread has found no more frames.
+  std::condition_variable drained_;
 
   // The sender thread's own.
   std::vector<TensorInfo> catalog_;

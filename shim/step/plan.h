@@ -41,6 +41,11 @@ struct StepFacts {
   std::string resumed_from;
 };
 
+struct StepCount {
+  uint64_t steps = 0;  // That have ended.
+  int64_t number = 0;  // The job's number for the last of them.
+};
+
 // The host's half of a step: what each row of the device's Frame is.
 struct Plan {
   struct Entry {

@@ -38,19 +38,28 @@ absl::StatusOr<uint32_t> Planner::Register(const TensorInfo& tensor) {
   return tensors_.size() - 1;
 }
 
+void Planner::TakeBackVote() {
+  if (!lost_before_vote_) return;
+  plan_.rows.resize(plan_.transient_rows);
+  plan_.lost_observations = *std::exchange(lost_before_vote_, {});
+}
+
 absl::Status Planner::AddTransient(std::span<const Item> items, bool capturing, Stream stream) {
+  TakeBackVote();
   destination_ = capturing ? Destination{&replayed_, &lost_in_graphs_, kMaxReplayRows, true}
                            : StepRows(kMaxTransientRows - replayed_.size());
   return Add(items, capturing, stream);
 }
 
 absl::Status Planner::AddVoted(std::span<const Item> items, bool capturing, Stream stream) {
+  TakeBackVote();
   // A captured step has a frame apart, without the rows that were observed before the capture.
   if (capturing) plan_ = {.captured = true};
   if (!replayed_.empty()) {
     GW_RETURN_IF_ERROR(backend_.TakeReplayed(replayed_.size(), rows(), stream));
     plan_.rows.insert(plan_.rows.end(), replayed_.begin(), replayed_.end());
   }
+  lost_before_vote_ = plan_.lost_observations;
   plan_.lost_observations += lost_in_graphs_;
   plan_.transient_rows = rows();
   destination_ = StepRows(kMaxRows);
@@ -128,6 +137,7 @@ absl::Status Planner::CopyFromHost(size_t count, uint32_t first, Stream stream) 
 }
 
 absl::Status Planner::AddUpdates(std::span<const UpdateItem> items, Stream stream) {
+  TakeBackVote();
   for (const bool offloaded : {false, true}) {
     const uint32_t first = rows();
     std::vector<UpdateReading> readings;
@@ -204,6 +214,7 @@ Plan Planner::Take() {
     }
   }
   expected_.clear();
+  lost_before_vote_.reset();
   if (std::exchange(out_of_rows_, false)) {
     shed_ = "a step has more observations than one rank can report, so some are left out";
   }

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <utility>
 #include <vector>
@@ -83,8 +84,10 @@ class Planner {
   Kind last_kind() const { return KindOf(destination_.entries->back().tensor); }
   // What a limit has kept from being observed, or null.
   const char* shed() const { return shed_; }
+  bool voted() const { return lost_before_vote_.has_value(); }
   size_t rows() const { return plan_.rows.size(); }
-  uint32_t observations(bool capturing) const { return capturing ? replayed_.size() : rows(); }
+  size_t rows_of_passes() const { return voted() ? plan_.transient_rows : rows(); }
+  uint32_t observations(bool capturing) const { return capturing ? replayed_.size() : rows_of_passes(); }
 
  private:
   struct Registered {
@@ -108,6 +111,7 @@ class Planner {
   Destination StepRows(size_t limit) {
     return {&plan_.rows, &plan_.lost_observations, limit, false};
   }
+  void TakeBackVote();
   absl::Status Add(std::span<const Item> items, bool capturing, Stream stream);
   absl::Status MeasureOnHost(Stream stream);
   absl::Status CopyFromHost(size_t count, uint32_t first, Stream stream);
@@ -126,6 +130,7 @@ class Planner {
   uint32_t lost_in_graphs_ = 0;
 
   Plan plan_;
+  std::optional<uint32_t> lost_before_vote_;  // Set from AddVoted until the step ends or goes on.
   std::vector<uint32_t> expected_;
 
   Destination destination_{};

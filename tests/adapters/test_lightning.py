@@ -111,7 +111,7 @@ def test_with_no_daemon_it_logs_steps_and_epochs_before_clipping(folder):
 
 def test_logging_reads_no_gradient_a_second_time(daemon, monkeypatch):
     monkeypatch.delattr("gradwatch._core.summarize")
-    monkeypatch.delattr("gradwatch._totals._by_pytorch")
+    monkeypatch.delattr("gradwatch._torch.trainers.totals._by_pytorch")
     task, callback = Task(), Recording()
     fit(task, callback)
     assert_logged(callback.logged[3], "train", task.gradients[3:4])
@@ -243,7 +243,7 @@ def test_only_optimizers_that_take_turns_look_like_a_gan(daemon, task, expected)
 
     class Asks(lightning.Callback):
         def on_train_batch_end(self, *arguments):
-            seen.append(callback._watch._session.collection._objective().name)
+            seen.append(callback.watch._session.readers.objective().name)
 
     fit(task("none"), callback, others=[Asks()], batches=12, gradient_clip_val=None)
     assert seen[-1] == expected and daemon.incidents() == []

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import gradwatch
-from gradwatch._observe import compiled as in_graphs
+from gradwatch._torch.readers import compiled as in_graphs
 from harness.models import place
 
 

@@ -48,8 +48,8 @@ def summary(daemon):
     ("ending", "call", "said"),
     [
         ("raise KeyError('a key')", "main()", "KeyError: 'a key'"),
-        ("raise OSError('first\\nsecond')", HYDRA, "OSError: first."),
-        ("sys.exit(3)", "main()", "sys.exit(3)"),
+        ("raise OSError('first\\nsecond')", HYDRA, "exited with status 1"),
+        ("sys.exit(3)", "main()", "exited with status 3"),
         ("raise KeyError('a key')", IN_A_THREAD, "KeyError: 'a key'"),
     ],
 )
@@ -249,7 +249,7 @@ def test_collection_that_stops_is_a_warning_and_never_finished(daemon):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     with gradwatch.Watch(model, optimizer) as watch:
         train(model, optimizer, watch, 3)
-        watch._session.collection.reporter.fail(MemoryError("planted"))
+        watch._session.readers.fail(MemoryError("planted"))
         train(model, optimizer, watch, range(3, 6))
     assert summary(daemon) == ("unwatched", [("warning", "unwatched")])
     assert "MemoryError: planted" in daemon.incidents()[0]["message"]

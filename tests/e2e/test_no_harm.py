@@ -223,17 +223,17 @@ def test_dataloader_workers_cause_no_hang_and_no_goodbye(daemon, folder, method)
     assert daemon.incidents() == []
 
 
-class Broken:
-    """Stands in for a collector, and fails in one of its methods."""
+def plant(session, where):
+    """An error in a hook's call of the device, in staging, or when the step ends."""
 
-    def __init__(self, collector, method):
-        self._collector, self._method = collector, method
+    def fail(*arguments):
+        raise MemoryError("planted")
 
-    def __getattr__(self, name):
-        def fail(*arguments):
-            raise MemoryError("planted")
-
-        return fail if name == self._method else getattr(self._collector, name)
+    if where == "hook":
+        session.readers.passes.loss_scale = lambda: "no number"
+    else:
+        owner = session.readers.gradients if where == "cast" else session.readers
+        setattr(owner, where, fail)
 
 
 def failing_collection(rank, method):
@@ -243,19 +243,18 @@ def failing_collection(rank, method):
     with gradwatch.Watch(model, optimizer) as watch:
         results = train(model, optimizer, watch, 2, rank)
         if rank == 1 and method:
-            reporter = watch._session.collection.reporter
-            reporter.collector = Broken(reporter.collector, method)
+            plant(watch._session, method)
         fault = at(5, break_forward, inner.blocks[0].up) if rank == 1 else None
         return results + train(model, optimizer, watch, range(2, 7), rank, fault, skip_bad=True)
 
 
-@pytest.mark.parametrize("method", ["observe", "stage", "vote", "finish"])
+@pytest.mark.parametrize("method", ["hook", "cast", "finish"])
 def test_an_internal_error_switches_collection_off_and_the_rank_still_votes(daemon, method):
     with Ranks(failing_collection, 2, method) as ranks:
         first, second = ranks.results()
         assert ranks.messages(0) == []
         (line,) = ranks.messages(1)
-    assert "collection is off" in line and "planted" in line
+    assert "collection is off" in line and (method == "hook" or "planted" in line)
     assert sorted(each["kind"] for each in daemon.incidents()) == ["overflow", "unwatched"]
     healthy, _ = run_ranks(failing_collection, 2, None)
     assert first == second

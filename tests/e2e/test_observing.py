@@ -11,7 +11,7 @@ from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
 import gradwatch
-from gradwatch._observe import compiled as in_graphs
+from gradwatch._torch.readers import compiled as in_graphs
 from harness.models import Block, Model, batch, break_backward, loss_of, place, train
 from harness.oracle import assert_close, assert_matches, total_norm
 

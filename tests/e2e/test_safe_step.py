@@ -105,7 +105,7 @@ def drifting_and_then_unwatched(rank):
         model.module.head.bias.data[0] += rank
         train(model, optimizer, watch, range(7, 12), rank)
         if rank == 1:
-            watch._session.collection.reporter.fail(MemoryError("planted"))
+            watch._session.readers.fail(MemoryError("planted"))
         train(model, optimizer, watch, range(12, 50), rank)
 
 

@@ -50,7 +50,7 @@ def test_the_callback_runs_once_with_what_the_command_prints(daemon):
 
 @pytest.mark.parametrize("fault", ["raises", "exits", "hangs"])
 def test_a_broken_callback_does_not_stop_training(daemon, caplog, monkeypatch, fault):
-    monkeypatch.setattr("gradwatch._act.inbox._PATIENCE", 0.1)
+    monkeypatch.setattr("gradwatch._rank.actions._PATIENCE", 0.1)
     release = threading.Event()
     callback = {"raises": lambda _: 1 / 0, "exits": sys.exit, "hangs": lambda _: release.wait()}
     go(range(50), 5, on_incident=callback[fault])

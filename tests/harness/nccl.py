@@ -8,7 +8,7 @@ import types
 import torch
 import torch.distributed as dist
 
-from gradwatch._model import devices
+from gradwatch._torch.model import devices
 
 GPUS = 4
 made = []  # What each backend of this process was given, and the GPU that it bound.

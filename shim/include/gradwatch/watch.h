@@ -1,7 +1,7 @@
 // gradwatch for a trainer without PyTorch: find_package(gradwatch), and link gradwatch::shim.
 //
-// No function here throws, and none but Create, Result and Close waits for the device, the other
-// ranks' devices or the daemon.
+// No function here throws, and none but Create, Result, Checkpoint and Close waits for the device,
+// the other ranks' devices or the daemon.
 #pragma once
 
 #include <cstddef>
@@ -77,6 +77,9 @@ struct Copies {
 // sum must be ordered on `stream`. Returns whether it worked.
 using AllReduce = std::function<bool(double* values, size_t count, void* stream)>;
 
+// The least severity of an incident that makes StepResult::stop true.
+enum class StopOn { kNever, kCritical, kWarning };
+
 struct WatchOptions {
   std::string job;      // By default GRADWATCH_JOB, or the program's name. Rank 0's is used.
   std::string address;  // By default GRADWATCH_ADDRESS, or the user's own socket.
@@ -97,6 +100,9 @@ struct WatchOptions {
   // reads gradients at every step in any case.
   std::map<TensorKind, uint64_t> every;
   uint64_t histogram_every = 0;  // The same for histograms of the exponents of all that is read.
+
+  StopOn stop_on = StopOn::kNever;
+  std::string resumed_from;  // The checkpoint that was loaded, if any.
 };
 
 // What the gradients were multiplied by: `host`, times the float at `device` if there is one.
@@ -126,9 +132,11 @@ struct StepInput {
 struct StepResult {
   bool overflow = false;  // Some rank has a non-finite gradient.
   double grad_norm = 0;   // Infinite on an overflow; NaN if some rank could not be measured.
+  bool stop = false;  // End the job now, with no update and no save, and exit with status 93.
 };
 
-// One rank's watch. Register, Observe and CountEvaluation may be called from any thread.
+// One rank's watch. Register, Observe, CountEvaluation, SetPaused, Note and Incidents may be called
+// from any thread.
 class GRADWATCH_API Watch {
  public:
   // Collective.
@@ -161,6 +169,21 @@ class GRADWATCH_API Watch {
 
   // Says what became of the last step's update.
   void SetApplied(bool applied) noexcept;
+
+  // While the job is paused, as for a save, no progress is no stall. Pauses nest.
+  void SetPaused(bool paused) noexcept;
+
+  // Adds a note to the current step. With a value for each sample, it names the bad one.
+  Status Note(const std::string& name, std::vector<std::string> values) noexcept;
+
+  // Declares a file or a folder that holds the weights as they are after the latest step. Call it
+  // right after the save, on one rank or on all. It waits for the device to read `tensors`: this
+  // rank's parameters and optimizer state.
+  Status Checkpoint(const std::string& path, const std::vector<StepInput::Entry>& tensors,
+                    void* stream = nullptr) noexcept;
+
+  // The incidents of this attempt so far, each as an object of `gradwatch incidents --json`.
+  Status Incidents(std::vector<std::string>* incidents) noexcept;
 
   // Sends what is left, for two seconds at most. The destructor calls it.
   void Close() noexcept;

@@ -18,10 +18,10 @@ else:
     refuse_old("torch", torch.__version__)  # Before anything that an older one may lack.
 
     from gradwatch import _core
-    from gradwatch._act.capture import load_capture
     from gradwatch._guard import Guard
     from gradwatch._result import StepResult
     from gradwatch._summary import Summary, summarize
+    from gradwatch._torch.rerun.capture import load_capture
     from gradwatch._watch import Watch
 
     __version__: str = _core.VERSION

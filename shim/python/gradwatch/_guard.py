@@ -8,16 +8,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
 
 from gradwatch import _core, _options
 from gradwatch._log import warn
-from gradwatch._model import devices
-from gradwatch._model.tensors import local, parameters_of
 from gradwatch._result import StepResult
-from gradwatch._vote.tally import blind_ranks, trusted_norm
-from gradwatch._watch import Watch
+from gradwatch._torch import private
+from gradwatch._torch.model import devices
+from gradwatch._torch.model.tensors import local, parameters_of
+from gradwatch._torch.model.updates import is_scaled
+from gradwatch._torch.vote.tally import blind_ranks, trusted_norm
+from gradwatch._watch import Watch, session_of
 
 _CLIP_EPSILON = 1e-6  # clip_grad_norm_'s.
 
@@ -51,7 +52,7 @@ class Guard:
         if not isinstance(watch, Watch):
             raise TypeError(f"watch must be a gradwatch.Watch, not {type(watch).__name__}")
         self._watch = watch
-        self._session = session = watch._session
+        self._session = session = session_of(watch)
         self._max_norm = _options.check_positive("max_norm", max_norm)
         self._spike_factor = _options.check_positive("spike_factor", spike_factor)
         if self._spike_factor is not None and self._spike_factor <= 1:
@@ -59,7 +60,7 @@ class Guard:
         if not session.options.optimizers:
             raise ValueError("watch must have been given an optimizer, for Guard to step")
         self._follow()
-        session.updates.note_guard()
+        session.updates.guarded = True
         self._state = torch.zeros(len(_STATE), dtype=torch.float64, device=session.group.device)
         self._seen_tally = devices.host_mirror(session.vote.new_ballot())
         self._blind_steps = 0
@@ -105,9 +106,10 @@ class Guard:
             )
         if self._revision != session.revision:
             self._follow()
-        norm = trusted_norm(result._tally, session.all_replicated)
+        tally: Any = session.latest_tally
+        norm = trusted_norm(tally, session.all_replicated)
         skip = self._decide(norm)
-        self._notice_blind_steps(result._tally)
+        self._notice_blind_steps(tally)
 
         # A fused optimizer's first step makes its state, which a skipped one would leave half made.
         optimizers = session.options.optimizers
@@ -120,7 +122,7 @@ class Guard:
             for optimizer in optimizers:
                 self._update(optimizer, clip, skip)
         if on_device and self._spike_factor is not None:
-            session.updates.note_outcome(_core.Outcome.unknown)
+            session.loop.outcome = _core.Outcome.unknown
         self._update_scale(result.overflow)
         return result
 
@@ -155,9 +157,8 @@ class Guard:
 
     def _update(self, optimizer: Any, clip: Tensor, skip: Tensor) -> None:
         scaler = self._session.options.scaler
-        state = None if scaler is None else scaler._per_optimizer_states[id(optimizer)]
-        scaled = state is not None and state["stage"] is OptState.READY
-        factor = clip / scaler._scale if scaled else clip
+        scaled = scaler is not None and is_scaled(scaler, optimizer)
+        factor = clip / private.loss_scale(scaler) if scaled else clip
         needed = scaled or self._max_norm is not None
         if id(optimizer) not in self._fused:
             if needed and float(factor) != 1:
@@ -179,7 +180,7 @@ class Guard:
         if options.scaler is None:
             return
         for optimizer in options.optimizers:
-            state = options.scaler._per_optimizer_states[id(optimizer)]
+            state = private.scaler_states(options.scaler)[id(optimizer)]
             state["found_inf_per_device"] = {overflow.device: overflow.float()}
         options.scaler.update()
 
@@ -189,7 +190,7 @@ def _is_fused(optimizer: Optimizer) -> bool:
 
     One whose step takes a scaler, as apex's and TransformerEngine's do, asks that and ignores them.
     """
-    supports = getattr(optimizer, "_step_supports_amp_scaling", False)
+    supports = getattr(optimizer, private.TAKES_LOSS_SCALE, False)
     return supports and "grad_scaler" not in inspect.signature(optimizer.step).parameters
 
 
@@ -198,8 +199,8 @@ def _multiply_gradients(optimizer: Optimizer, factor: Tensor) -> None:
     for parameter in parameters_of(optimizer):
         if parameter.grad is not None:
             gradient = local(parameter.grad)
-            values = gradient._values() if gradient.is_sparse else gradient
+            values = private.sparse_values(gradient) if gradient.is_sparse else gradient
             groups[values.device, values.dtype].append(values)
     # As a number, so that it keeps its precision whatever the gradients' type.
     for gradients in groups.values():
-        torch._foreach_mul_(gradients, float(factor))
+        private.foreach_multiply(gradients, float(factor))

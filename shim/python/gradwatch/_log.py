@@ -1,9 +1,9 @@
 """The package's one logger. With no logging set up, its warnings go to standard error."""
 
-import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable
 
+_MOST_TOPICS = 64
 _logger = logging.getLogger("gradwatch")
 
 
@@ -15,9 +15,36 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error)[:300]}"
 
 
-@contextlib.contextmanager
-def unwatched_on_error() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        warn(f"the job runs unwatched: {describe(error)}")
+class SayOnce:
+    """Warns once of each topic."""
+
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        self._topics: set[str] = set()
+
+    def __call__(self, message: str, topic: str = "") -> None:
+        if (topic := topic or message) not in self._topics and len(self._topics) < _MOST_TOPICS:
+            self._topics.add(topic)
+            warn(f"rank {self._rank}: {message}")
+
+    def failure(self, what: str, error: Exception) -> None:
+        self(f"{what} ({describe(error)}). Training goes on.", what)
+
+
+class on_error:
+    """A context that keeps an error of ours from the job, and gives it to `action`."""
+
+    def __init__(self, action: Callable[[Exception], object]) -> None:
+        self._action = action
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if isinstance(error, Exception):
+            self._action(error)
+        return isinstance(error, Exception)
+
+
+def say_unwatched(error: Exception) -> None:
+    warn(f"the job runs unwatched: {describe(error)}")

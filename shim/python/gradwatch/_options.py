@@ -12,8 +12,8 @@ from torch import nn
 
 from gradwatch import _core
 from gradwatch._core import Kind
-from gradwatch._model import names
-from gradwatch._model.devices import distributed
+from gradwatch._torch.model import names
+from gradwatch._torch.model.devices import distributed
 
 _MODULE_SETS = ("blocks", "all", "none")
 

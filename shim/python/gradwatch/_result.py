@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from gradwatch._vote.tally import norm, overflow, stop
+from gradwatch._torch.vote.tally import norm, overflow, stop
 
 
 class StepResult:

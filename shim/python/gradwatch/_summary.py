@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from gradwatch import _core
-from gradwatch._model import devices
-from gradwatch._model.tensors import plain, unwrapped, why_opaque
+from gradwatch._torch.model import devices
+from gradwatch._torch.model.tensors import plain, unwrapped, why_opaque
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

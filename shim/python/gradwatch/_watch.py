@@ -15,13 +15,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradwatch import _core, _options
-from gradwatch._act.capture import step_of
-from gradwatch._act.rerun import Rerun
-from gradwatch._observe.compiled import never_compile_alone
+from gradwatch._rank.actions import parse
+from gradwatch._rank.session import Session
 from gradwatch._record import Record
 from gradwatch._result import StepResult
-from gradwatch._session import Session
 from gradwatch._summary import narrow_format
+from gradwatch._torch import private
+from gradwatch._torch.rerun.capture import step_of
+from gradwatch._torch.rerun.rerun import Rerun
 
 _Value = TypeVar("_Value")
 _LARGEST_STEP = 2**53
@@ -120,7 +121,7 @@ class Watch:
     def _open(self, options: _options.Options) -> Session:
         return Session(options)
 
-    @never_compile_alone
+    @private.never_compile_alone
     def step(self, loss: Tensor | float | None = None, step: int | None = None) -> StepResult:
         """Ends a step. Call it on every rank, after the last backward and before clipping.
 
@@ -140,22 +141,22 @@ class Watch:
             )
         elif loss is not None and not isinstance(loss, Tensor):
             raise TypeError(f"loss must be a tensor or a number, not {type(loss).__name__}")
-        return self._session.step(loss, step)
+        self._session.read(loss)
+        return self._session.end(step)
 
     def probe(self, name: str, tensor: _Value) -> _Value:
         """Observes a value inside a module, and its gradient. Returns the value."""
         if not isinstance(name, str):
             raise TypeError(f"name must be a string, not {type(name).__name__}")
-        collection = self._session.collection
-        if collection is not None and collection.reporter.on:
-            collection.passes.probe(name, tensor)
+        if (readers := self._session.readers) is not None:
+            readers.passes.probe(name, tensor)
         return tensor
 
     @property
     def incidents(self) -> list[Record]:
-        """This attempt's so far. Each is as in `gradwatch incidents --json`."""
-        self._session.actions.read_mail()
-        return self._session.actions.inbox.incidents
+        """The incidents of this attempt so far. Each is as in `gradwatch incidents --json`."""
+        self._session.rank.read_mail()
+        return list(map(parse, self._session.rank.incidents()))
 
     def checkpoint(self, path: str | os.PathLike[str]) -> None:
         """Declares a file or a folder that holds the weights as they are after the latest step.
@@ -204,19 +205,20 @@ class Watch:
         """
         self._finalizer()
 
-    def _close(self, error: BaseException | None) -> None:
-        self._session.will_end_by(error)
-        self.close()
-
     def __enter__(self) -> "Watch":
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._close(error)
+        self._session.will_end_by(error)
+        self.close()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         # A module that probes holds its Watch, and a copy of that module must not report.
         return CopiedWatch, ()
+
+
+def session_of(watch: Watch) -> Session:
+    return watch._session  # noqa: SLF001
 
 
 class CopiedWatch:

@@ -7,13 +7,14 @@ from typing import Any
 
 import accelerate
 import accelerate.accelerator
-from torch import Tensor, nn
 
-from gradwatch._act import spared
-from gradwatch._adapter import AdaptedWatch, check_options, require
-from gradwatch._log import warn
-from gradwatch._loop import Loop
 from gradwatch._options import check_optimizers, check_path
+from gradwatch._torch.patches import Call, Patches
+from gradwatch._torch.trainers.follower import AdaptedWatch, Follower
+from gradwatch._torch.trainers.options import check_options, require
+from gradwatch._torch.trainers.plain_loop import PlainLoop
+from gradwatch._torch.trainers.spec import Spec
+from gradwatch._torch.vote.meeting import comes, digest
 
 __all__ = ["attach"]
 
@@ -21,6 +22,15 @@ __all__ = ["attach"]
 _STATE_FILE = re.compile(
     r"(model|pytorch_model(_fsdp)?|optimizer|scheduler|sampler|scaler|dl_state_dict"
     r"|random_states|custom_checkpoint)(_\d+)*(\.(safetensors|bin|pt|pkl))?"
+)
+_FOR_MAIN_PROCESS = 10.0  # Seconds.
+
+_STEPS = Spec(uses=["_optimizers.*.step"], steps=["_optimizers.*.step"])
+_SAVES = Spec(
+    pauses=("save_state", "load_state", "save_model"),
+    saves={"save_state": lambda accelerator, call: call.result},
+    loads={"load_state": lambda accelerator, call: call.argument(0, "input_dir")},
+    all_ranks_save=False,
 )
 
 
@@ -37,125 +47,96 @@ def attach(accelerator: accelerate.Accelerator, **options: Any) -> AdaptedWatch:
     if engine := getattr(accelerator, "deepspeed_engine_wrapped", None):
         from gradwatch import deepspeed
 
-        watch = deepspeed.attach(engine.engine, **options)
+        follower = deepspeed.follow(engine.engine, options)
+        deepspeed.follow_checkpoints(follower, engine.engine)
     else:
-        watch = _watch_steps(accelerator, options)
-    _follow_checkpoints(accelerator, watch)
-    watch._pause_in(accelerator, "save_state", "load_state", "save_model")
-    add_scalars(accelerator, lambda: watch, watch._wrap)
-    return watch
+        follower = _follow_steps(accelerator, options)
+    if follower.session.options.stop_on:
+        _spare_checkpoints(accelerator, follower)
+    _SAVES.apply(follower, accelerator)
+    add_scalars(accelerator, lambda: follower, follower.session.patches)
+    return follower.watch
 
 
-def _follow_checkpoints(accelerator: Any, watch: AdaptedWatch) -> None:
-    actions, stops = watch._session.actions, watch._session.options.stop_on
-    warned = False
-
-    def before_saving_over(folder: Path) -> None:
-        nonlocal warned
-        if not folder.is_dir() or not watch._response.must_keep(folder):
-            return
-        if all(_STATE_FILE.fullmatch(each.name) for each in folder.iterdir()):
-            spared.set_aside(actions, folder, folder.parent)
-        elif not warned:  # The script would miss its own files.
-            warned = True
-            warn(
-                f"{folder} is saved over, and has other files, so it cannot be kept as the safe one"
-            )
-
-    def before_deleting(path: Any) -> bool:
-        """Accelerate counts and numbers all that is in its folder, so it must leave that."""
-        folder = Path(check_path("path", path))
-        spared.set_aside(actions, folder, folder.parents[1])
-        return not folder.exists()
-
-    def save_state(
-        original: Callable[..., Any], /, output_dir: Any = None, *args: Any, **kwargs: Any
-    ) -> Any:
-        if not watch._response.may_save():
-            watch._exit_if_stopped()
-        if (
-            stops
-            and output_dir
-            and not accelerator.project_configuration.automatic_checkpoint_naming
-        ):
-            if accelerator.is_main_process:
-                before_saving_over(Path(check_path("path", output_dir)))
-            accelerator.wait_for_everyone()
-        folder = original(output_dir, *args, **kwargs)
-        watch.checkpoint(folder)
-        if stops and accelerator.is_main_process:
-            spared.delete_released(actions)
-        return folder
-
-    def load_state(
-        original: Callable[..., Any], /, input_dir: Any = None, *args: Any, **kwargs: Any
-    ) -> Any:
-        loaded = original(input_dir, *args, **kwargs)
-        if input_dir:
-            watch._note_loaded(input_dir)
-        return loaded
-
-    watch._wrap(accelerator, "save_state", save_state)
-    watch._wrap(accelerator, "load_state", load_state)
-    watch._spare_checkpoints_in(before_deleting, accelerate.accelerator)
-
-
-def add_scalars(
-    accelerator: Any, current: Callable[[], AdaptedWatch | None], wrap: Callable[..., object]
-) -> None:
-    """They join the script's own rows, so the tracker's step stays as it is."""
-    last_step = None
-
-    def log(
-        original: Callable[..., Any], /, values: Any, step: Any = None, *args: Any, **kwargs: Any
-    ) -> Any:
-        nonlocal last_step
-        last_step, watch = step, current()
-        return original(
-            {**values, **watch._take_scalars()} if watch else values, step, *args, **kwargs
-        )
-
-    def end_training(original: Callable[[], None]) -> None:
-        watch = current()
-        for tracker in (
-            accelerator.trackers if watch and (left := watch._take_scalars(last=True)) else ()
-        ):
-            tracker.log(left, step=None if tracker.name == "wandb" else last_step)
-        original()
-
-    wrap(accelerator, "log", log)
-    wrap(accelerator, "end_training", end_training)
-
-
-def _watch_steps(accelerator: Any, options: dict[str, Any]) -> AdaptedWatch:
-    optimizers, _ = check_optimizers(accelerator._optimizers)
+def _follow_steps(accelerator: Any, options: dict[str, Any]) -> Follower:
+    optimizers, _ = check_optimizers(accelerator._optimizers)  # noqa: SLF001
     held = {
         id(each) for one in optimizers for group in one.param_groups for each in group["params"]
     }
-    models: list[nn.Module] = [
-        model for model in accelerator._models if not held.isdisjoint(map(id, model.parameters()))
+    models = [
+        each for each in accelerator._models if not held.isdisjoint(map(id, each.parameters()))
     ]
     if len(models) != 1:
         raise ValueError(
             f"the prepared optimizers train {len(models)} prepared models; attach after prepare. "
             "For several models, give each a Watch, or use `gradwatch run --attach`"
         )
-    watch = AdaptedWatch(models[0], optimizers, scaler=accelerator.scaler, **options)
-    loop = Loop(watch, optimizers)
+    loop = PlainLoop(models, optimizers, scaler=accelerator.scaler, **options)
 
-    def backward(original: Callable[..., None], /, loss: Tensor, **kwargs: Any) -> None:
-        original(loss, **kwargs)
-        loop.after_backward(loss.detach() / accelerator.gradient_accumulation_steps)
+    def after_backward(call: Call) -> None:
+        loss = call.argument(0, "loss").detach() / accelerator.gradient_accumulation_steps
+        loop.after_backward(loss, may_be_last=accelerator.sync_gradients)
 
-    def use(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if accelerator.sync_gradients:
-            loop.end_step()
-        return original(*args, **kwargs)
+    loop.patch(accelerator, "backward", lambda call: loop.before_backward(), after_backward)
+    _STEPS.apply(loop, accelerator)
+    return loop
 
-    watch._wrap(accelerator, "backward", backward)
-    for method in ("unscale_gradients", "clip_grad_norm_", "clip_grad_value_"):
-        watch._wrap(accelerator, method, use)
-    for optimizer in accelerator._optimizers:
-        watch._wrap(optimizer, "step", use)
-        watch._exit_after(optimizer, "step")
-    return watch
+
+def _spare_checkpoints(accelerator: Any, follower: Follower) -> None:
+    session, rank = follower.session, follower.session.rank
+
+    def before_saving_over(call: Call) -> None:
+        """The main process may save alone, so it waits for nobody. The others wait for it."""
+        given, store = call.argument(0, "output_dir"), session.group.store
+        if not given or accelerator.project_configuration.automatic_checkpoint_naming:
+            return
+        folder = Path(check_path("path", given))
+        ready = f"saving/{digest((str(folder), session.vote.held))}"
+        if not accelerator.is_main_process:
+            comes(store, ready, _FOR_MAIN_PROCESS)
+            return
+        if folder.is_dir() and follower.must_keep(folder):
+            if all(_STATE_FILE.fullmatch(each.name) for each in folder.iterdir()):
+                rank.set_aside(bytes(folder), bytes(folder.parent))
+            else:  # The script would miss its own files.
+                session.say(
+                    f"{folder} is saved over, and has other files, so it cannot be kept as the safe one",
+                    "saved over",
+                )
+        if store is not None:
+            store.set(ready, "")
+
+    def before_deleting(path: Any) -> bool:
+        """Accelerate counts and numbers all that is in its folder, so it must leave that."""
+        folder = Path(check_path("path", path))
+        rank.set_aside(bytes(folder), bytes(folder.parents[1]))
+        return not folder.exists()
+
+    follower.patch(
+        accelerator,
+        "save_state",
+        before_saving_over,
+        lambda call: accelerator.is_main_process and rank.delete_released(),
+    )
+    follower.spare_checkpoints_in(before_deleting, accelerate.accelerator)
+
+
+def add_scalars(accelerator: Any, current: Callable[[], Follower | None], patches: Patches) -> None:
+    """They join the script's own rows, so the tracker's step stays as it is."""
+    last_step = None
+
+    def before_log(call: Call) -> None:
+        nonlocal last_step
+        last_step = call.argument(1, "step")
+        if follower := current():
+            values = {**call.argument(0, "values"), **follower.take_scalars()}
+            call.kwargs.pop("values", None)
+            call.args = (values, *call.args[1:])
+
+    def before_end(call: Call) -> None:
+        if (follower := current()) and (left := follower.take_scalars(last=True)):
+            for tracker in accelerator.trackers:
+                tracker.log(left, step=None if tracker.name == "wandb" else last_step)
+
+    patches.patch(accelerator, "log", before_log)
+    patches.patch(accelerator, "end_training", before_end)

@@ -11,13 +11,18 @@ import deepspeed
 import torch.distributed as dist
 from torch import Tensor
 
-from gradwatch._adapter import AdaptedWatch, check_options, require, wrap
 from gradwatch._core import Outcome
-from gradwatch._model.pieces import Master, Piece, Sharing, whole
-from gradwatch._model.tensors import Scale
-from gradwatch._model.updates import Updates
-from gradwatch._model.zero import Fragment, fragments_of
+from gradwatch._rank.session import Framework
 from gradwatch._releases import refuse_old
+from gradwatch._torch import private
+from gradwatch._torch.model.pieces import Master, Piece, Sharing, whole
+from gradwatch._torch.model.tensors import Scale
+from gradwatch._torch.model.updates import Updates
+from gradwatch._torch.patches import Call, Patches
+from gradwatch._torch.trainers.follower import AdaptedWatch, Follower
+from gradwatch._torch.trainers.options import check_options, require
+from gradwatch._torch.trainers.spec import Spec
+from gradwatch._torch.trainers.zero import Fragment, fragments_of
 
 __all__ = ["attach"]
 
@@ -43,80 +48,72 @@ def attach(
         skip_overflow: Skip a step with a non-finite gradient, also where DeepSpeed does not check.
         options: Those of `Watch`. With `stop_on`, `engine.step` raises `SystemExit(93)`.
     """
-    watch = _attach(engine, options | {"skip_overflow": skip_overflow})
-    alive: Callable[[], Any] = weakref.ref(engine)
+    follower = follow(engine, options | {"skip_overflow": skip_overflow})
+    follow_checkpoints(follower, engine)
+    return follower.watch
+
+
+def follow_checkpoints(follower: Follower, engine: Any) -> None:
+    """Also stops the job. A trainer around the engine sees to both itself."""
     uncommitted: list[Callable[[], None]] = []
 
-    def save(
-        original: Callable[..., Any], /, save_dir: Any, tag: Any = None, *args: Any, **kwargs: Any
-    ) -> Any:
-        if not watch._response.may_save():
-            watch._exit_if_stopped()
-        saved = original(save_dir, tag, *args, **kwargs)
-        name = f"global_step{alive().global_steps}" if tag is None else str(tag)
-        if _saves_in_background(alive()):
-            uncommitted.append(watch._checkpoint_until_done(Path(save_dir, name)))
-        else:
-            watch.checkpoint(Path(save_dir, name))
-        return saved
+    def saved(engine: Any, call: Call) -> Path | None:
+        tag, writer = call.argument(1, "tag"), engine.checkpoint_engine
+        path = Path(
+            call.argument(0, "save_dir"),
+            f"global_step{engine.global_steps}" if tag is None else str(tag),
+        )
+        if not (
+            hasattr(writer, "is_decoupled") and writer.is_decoupled() and writer.get_commit_info()
+        ):
+            return path
+        uncommitted.append(follower.checkpoint_until_done(path))
+        return None
 
-    def commit(original: Callable[[], None]) -> None:
-        original()
+    def after_commit(call: Call) -> None:
         while uncommitted:
             uncommitted.pop()()
 
-    def load(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        file, state = original(*args, **kwargs)
-        if file:
-            watch._note_loaded(Path(file).parent)
-        return file, state
-
-    watch._exit_after(engine, "step")
-    watch._wrap(engine, "save_checkpoint", save)
-    watch._wrap(engine, "load_checkpoint", load)
+    loads = {"load_checkpoint": lambda engine, call: call.result[0] and Path(call.result[0]).parent}
+    Spec(steps=["step"], saves={"save_checkpoint": saved}, loads=loads).apply(follower, engine)
     if hasattr(engine, "_commit_decoupled_checkpoint"):
-        watch._wrap(engine, "_commit_decoupled_checkpoint", commit)
-    return watch
+        follower.patch(engine, "_commit_decoupled_checkpoint", after=after_commit)
 
 
-def _saves_in_background(engine: Any) -> bool:
-    writer = engine.checkpoint_engine
-    decoupled = hasattr(writer, "is_decoupled") and writer.is_decoupled()
-    return bool(decoupled and writer.get_commit_info())
-
-
-def _attach(engine: Any, options: dict[str, Any]) -> AdaptedWatch:
-    """Without stopping and checkpoints, which a trainer around the engine sees to."""
+def follow(
+    engine: Any, options: dict[str, Any], end_step: Callable[[int], object] | None = None
+) -> Follower:
+    """A trainer around the engine may give its own `end_step`, which calls the Follower's."""
     _check(engine)
     check_options(options, no_rerun_under="DeepSpeed")
     stage, optimizer, group = engine.zero_optimization_stage(), engine.optimizer, _group(engine)
     fragments = dict(fragments_of(optimizer, group.rank())) if _is_stage_1_or_2(optimizer) else {}
-    updates = _Updates(optimizer, fragments, engine.fp16_enabled())
     find = functools.partial(_pieces, engine.module, optimizer, fragments, group)
-    watch = AdaptedWatch(engine.module, updates=updates, find=find, **options)
-    alive: Callable[[], Any] = weakref.ref(engine)
-    offloads = bool(_offloads(engine))
+    updates = _Updates(optimizer, fragments, engine.fp16_enabled())
+    follower = Follower(engine.module, framework=Framework(updates, find), **options)
+    proxy, offloads, loop = weakref.proxy(engine), bool(_offloads(engine)), follower.session.loop
 
-    def backward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        loss = original(*args, **kwargs)  # Divided by the number of micro-batches.
-        if isinstance(loss, Tensor):
-            watch.add_loss(loss)
-        return loss
+    def after_backward(call: Call) -> None:
+        if isinstance(call.result, Tensor):  # Divided by the number of micro-batches.
+            follower.watch.add_loss(call.result)
 
-    def take_model_step(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    def before_step(call: Call) -> None:
         if offloads:  # The copies to the host may still be under way.
             deepspeed.accelerator.get_accelerator().synchronize()
-        watch._end_step(alive().global_steps + 1)
-        if watch._response.skips:
-            _skip(optimizer, stage, lambda: original(*args, **kwargs))
-        else:
-            original(*args, **kwargs)
-        updates.note_outcome(Outcome.applied if alive().was_step_applied() else Outcome.skipped)
+        (end_step or follower.end_step)(proxy.global_steps + 1)
+        if follower.skips:
+            _skip(optimizer, stage, call, Patches(follower.session.patches.fail))
 
-    watch._wrap(engine, "backward", backward)
-    watch._wrap(engine, "_take_model_step", take_model_step)
-    watch._pause_in(engine, "save_checkpoint", "save_16bit_model", "load_checkpoint")
-    return watch
+    def after_step(call: Call) -> None:
+        applied = (
+            Outcome.applied if updates.autocast_scaler is None else Outcome.applied_unless_overflow
+        )
+        loop.outcome = applied if proxy.was_step_applied() else Outcome.skipped
+
+    follower.patch(engine, "backward", after=after_backward)
+    follower.patch(engine, "_take_model_step", before_step, after_step)
+    Spec(pauses=("save_checkpoint", "save_16bit_model", "load_checkpoint")).apply(follower, engine)
+    return follower
 
 
 def _check(engine: Any) -> None:
@@ -240,52 +237,45 @@ def _bf16_part(parameter: Any, of: Tensor) -> Tensor | None:
     return values[address.start : address.start + address.numel]
 
 
-def _skip(optimizer: Any, stage: int, take_model_step: Callable[[], None]) -> None:
-    """Runs the engine's step, with its bookkeeping, around an optimizer that only cleans up."""
+def _skip(optimizer: Any, stage: int, step: Call, patches: Patches) -> None:
+    """The engine's step runs, with its bookkeeping, around an optimizer that only cleans up."""
 
-    def clean_up(step: Callable[[], None]) -> None:
-        if _is_stage_1_or_2(optimizer):
-            _skip_stage_1_or_2(optimizer, step)
-        elif stage == 3:
+    def overflow(call: Call) -> None:
+        optimizer.overflow = call.skipped = True
+
+    def clean_up(call: Call) -> None:
+        if stage == 3:
             optimizer._pre_step()
             optimizer._partition_all_parameters()
             optimizer._overflow_clean_up(1.0)
         elif hasattr(optimizer, "clear_hp_grads"):
             optimizer.clear_hp_grads()
-        optimizer.overflow = True
+        overflow(call)
 
-    undo = wrap(optimizer, "step", clean_up)
-    try:
-        take_model_step()
-    finally:
-        undo()
-        optimizer.overflow = False
-
-
-def _skip_stage_1_or_2(optimizer: Any, step: Callable[[], None]) -> None:
-    """Its step cleans up after an overflow. Older releases read the flag, and newer ones check."""
-
-    def overflows(*args: Any, **kwargs: Any) -> None:
-        optimizer.overflow = True
-
-    checks = getattr(optimizer, "check_grad_overflow", False)
-    optimizer.overflow = optimizer.check_grad_overflow = True
-    undo = wrap(optimizer, "check_overflow", overflows)
-    try:
-        step()
-    finally:
-        undo()
-        optimizer.check_grad_overflow = checks
+    step.contexts.callback(patches.close)
+    patches.on_close(functools.partial(setattr, optimizer, "overflow", False))
+    if _is_stage_1_or_2(optimizer):
+        # Its step cleans up after an overflow. Older releases read the flag, and newer ones check.
+        patches.patch(optimizer, "check_overflow", overflow)
+        checks = getattr(optimizer, "check_grad_overflow", False)
+        patches.on_close(functools.partial(setattr, optimizer, "check_grad_overflow", checks))
+        optimizer.overflow = optimizer.check_grad_overflow = True
+    else:
+        patches.patch(optimizer, "step", clean_up)
 
 
 class _Updates(Updates):
     def __init__(self, optimizer: Any, fragments: dict[int, Fragment], fp16: bool) -> None:
-        super().__init__([], None, guarded=fp16)
+        self.autocast_scaler = getattr(optimizer, "torch_autocast_gradscaler", None)
+        super().__init__([], None, guarded=fp16 or self.autocast_scaler is not None)
         self._optimizer = optimizer
         self._fragments = fragments
         self._fp16 = fp16
 
     def loss_scale(self) -> Scale:
+        if self.autocast_scaler is not None:
+            scale: Scale = private.loss_scale(self.autocast_scaler)
+            return scale
         scale = float(getattr(self._optimizer, "loss_scale", None) or 1)
         return scale if self._fp16 or scale != 1 else None
 

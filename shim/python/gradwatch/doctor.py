@@ -12,7 +12,7 @@ import torch
 
 import gradwatch
 from gradwatch import _core
-from gradwatch._model import devices
+from gradwatch._torch.model import devices
 
 _ROUNDS = 5
 

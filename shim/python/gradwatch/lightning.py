@@ -2,28 +2,27 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import functools
 import importlib
 import math
 import warnings
 import weakref
-from collections.abc import Callable
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 
 from gradwatch import _core, _options
-from gradwatch._act import scalars
-from gradwatch._adapter import AdaptedWatch, check_options, refuse_saves, require
-from gradwatch._lightning_response import Saves, follow_batches
-from gradwatch._log import unwatched_on_error, warn
+from gradwatch._log import on_error, say_unwatched
+from gradwatch._rank import scalars
+from gradwatch._rank.session import Session
 from gradwatch._releases import is_too_old, refuse_old
-from gradwatch._result import StepResult
-from gradwatch._totals import GradientTotals, Totals
+from gradwatch._torch.patches import Call, Patches
+from gradwatch._torch.trainers.follower import AdaptedWatch, Follower, refuse_saves
+from gradwatch._torch.trainers.lightning_saves import Saves, follow_batches
+from gradwatch._torch.trainers.options import check_options, require
+from gradwatch._torch.trainers.spec import Spec
+from gradwatch._torch.trainers.totals import Totals, totals_of
 from gradwatch._watch import CopiedWatch
 
 if TYPE_CHECKING:
@@ -34,14 +33,14 @@ __all__ = ["GradwatchCallback"]
 
 def _import_packages() -> dict[str, ModuleType]:
     """Lightning is published twice, and each package's Trainer wants its own kind of Callback."""
-    packages, errors = {}, []
+    packages, errors = {}, list[Exception]()
     for name in ("lightning.pytorch", "pytorch_lightning"):
-        try:
+        with on_error(errors.append):  # The one that the job does not use may be broken.
             packages[name.partition(".")[0]] = importlib.import_module(name)
-        except Exception as error:  # The one that the job does not use may be broken.
-            errors.append(f"{name}: {error}")
     if not packages:
-        raise ImportError(f"gradwatch needs lightning or pytorch_lightning ({'; '.join(errors)})")
+        raise ImportError(
+            f"gradwatch needs lightning or pytorch_lightning ({'; '.join(map(str, errors))})"
+        )
     if all(is_too_old(name, package.__version__) for name, package in packages.items()):
         for name, package in packages.items():
             refuse_old(name, package.__version__)
@@ -53,11 +52,13 @@ _CALLBACKS: Any = dict.fromkeys(package.Callback for package in _PACKAGES.values
 
 _FOLDER_LOGGERS = ("CSVLogger", "TensorBoardLogger")
 
-# All that clips in PyTorch. `clip_grad_norm_`, however it was imported, looks up the first.
-_CLIPS = (
-    (torch.nn.utils.clip_grad, "_clip_grads_with_norm_"),
-    (torch.nn.utils, "clip_grads_with_norm_"),
-    (torch.nn.utils, "clip_grad_value_"),
+# Checkpoint callbacks also have loggers upload what they save.
+_SPEC = Spec(
+    pauses=(
+        "save_checkpoint",
+        "checkpoint_callbacks.*._save_checkpoint",
+        "checkpoint_callbacks.*._remove_checkpoint",
+    )
 )
 
 
@@ -96,25 +97,19 @@ class GradwatchCallback(*_CALLBACKS):  # type: ignore[misc]
         self._logs = log
         self._per_layer = per_layer
         self._options = options
-        self._watch: AdaptedWatch | None = None
         self.stopped = False  # Whether `stop_on` has ended the latest run.
+        self._follower: Follower | None = None
         self._saves: Saves | None = None
-        self._allow_saves: Callable[[], None] | None = None  # After a stop.
-        self._engine_steps = False
-        self._reset_backward()
+        self._refusals: Patches | None = None  # After a stop.
+        self._trainer: Any = None  # A weak proxy, while it trains without DeepSpeed.
+        self._sees_backward = False  # Whether Lightning has run any backward pass.
+        self._read_every = 0  # Steps between two looks at the gradients for the log, on all ranks.
         self._epoch = _Epoch()
 
     @property
     def watch(self) -> AdaptedWatch | CopiedWatch:
         """Outside a run, its notes and probes do nothing."""
-        return self._watch or CopiedWatch()
-
-    def _reset_backward(self) -> None:
-        self._sees_backward = False  # Whether Lightning has run any backward pass.
-        self._unread = False  # Whether it has run one since the last step.
-        self._clip_ends_step = False  # Whether that pass may be the step's last.
-        self._writes: int | None = None  # To the gradients, when that pass ended.
-        self._looks_for_changes = True
+        return self._follower.watch if self._follower else CopiedWatch()
 
     def log_metrics(self, trainer: Trainer, metrics: dict[str, float]) -> None:
         """Gets a step's or an epoch's values, on rank 0."""
@@ -137,7 +132,7 @@ class GradwatchCallback(*_CALLBACKS):  # type: ignore[misc]
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_allow_saves": None}
+        return vars(self) | {"_refusals": None, "_trainer": None}
 
     def state_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self._epoch)
@@ -151,85 +146,79 @@ class GradwatchCallback(*_CALLBACKS):  # type: ignore[misc]
             if isinstance(trainer, package.Trainer):
                 refuse_old(name, package.__version__)
                 require(name, trainer.fit_loop, ("on_run_end", "_should_accumulate"))
-        model, proxy = trainer.strategy.model, weakref.proxy(trainer)
-        self._engine_steps = type(model).__name__ == "DeepSpeedEngine"
-        self._reset_backward()
-        if self._allow_saves is not None:
-            self._allow_saves()
-        options = self._options
+        model, options = trainer.strategy.model, self._options
+        if self._refusals is not None:
+            self._refusals.close()
         if options.get("job") is None and (name := _run_name(trainer)):
             options = options | {"job": _core.default_job(name)}
-        if self._engine_steps:
+        self._trainer, self._sees_backward = weakref.proxy(trainer), False
+        if type(model).__name__ == "DeepSpeedEngine":
             from gradwatch import deepspeed
 
-            watch = deepspeed._attach(model, options)
+            follower = deepspeed.follow(model, options, self._end_step)
         else:
             manual = not pl_module.automatic_optimization
-            check_options(self._options, no_rerun_under="manual optimization" if manual else "")
+            check_options(options, no_rerun_under="manual optimization" if manual else "")
             scaler = getattr(trainer.precision_plugin, "scaler", None)
-            watch = AdaptedWatch(model, trainer.optimizers, scaler=scaler, **options)
-            for module, function in _CLIPS:
-                watch._wrap(module, function, functools.partial(self._before_clipping, proxy))
+            follower = Follower(model, trainer.optimizers, scaler=scaler, **options)
+            follower.end_steps_with(self._end_step)
             if not manual:
-                follow_batches(watch, proxy)
+                follow_batches(follower, self._trainer)
         if trainer.ckpt_path:
-            watch._note_loaded(trainer.ckpt_path)
-        watch._pause_in(trainer, "save_checkpoint")
-        for callback in trainer.checkpoint_callbacks:  # They also have loggers upload it.
-            watch._pause_in(callback, "_save_checkpoint", "_remove_checkpoint")
-        self._saves = Saves(watch, trainer)
-        watch._wrap(trainer.fit_loop, "on_run_end", functools.partial(self._after_training, proxy))
-        if self._logs:
-            watch._listen(
-                functools.partial(self._after_vote, proxy, GradientTotals(watch._session))
-            )
-        self._watch, self.stopped = watch, False
+            follower.note_loaded(trainer.ckpt_path)
+        self._saves = Saves(follower, trainer)
+        _SPEC.apply(follower, trainer)
+        follower.patch(
+            trainer.fit_loop, "on_run_end", self._before_train_end, lambda call: self._end_run(None)
+        )
+        # The log's sums are collective, and a rank may have no logger, or other settings.
+        wishes = (row[0] for row in follower.session.group.gather([self._wish_to_read(trainer)]))
+        self._follower, self._read_every, self.stopped = follower, math.gcd(*wishes), False
+
+    def _wish_to_read(self, trainer: Trainer) -> int:
+        return int(self._logs)
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         if self._saves is not None:
-            self._saves.after_batch()
+            self._saves.catch_up(can_wait=True)
         self._log_incidents(trainer, last=False)
 
     def _log_incidents(self, trainer: Trainer, last: bool) -> None:
-        if self._logs and self._watch is not None and trainer.loggers and trainer.is_global_zero:
-            actions = self._watch._session.actions
-            actions.read_mail(wait=last)
-            if incidents := scalars.of_incidents(actions.take_unlogged()):
+        if self._logs and self._follower and trainer.loggers and trainer.is_global_zero:
+            self._follower.session.rank.read_mail(last)
+            if incidents := scalars.of_incidents(self._follower.session.actions.take_unlogged()):
                 self.log_metrics(trainer, incidents)
+
+    def _own_follower(self) -> Follower | None:
+        """None if DeepSpeed's engine runs the backward passes and the steps."""
+        return self._follower if self._follower and self._follower.session.loop.ends_step else None
 
     def on_before_backward(
         self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
     ) -> None:
-        if self._watch is not None and not self._engine_steps:
-            scale = self._watch._session.updates.loss_scale()
-            self._watch.add_loss(loss if scale is None else loss.detach() / scale)
-            self._sees_backward = self._unread = True
-            self._clip_ends_step = False
+        if follower := self._own_follower():
+            scale = follower.session.updates.loss_scale()
+            follower.watch.add_loss(loss if scale is None else loss.detach() / scale)
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._watch is None or self._engine_steps:
-            return
-        if pl_module.automatic_optimization:
-            self._clip_ends_step = not trainer.fit_loop._should_accumulate()
-            return
-        self._clip_ends_step = getattr(trainer.strategy.model, "require_backward_grad_sync", True)
-        if self._looks_for_changes and self._watch._session.updates.scaler is None:
-            self._writes = _writes_to_gradients(pl_module)
+        if follower := self._own_follower():
+            self._sees_backward = follower.session.loop.is_open = True
+            if pl_module.automatic_optimization:
+                is_last = not trainer.fit_loop._should_accumulate()  # noqa: SLF001
+            else:
+                is_last = getattr(trainer.strategy.model, "require_backward_grad_sync", True)
+            if is_last:
+                follower.read()
 
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Any
     ) -> None:
-        if self._watch is None or self._engine_steps:
-            return
-        if self._writes is not None and self._writes != _writes_to_gradients(pl_module):
-            self._looks_for_changes = False
-            warn(
-                "the gradients were changed after manual_backward, and are read after that change; "
-                "if it clips them, use self.clip_gradients or torch.nn.utils.clip_grad_norm_"
+        if follower := self._own_follower():
+            # A batch whose training_step returned None is no step. A module may call backward itself.
+            follower.session.loop.is_open |= not (
+                pl_module.automatic_optimization or self._sees_backward
             )
-        # A batch whose training_step returned None is no step. A module may call backward itself.
-        if self._unread or not (pl_module.automatic_optimization or self._sees_backward):
-            self._end_step(trainer)
+            follower.session.loop.used()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Lightning also calls this when max_steps cuts an epoch short, which a resume carries on.
@@ -243,51 +232,48 @@ class GradwatchCallback(*_CALLBACKS):  # type: ignore[misc]
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        self._end_run(trainer, exception)
+        self._end_run(exception)
 
-    def _before_clipping(
-        self, trainer: Trainer, original: Callable[..., Any], /, *args: Any, **kwargs: Any
-    ) -> Any:
-        """A module that clips by itself does so before `on_before_optimizer_step`."""
-        if self._clip_ends_step:
-            self._end_step(trainer)
-        return original(*args, **kwargs)
+    def _before_train_end(self, call: Call) -> None:
+        """Before every `on_train_end`. Those may take long to save or upload, and may fail."""
+        if self._follower is not None and self._saves is not None:
+            call.contexts.enter_context(self._follower.session.paused())
+            self._saves.catch_up(can_wait=False)
+            self._log_incidents(self._trainer, last=True)
 
-    def _end_step(self, trainer: Trainer) -> None:
-        self._unread = self._clip_ends_step = False
-        self._writes = None
-        if self._watch is not None:
-            self._watch._follow(trainer.optimizers)
-            self._watch._end_step(trainer.global_step)
-            self._watch._drop_gradients_if_skipping()
-
-    def _after_training(self, trainer: Trainer, original: Callable[[], None]) -> None:
-        """Around every `on_train_end`. Those may take long to save or upload, and may fail."""
-        with self._watch.paused() if self._watch else contextlib.nullcontext():
-            if self._saves is not None:
-                self._saves.catch_up(can_wait=False)
-            self._log_incidents(trainer, last=True)
-            original()
-        self._end_run(trainer, None)
-
-    def _end_run(self, trainer: Trainer, error: BaseException | None) -> None:
-        watch, self._watch, self._saves = self._watch, None, None
-        if watch is not None:
-            self.stopped = watch._response.stopped
-            watch._end_run(error)
+    def _end_run(self, error: BaseException | None) -> None:
+        follower, self._follower, self._saves = self._follower, None, None
+        if follower is not None:
+            self.stopped = follower.stopped
+            follower.close(error)
             if self.stopped:
-                # `trainer` may be a proxy.
-                self._allow_saves = refuse_saves(trainer.fit_loop.trainer, "save_checkpoint")
+                self._refusals = refuse_saves(self._trainer.fit_loop.trainer, "save_checkpoint")
 
-    def _after_vote(self, trainer: Trainer, read: GradientTotals, result: StepResult) -> None:
-        assert self._watch is not None
-        session, norm = self._watch._session, float(result.grad_norm)
+    def _end_step(self, engine_step: int | None = None) -> None:
+        trainer, follower, every = self._trainer, self._follower, self._read_every
+        assert follower is not None
+        reads = every > 0 and (trainer.global_step + 1) % every == 0
+        if engine_step is None:
+            result = follower.end_step(trainer.global_step, list(trainer.optimizers), sums=reads)
+        else:
+            result = follower.end_step(engine_step, sums=reads)
+        if reads:
+            self._log_step(trainer, follower.session, float(result.grad_norm))
+
+    def _log_step(self, trainer: Trainer, session: Session, norm: float) -> None:
         routine = math.isinf(norm) and session.updates.guarded  # A loss scaler will skip it.
-        if norm > self.explosion_threshold and trainer.is_global_zero and not routine:
+        if (
+            norm > self.explosion_threshold
+            and trainer.is_global_zero
+            and self._logs
+            and not routine
+        ):
             self.on_explosion(trainer, norm)
         if not math.isfinite(norm):
             return
-        by_name = read.of_last_step()
+        by_name = totals_of(session)
+        if not self._logs:
+            return
         totals = sum(by_name.values(), Totals())
         norms = {"grad_norm": norm}
         if self._per_layer:
@@ -303,7 +289,7 @@ class GradwatchCallback(*_CALLBACKS):  # type: ignore[misc]
             self.log_metrics(trainer, _named("train", norms, totals))
 
 
-class _UnaskedCallback(GradwatchCallback):
+class UnaskedCallback(GradwatchCallback):
     """For a script that knows nothing of gradwatch."""
 
     def state_dict(self) -> dict[str, Any]:
@@ -313,18 +299,21 @@ class _UnaskedCallback(GradwatchCallback):
         """The daemon tells of it."""
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        with unwatched_on_error():
+        with on_error(say_unwatched):
             super().on_train_start(trainer, pl_module)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """It has not read all of the epoch's steps."""
+
+    def _wish_to_read(self, trainer: Trainer) -> int:
+        """Each look waits for the device."""
+        return max(int(trainer.log_every_n_steps), 1) if self._logs else 0
 
 
 def _run_name(trainer: Trainer) -> str:
     """The folder that the user has given a CSV or TensorBoard logger, if any."""
     folders = (each.name for each in trainer.loggers if type(each).__name__ in _FOLDER_LOGGERS)
     return next((name for name in folders if name and name != "lightning_logs"), "")
-
-
-def _writes_to_gradients(module: torch.nn.Module) -> int:
-    return sum(each.grad._version for each in module.parameters() if each.grad is not None)
 
 
 def _named(prefix: str, norms: dict[str, float], totals: Totals) -> dict[str, float]:

@@ -9,12 +9,17 @@ from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.optimizer import DistributedOptimizer
 from torch import Tensor, nn
 
-from gradwatch._adapter import AdaptedWatch, check_options, require
 from gradwatch._core import Outcome
-from gradwatch._model.names import join
-from gradwatch._model.pieces import Master, Piece, Sharing
-from gradwatch._model.tensors import Scale, unwrapped, why_opaque
-from gradwatch._model.updates import Updates
+from gradwatch._log import warn
+from gradwatch._rank.session import Framework
+from gradwatch._torch.model.names import Branch, join
+from gradwatch._torch.model.pieces import Master, Piece, Sharing
+from gradwatch._torch.model.tensors import Scale, unwrapped, why_opaque
+from gradwatch._torch.model.updates import Updates
+from gradwatch._torch.patches import Call
+from gradwatch._torch.trainers.follower import AdaptedWatch, Follower
+from gradwatch._torch.trainers.options import check_options, require
+from gradwatch._torch.trainers.spec import Spec
 
 __all__ = ["attach"]
 
@@ -63,39 +68,58 @@ def attach(
                 raise ValueError(f"gradwatch cannot measure Megatron with {layout}")
     modules = [_unwrapped(chunk) for chunk in chunks]
     distributed = any(chunk.ddp_config.use_distributed_optimizer for chunk in chunks)
-    updates = _Updates(optimizer)
     find = functools.partial(_pieces, modules, parts, distributed)
-    watch = AdaptedWatch(modules, updates=updates, find=find, rename=_global_name, **options)
+    graphed = {
+        id(part)
+        for module in modules
+        for each in module.modules()
+        if _is_graphed(each)
+        for part in each.modules()
+    }
 
-    def prepare_grads(original: Callable[[], bool]) -> bool:
-        watch._end_step(step() if step else None)  # Reduced, still scaled, and not clipped.
-        updates.note_outcome(Outcome.skipped)
-        return original() or watch._response.skips
+    def may_hook(branch: Branch) -> bool:
+        return id(branch.layers[-1]) not in graphed
 
-    def save(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if not watch._response.may_save():
-            watch._exit_if_stopped()
-        request = original(*args, **kwargs)
-        folder = args[1] if len(args) > 1 else kwargs["checkpoint_dir"]
-        if request is None:
-            watch.checkpoint(folder)
-        else:
-            request.add_finalize_fn(watch._checkpoint_until_done(folder))
-        return request
+    framework = Framework(_Updates(optimizer), find, _global_name, may_hook)
+    follower = Follower(modules, framework=framework, **options)
+    if graphed:
+        warn(
+            "Megatron's CUDA graphs allow no hooks, so the outputs of its graphed layers are not read"
+        )
 
-    def step_with_ready_grads(original: Callable[[], bool]) -> bool:
-        applied = original()
-        updates.note_outcome(Outcome.applied if applied else Outcome.skipped)
-        return applied
+    def before_preparing(call: Call) -> None:
+        follower.end_step(step() if step else None)  # Reduced, still scaled, and not clipped.
+        follower.session.loop.outcome = Outcome.skipped
+
+    def after_step(call: Call) -> None:
+        follower.session.loop.outcome = Outcome.applied if call.result else Outcome.skipped
+
+    def saved(module: object, call: Call) -> Any:
+        folder = call.argument(1, "checkpoint_dir")
+        if call.result is None:
+            return folder
+        return call.result.add_finalize_fn(follower.checkpoint_until_done(folder))
 
     # A chain of one optimizer may hand its whole step to that one.
     outermost = parts[0] if len(parts) == 1 else optimizer
-    watch._wrap(outermost, "prepare_grads", prepare_grads)
-    watch._wrap(outermost, "step_with_ready_grads", step_with_ready_grads)
-    watch._pause_in(dist_checkpointing, "save", "load")
-    watch._exit_after(optimizer, "step")
-    watch._wrap(dist_checkpointing, "save", save)
-    return watch
+    follower.patch(
+        outermost,
+        "prepare_grads",
+        before_preparing,
+        lambda call: setattr(call, "result", call.result or follower.skips),
+    )
+    follower.patch(outermost, "step_with_ready_grads", after=after_step)
+    Spec(steps=["step"]).apply(follower, optimizer)
+    Spec(pauses=("save", "load"), saves={"save": saved}).apply(follower, dist_checkpointing)
+    return follower.watch
+
+
+def _is_graphed(module: Any) -> bool:
+    """By Megatron's own manager, or later by TransformerEngine."""
+    by_engine = (
+        getattr(getattr(module, "config", None), "cuda_graph_impl", None) == "transformer_engine"
+    )
+    return hasattr(module, "cudagraph_manager") or (by_engine and hasattr(module, "cuda_graphs"))
 
 
 def _unwrapped(chunk: Any) -> nn.Module:
@@ -109,14 +133,14 @@ def _global_name(chunk: nn.Module, name: str) -> str:
     """A module's name in the whole model. Each stage numbers its layers and experts from 0."""
     parts, parent, parent_key = [], chunk, ""
     for key in name.split("."):
-        module = parent._modules.get(key)
+        module = dict(parent.named_children()).get(key)
         if module is None:
             return name
         number = getattr(module, "layer_number", None)
         if parent_key == "layers" and key.isdigit() and isinstance(number, int):
             parts.append(str(number - 1))
         elif parent_key == "local_experts" and key.isdigit():
-            before = parallel_state.get_expert_model_parallel_rank() * len(parent._modules)
+            before = parallel_state.get_expert_model_parallel_rank() * len(list(parent.children()))
             parts.append(str(before + int(key)))
         else:
             parts.append(key)

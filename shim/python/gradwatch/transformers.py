@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,12 @@ import transformers
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
 
 from gradwatch import _core
-from gradwatch._adapter import AdaptedWatch, check_options, fresh, refuse_saves, require, wrap
-from gradwatch._log import unwatched_on_error
+from gradwatch._log import on_error, say_unwatched
 from gradwatch._releases import refuse_old
+from gradwatch._torch.patches import Call, Patches
+from gradwatch._torch.trainers.follower import AdaptedWatch, Follower, fresh, refuse_saves
+from gradwatch._torch.trainers.options import check_options, require
+from gradwatch._torch.trainers.spec import Spec
 from gradwatch._watch import CopiedWatch
 
 __all__ = ["attach"]
@@ -25,19 +28,31 @@ _RL_TRAINERS = ("GRPO", "PPO", "RLOO", "OnlineDPO")
 _TRACKERS = "transformers.integrations"  # The module of their callbacks.
 _DEFAULT_FOLDERS = ("trainer_output", "tmp_trainer")
 
+# Trackers upload the checkpoint in `on_save`.
+_SAVES = Spec(pauses=("_save_checkpoint", "save_model", "push_to_hub", "callback_handler.on_save"))
+# Callbacks come after clipping. Releases from 5.3 on have the first two methods.
+_STEPS = Spec(
+    uses=(
+        "_clip_grad_norm",
+        "_get_grad_norm",
+        "accelerator.clip_grad_norm_",
+        "callback_handler.on_pre_optimizer_step",
+    )
+)
 
-def attach(trainer: transformers.Trainer, **options: Any) -> "_Callback":
+
+def attach(trainer: transformers.Trainer, **options: Any) -> "Callback":
     """Watches each of the trainer's later `train()` calls.
 
     `options` are those of `Watch`, and `skip_overflow` and `rerun`. What it returns has `watch`,
     for use while it trains, and `stopped`, which says whether `stop_on` has ended the latest run.
     """
-    callback = _add_callback(trainer, options)
-    wrap(trainer, "train", callback.train, hold=True)
+    callback = add_callback(trainer, options)
+    Patches(say_unwatched).patch(trainer, "train", callback.around_train, hold=True)
     return callback
 
 
-def _add_callback(trainer: transformers.Trainer, options: dict[str, Any]) -> "_Callback":
+def add_callback(trainer: transformers.Trainer, options: dict[str, Any]) -> "Callback":
     if not isinstance(trainer, transformers.Trainer):
         raise TypeError(f"trainer must be a transformers.Trainer, not {type(trainer).__name__}")
     check_options(options, no_rerun_under="DeepSpeed" if trainer.is_deepspeed_enabled else "")
@@ -50,7 +65,7 @@ def _add_callback(trainer: transformers.Trainer, options: dict[str, Any]) -> "_C
         options = {"objective": "other"} | options
     if options.get("job") is None and (name := _run_name(trainer.args)):
         options = options | {"job": _core.default_job(name)}
-    callback = _Callback(trainer, options)
+    callback = Callback(trainer, options)
     trainer.add_callback(callback)
     return callback
 
@@ -71,120 +86,160 @@ def _optimizer_of(trainer: Any) -> Any:
     return optimizer
 
 
-class _Callback(transformers.TrainerCallback):
+class Callback(transformers.TrainerCallback):
     def __init__(self, trainer: transformers.Trainer, options: dict[str, Any]) -> None:
-        self._trainer: Callable[[], Any] = weakref.ref(trainer)
+        self._trainer = weakref.ref(trainer)
         self._options = options
-        self._watch: AdaptedWatch | None = None
+        self._follower: Follower | None = None
         self.stopped = False
         self.forgiving = False  # Where the script has not asked for gradwatch.
         self._put_off = False  # The last save.
         self._scalars: tuple[object, dict[str, float]] = None, {}  # For that row of the log.
-        self._in_train = False
-        self._step_is_open = False
+        self._in_train = self._saw_backward = self._epoch_has_ended = False
         self._loaded: Any = None  # What `train` was told to resume from.
-        self._refusals = contextlib.ExitStack()  # From a stop until the next run.
-        self._epoch_has_ended = False
+        self._refusals: Patches | None = None  # From a stop until the next run.
         self._between_epochs = contextlib.ExitStack()
 
     @property
     def watch(self) -> AdaptedWatch | CopiedWatch:
         """Outside a run, its notes and probes do nothing."""
-        return self._watch or CopiedWatch()
+        return self._follower.watch if self._follower else CopiedWatch()
 
-    def train(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def around_train(self, call: Call, position: int = 0) -> None:
+        self._loaded = call.argument(position, "resume_from_checkpoint")
+        call.contexts.enter_context(self._training())
+
+    @contextlib.contextmanager
+    def _training(self) -> Iterator[None]:
         """No callback hears of an exception."""
         self._in_train = True
-        self._loaded = args[0] if args else kwargs.get("resume_from_checkpoint")
         try:
-            output = original(*args, **kwargs)
+            yield
         except BaseException as error:
             self._end_run(error)
             raise
         finally:
             self._in_train = False
         self._end_run(None)
-        return output
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        with unwatched_on_error() if self.forgiving else contextlib.nullcontext():
-            self._begin_run()
+        with on_error(say_unwatched) if self.forgiving else contextlib.nullcontext():
+            self._begin_run(self._trainer())
 
-    def _begin_run(self) -> None:
+    def _begin_run(self, trainer: Any) -> None:
         # `auto_find_batch_size` starts over when memory runs out, which is no crash.
         self._end_run(KeyboardInterrupt())
-        self._refusals.close()
-        trainer = self._trainer()
+        if self._refusals is not None:
+            self._refusals.close()
         if trainer.is_deepspeed_enabled:
             from gradwatch import deepspeed
 
-            watch = deepspeed._attach(trainer.model_wrapped, self._options)
+            follower = deepspeed.follow(trainer.model_wrapped, self._options)
         else:
-            watch = self._watch_steps(trainer)
-        if self._loaded is True:
-            self._loaded = get_last_checkpoint(trainer.args.output_dir)
-        if self._loaded:
-            watch._note_loaded(self._loaded)
-        modules = transformers.trainer, transformers.trainer_utils
-        watch._spare_checkpoints_in(watch._response.must_keep, *modules)
-        watch._wrap(trainer, "save_model", functools.partial(self._unless_stopped, watch))
-        watch._pause_in(trainer, "_save_checkpoint", "save_model", "push_to_hub")
-        watch._pause_in(trainer.callback_handler, "on_save")  # Trackers upload the checkpoint.
-        watch._wrap(trainer, "_maybe_log_save_evaluate", functools.partial(self._evaluate, watch))
-        watch._wrap(trainer, "_save_checkpoint", functools.partial(self._save, watch))
-        watch._wrap(trainer.callback_handler, "on_save", self._after_save)
+            scaler = trainer.accelerator.scaler
+            follower = Follower(
+                trainer.model_wrapped, _optimizer_of(trainer), scaler=scaler, **self._options
+            )
+            self._follow_steps(follower, trainer)
+        if (
+            loaded := get_last_checkpoint(trainer.args.output_dir)
+            if self._loaded is True
+            else self._loaded
+        ):
+            follower.note_loaded(loaded)
+        follower.spare_checkpoints_in(
+            follower.must_keep, transformers.trainer, transformers.trainer_utils
+        )
+        # A callback may save when training ends.
+        follower.patch(
+            trainer, "save_model", lambda call: setattr(call, "skipped", follower.stopped)
+        )
+        follower.patch(trainer, "_maybe_log_save_evaluate", after=self._after_evaluation)
+        _SAVES.apply(follower, trainer)
+        follower.patch(
+            trainer,
+            "_save_checkpoint",
+            functools.partial(self._before_save, follower),
+            self._after_save,
+        )
+        follower.patch(trainer.callback_handler, "on_save", self._before_telling_of_save)
         for each in trainer.callback_handler.callbacks:
             if any(kind.__module__.startswith(_TRACKERS) for kind in type(each).__mro__):
-                watch._wrap(each, "on_log", functools.partial(self._with_scalars, watch))
-        self._watch, self.stopped = watch, False
-        self._put_off = False
+                follower.patch(each, "on_log", functools.partial(self._add_scalars, follower))
+        self._follower, self.stopped, self._put_off = follower, False, False
 
-    @staticmethod
-    def _unless_stopped(
-        watch: AdaptedWatch, original: Callable[..., Any], /, *args: Any, **kwargs: Any
-    ) -> Any:
-        """A callback may save when training ends."""
-        return None if watch._response.stopped else original(*args, **kwargs)
+    def _follow_steps(self, follower: Follower, trainer: Any) -> None:
+        loop, accelerator = follower.session.loop, weakref.proxy(trainer.accelerator)
 
-    def _with_scalars(
-        self, watch: AdaptedWatch, on_log: Callable[..., Any], /, *args: Any, **kwargs: Any
-    ) -> Any:
+        def before_micro_batch(call: Call) -> None:
+            loop.is_open = self._saw_backward = False  # A subclass may clip each micro-batch.
+            run, args, kwargs = call.original, fresh(call.args), call.kwargs
+            follower.add_pass(lambda: run(*fresh(args), **kwargs))
+
+        def after_backward(call: Call) -> None:
+            self._saw_backward = True
+            # Before the Trainer filters NaN out of its log.
+            follower.watch.add_loss(
+                call.argument(0, "loss").detach() / accelerator.gradient_accumulation_steps
+            )
+            if accelerator.sync_gradients:
+                follower.read()
+
+        def after_micro_batch(call: Call) -> None:
+            if not self._saw_backward:  # A subclass has called backward itself.
+                follower.watch.add_loss(call.result)
+            loop.is_open = True
+
+        follower.patch(trainer, "training_step", before_micro_batch, after_micro_batch)
+        follower.patch(trainer.accelerator, "backward", after=after_backward)
+        follower.end_steps_with(self._end_step)
+        _STEPS.apply(follower, trainer)
+
+    def _end_step(self) -> None:
+        trainer: Any = self._trainer()
+        if (
+            self._follower is not None
+        ):  # With the number that the Trainer's log and checkpoint give it.
+            self._follower.end_step(trainer.state.global_step + 1, [_optimizer_of(trainer)])
+
+    def _add_scalars(self, follower: Follower, call: Call) -> None:
         """They join a row of the Trainer's, so the tracker's step stays as it is."""
-        logs = kwargs.get("logs") or {}
+        logs = call.kwargs.get("logs") or {}
         if "loss" in logs or "train_runtime" in logs:
             if self._scalars[0] is not logs:  # Each tracker gets the same.
-                self._scalars = logs, watch._take_scalars(last="train_runtime" in logs)
-            kwargs["logs"] = logs | self._scalars[1]
-        return on_log(*args, **kwargs)
+                self._scalars = logs, follower.take_scalars(last="train_runtime" in logs)
+            call.kwargs["logs"] = logs | self._scalars[1]
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         control.should_save |= self._put_off
-        if self._watch is not None and self._watch._response.stopped:
-            control.should_training_stop = True
-            control.should_evaluate = False
+        if self._follower is not None and self._follower.stopped:
+            control.should_training_stop, control.should_evaluate = True, False
 
-    def _save(
-        self, watch: AdaptedWatch, original: Callable[..., Any], /, *args: Any, **kwargs: Any
-    ) -> None:
-        trainer, response = self._trainer(), watch._response
+    def _before_save(self, follower: Follower, call: Call) -> None:
+        trainer: Any = self._trainer()
         # A checkpoint that is ranked by a metric must hold the weights that were evaluated.
         last_chance = trainer.control.should_training_stop or trainer.args.metric_for_best_model
-        self._put_off = not response.may_save(can_wait=not last_chance)
-        if self._put_off:
-            trainer.control.should_training_stop |= response.stopped
-            return
-        original(*args, **kwargs)
-        trial = args[1] if len(args) > 1 else kwargs.get("trial")
-        folder = Path(trainer._get_output_dir(trial=trial))
-        watch.checkpoint(folder / f"{PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}")
+        call.skipped = self._put_off = not follower.may_save(can_wait=not last_chance)
+        trainer.control.should_training_stop |= follower.stopped
 
-    def _after_save(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _after_save(self, call: Call) -> None:
+        trainer: Any = self._trainer()
+        folder = Path(trainer._get_output_dir(trial=call.argument(1, "trial")))  # noqa: SLF001
+        if self._follower is not None:
+            self._follower.watch.checkpoint(
+                folder / f"{PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}"
+            )
+
+    def _before_telling_of_save(self, call: Call) -> None:
         """Callbacks would upload a checkpoint that is not there."""
-        if not self._put_off:
-            return original(*args, **kwargs)
-        control = self._trainer().control
-        control.should_save = False
-        return control
+        if self._put_off:
+            call.skipped, call.result = True, call.argument(2, "control")
+            call.result.should_save = False
+
+    def _after_evaluation(self, call: Call) -> None:
+        """An epoch's last act. After the last epoch come loading the best model, and uploads."""
+        if self._epoch_has_ended:
+            self._between_epochs.enter_context(self.watch.paused())
 
     def on_epoch_begin(self, *args: Any, **kwargs: Any) -> None:
         self._epoch_has_ended = False
@@ -198,57 +253,12 @@ class _Callback(transformers.TrainerCallback):
             self._end_run(None)
 
     def _end_run(self, error: BaseException | None) -> None:
-        watch, self._watch = self._watch, None
-        if watch is not None:
-            self.stopped = watch._response.stopped
-            watch._end_run(error)
+        follower, self._follower = self._follower, None
+        if follower is not None:
+            self.stopped = follower.stopped
+            follower.close(error)
             if self.stopped and (trainer := self._trainer()) is not None:
-                saves = "save_model", "save_state", "push_to_hub", "_save_checkpoint"
-                self._refusals.callback(refuse_saves(trainer, *saves))
-        self._step_is_open = self._epoch_has_ended = False
-        self._between_epochs.close()
-
-    def _watch_steps(self, trainer: Any) -> AdaptedWatch:
-        scaler = trainer.accelerator.scaler
-        model, optimizer = trainer.model_wrapped, _optimizer_of(trainer)
-        watch = AdaptedWatch(model, optimizer, scaler=scaler, **self._options)
-        watch._wrap(trainer, "training_step", self._training_step)
-        # Callbacks come after clipping, so the step ends in the first of these to be called.
-        for owner, method in (
-            (trainer, "_clip_grad_norm"),  # From release 5.3.
-            (trainer, "_get_grad_norm"),
-            (trainer.accelerator, "clip_grad_norm_"),
-            (trainer.callback_handler, "on_pre_optimizer_step"),
-        ):
-            if hasattr(owner, method):
-                watch._wrap(owner, method, self._before_clipping)
-        return watch
-
-    def _training_step(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self._step_is_open = False  # A subclass may clip each micro-batch.
-        kept = fresh(args)
-        loss = original(*args, **kwargs)
-        if self._watch is not None:
-            self._watch._response.add_pass(lambda: original(*fresh(kept), **kwargs))
-            self._watch.add_loss(loss)  # Before the Trainer filters NaN out of its log.
-            self._step_is_open = True
-        return loss
-
-    def _before_clipping(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._watch is not None and self._step_is_open:
-            self._step_is_open = False
-            trainer = self._trainer()
-            self._watch._follow([_optimizer_of(trainer)])
-            # The number that the Trainer's log and checkpoint give this step.
-            self._watch._end_step(trainer.state.global_step + 1)
-            self._watch._drop_gradients_if_skipping()
-        return original(*args, **kwargs)
-
-    def _evaluate(
-        self, watch: AdaptedWatch, original: Callable[..., Any], /, *args: Any, **kwargs: Any
-    ) -> Any:
-        """An epoch's last act. After the last epoch come loading the best model, and uploads."""
-        result = original(*args, **kwargs)
-        if self._epoch_has_ended:
-            self._between_epochs.enter_context(watch.paused())
-        return result
+                self._refusals = refuse_saves(
+                    trainer, "save_model", "save_state", "push_to_hub", "_save_checkpoint"
+                )
+        self.on_epoch_begin()

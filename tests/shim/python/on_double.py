@@ -22,7 +22,8 @@ spec.loader.exec_module(sys.modules[spec.name])
 
 import gradwatch  # noqa: E402
 from gpt import GPT  # noqa: E402
-from gradwatch._model import devices  # noqa: E402
+from gradwatch._torch import private  # noqa: E402
+from gradwatch._torch.model import devices  # noqa: E402
 from harness.models import (  # noqa: E402
     Model,
     at,
@@ -43,6 +44,7 @@ double = ctypes.CDLL(module)
 double.gradwatch_double_set_pace(PROMPT)
 torch.Tensor.get_device = lambda self: 0
 devices.index_of = lambda device: 0
+private.exchange = None
 
 
 def calls():

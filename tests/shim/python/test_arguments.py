@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import gradwatch
-from gradwatch._model import names
-from gradwatch._vote import identity
+from gradwatch._torch.model import names
+from gradwatch._torch.vote import identity
 from harness.models import Model, batch, loss_of
 from harness.oracle import total_norm
 

@@ -7,7 +7,7 @@ import torch
 
 import gradwatch
 from gradwatch import _core
-from gradwatch._model import devices
+from gradwatch._torch.model import devices
 from harness.models import Model, batch, loss_of
 from harness.oracle import total_norm
 

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 import gradwatch
 from gradwatch import _core
-from gradwatch._vote import fallback
+from gradwatch._torch.vote import fallback
 from harness.models import Model, batch, loss_of
 from harness.oracle import total_norm
 from harness.ranks import Ranks
@@ -82,7 +82,8 @@ def test_no_gradient_is_copied_and_more_of_them_take_no_more_operations(bad):
 
 
 def with_no_kernels(rank, wrap):
-    for name in ("Collector", "summarize", "count_exponents", "cuda_self_check"):
+    del _core.Rank.open
+    for name in ("summarize", "count_exponents", "cuda_self_check"):
         delattr(_core, name)
     model = DDP(Model()) if wrap else Model()  # Without DDP, copies are found by comparing.
     with gradwatch.Watch(model) as watch:

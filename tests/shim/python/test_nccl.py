@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import gradwatch
-from gradwatch._model import devices
+from gradwatch._torch.model import devices
 from harness import eventually, nccl
 from harness.models import Model, batch, loss_of
 from harness.oracle import total_norm

@@ -1,1 +1,0 @@
-"""What the job does about its incidents: stop, name the batch, keep it, and run it again."""

@@ -1,1 +1,0 @@
-"""Hooks that hand tensors to the C++ collector."""

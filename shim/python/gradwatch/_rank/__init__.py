@@ -1,0 +1,1 @@
+"""A Watch's life, and what the job does about its incidents."""

@@ -1,0 +1,53 @@
+"""Finds the model that an optimizer trains."""
+
+import gc
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from gradwatch._torch import private
+
+
+def ids_in(module: nn.Module) -> set[int]:
+    return set(map(id, module.parameters()))
+
+
+def _is_sharded(module: nn.Module) -> bool:
+    return any("FSDP" in type(each).__name__ for each in module.modules())
+
+
+def model_of(called: nn.Module, parameters: Sequence[Tensor]) -> list[nn.Module]:
+    """`called` is the first module that has been called with any of these parameters in it."""
+    wanted = set(map(id, parameters))
+    # FSDP shows other objects than the optimizer's while a module is gathered.
+    if _is_sharded(called) or wanted <= ids_in(called):
+        return [called]
+    holders = [
+        each
+        for each in gc.get_objects()
+        if issubclass(type(each), nn.Module)
+        and private.MODULES in vars(each)
+        and ids_in(each) & wanted
+    ]
+    inner = {id(child) for each in holders for child in each.children()}
+    outermost = [each for each in holders if id(each) not in inner]
+    # Every rank must come to the same order.
+    places = {id(each): place for place, each in enumerate(parameters)}
+    outermost.sort(
+        key=lambda each: (
+            min(places[key] for key in ids_in(each) & wanted),
+            -len(ids_in(each) & wanted),
+        )
+    )
+    parts: dict[str, nn.Module] = {}
+    for each in outermost:
+        if ids_in(each) & wanted:
+            wanted -= ids_in(each)
+            name = type(each).__name__
+            parts[f"{name}_{len(parts)}" if name in parts else name] = each
+    models: list[nn.Module] = list(parts.values()) if len(parts) == 1 else [nn.ModuleDict(parts)]
+    loose = nn.Module()  # Such as a learned temperature. It need not be a Parameter.
+    for place, each in enumerate(parameters):
+        if id(each) in wanted:
+            private.parameter_table(loose)[f"parameter_{place}"] = each
+    return [*models, loose] if wanted else models

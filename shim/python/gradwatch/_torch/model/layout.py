@@ -1,0 +1,136 @@
+"""Which ranks hold copies of each piece, so that every element is counted once.
+
+This is the one place that decides it. In order: what the user declared with `replicas=`, what the
+piece's framework says, and, for ranks that neither speaks for, a comparison of the tensors.
+"""
+
+import collections
+import hashlib
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+from torch import Tensor
+
+from gradwatch._log import warn
+from gradwatch._torch.model import names
+from gradwatch._torch.model.digest import Digest, digest_of
+from gradwatch._torch.model.pieces import Piece
+
+
+class Placement(NamedTuple):
+    owner: int  # The lowest rank that holds the piece.
+    copies: int = 1
+    data_parallel: bool = False
+    scattered: bool = False
+
+
+def _key(*parts: object) -> int:
+    return int.from_bytes(hashlib.sha256(ascii(parts).encode()).digest()[:7], "big")
+
+
+def _content(piece: Piece, digest: Digest | None) -> int:
+    if digest is None:
+        return _key(piece.name, piece.sharing.shard)
+    return _key(piece.name, piece.sharing.shard, tuple(piece.parameter.shape), digest)
+
+
+class Layout:
+    """Built with the Watch, and resolved, collectively, at its first vote."""
+
+    def __init__(
+        self,
+        pieces: list[Piece],
+        replicas: Mapping[str, Any],
+        rank: int,
+        ranks: list[int],
+        gather: Callable[[list[int]], list[list[int]]],
+    ) -> None:
+        """`gather` gives the lists of all of `ranks`, in their order."""
+        self._replicas = replicas
+        self._rank = rank
+        self._ranks = ranks
+        self._gather = gather
+        self._voters = set(ranks)
+        self._compared: dict[str, Placement] = {}
+        self._warned = False
+        self.is_resolved = False
+        names.warn_if_unmatched("replicas", replicas, [piece.name for piece in pieces])
+        unknown = [piece for piece in pieces if self._declared(piece) is None]
+        self._at_construction = {p.name: _content(p, digest_of(p.value())) for p in unknown}
+        # Under DDP or FSDP over the whole job no rank has any, and the first step needs no meeting.
+        self._compares = any(counts[0] for counts in gather([len(unknown)]))
+
+    def _known_copies(self, piece: Piece) -> set[int]:
+        ranks = {self._rank, *piece.sharing.copies}
+        if piece.ddp is not None:
+            ranks.update(dist.get_process_group_ranks(piece.ddp.process_group))
+        return ranks & self._voters
+
+    def _declared(self, piece: Piece) -> Placement | None:
+        for glob, group in self._replicas.items():
+            if names.matches(piece.name, [glob]):
+                ranks = [self._rank] if group is None else dist.get_process_group_ranks(group)
+                # A single group is the data-parallel one; a glob may name ties and norm layers.
+                return self._placement(piece, self._voters.intersection(ranks), glob == "*")
+        if piece.sharing.scope >= len(self._voters):
+            return self._placement(piece, self._known_copies(piece), piece.sharing.data_parallel)
+        return None
+
+    @staticmethod
+    def _placement(piece: Piece, ranks: set[int], data_parallel: bool) -> Placement:
+        return Placement(min(ranks), len(ranks), data_parallel, piece.sharing.scattered)
+
+    def resolve(self, pieces: list[Piece], gradients: list[Tensor | None]) -> list[Placement]:
+        """Collective. `pieces` is empty on a rank that cannot read its own."""
+        self.is_resolved = True
+        declared = [self._declared(piece) for piece in pieces]
+        unknown = [index for index, placement in enumerate(declared) if placement is None]
+        found = self._compare([pieces[i] for i in unknown], [gradients[i] for i in unknown])
+        self._compared = {pieces[i].name: where for i, where in zip(unknown, found, strict=True)}
+        return self.follow(pieces)
+
+    def follow(self, pieces: list[Piece]) -> list[Placement]:
+        """For a model that has changed since `resolve`. Other ranks may not know of the change."""
+        return [self._declared(piece) or self._undeclared(piece) for piece in pieces]
+
+    def _undeclared(self, piece: Piece) -> Placement:
+        if piece.name not in self._compared:
+            if len(self._voters) > 1 and self.is_resolved and not self._warned:
+                self._warned = True
+                warn(
+                    f'rank {self._rank}: the new parameter "{piece.name}" is taken to be this '
+                    "rank's alone. If it is a copy, say so with replicas=, or the norm is too high."
+                )
+            self._compared[piece.name] = self._placement(piece, self._known_copies(piece), False)
+        return self._compared[piece.name]
+
+    def _compare(self, pieces: list[Piece], gradients: list[Tensor | None]) -> list[Placement]:
+        keys: list[int] = []
+        try:
+            for piece, gradient in zip(pieces, gradients, strict=True):
+                value = digest_of(piece.value())
+                now = _content(piece, value)
+                constant = value is None or value.constant
+                # Weights may have been broadcast since construction, or have drifted apart since.
+                keys += [self._at_construction.get(piece.name, now), now]
+                keys.append(_key(now, digest_of(gradient)) if constant else -1)
+        finally:
+            compares, self._compares = self._compares, False
+            everyone = self._gather(keys) if compares else [[]] * len(self._voters)
+        holders: dict[int, set[int]] = collections.defaultdict(set)
+        for rank, theirs in zip(self._ranks, everyone, strict=True):
+            for key in theirs:
+                holders[key].add(rank)
+
+        alike = [holders[keys[i]] | holders[keys[i + 1]] for i in range(0, len(keys), 3)]
+        # Ranks whose every tensor matches run the same model. Between others, ones and zeros match
+        # by chance (two stages' norm layers, two experts' biases), so the gradient decides.
+        same_model = set.intersection(*alike) if alike else set()
+        placements = []
+        for piece, ranks, by_gradient in zip(pieces, alike, keys[2::3], strict=True):
+            if by_gradient != -1:
+                ranks = ranks & (same_model | holders[by_gradient])
+            copies = ranks | self._known_copies(piece)
+            placements.append(self._placement(piece, copies, copies <= same_model))
+        return placements

@@ -1,0 +1,121 @@
+"""A model's modules under the names that its author gave them, and which of them are blocks."""
+
+import collections
+import dataclasses
+import difflib
+import fnmatch
+from collections.abc import Iterable, Iterator, Sequence
+
+from torch import nn
+
+from gradwatch._log import warn
+from gradwatch._torch import private
+
+_WITHOUT_FORWARD = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+
+
+@dataclasses.dataclass
+class Branch:
+    """A module, with the wrappers around it (DDP, FSDP, torch.compile, checkpointing)."""
+
+    name: str
+    layers: list[nn.Module]  # From the outermost wrapper to the module itself.
+    children: list["Branch"]
+
+    @property
+    def callable(self) -> bool:
+        return not isinstance(self.layers[-1], _WITHOUT_FORWARD)
+
+    def walk(self) -> Iterator["Branch"]:
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
+
+def join(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix and name else prefix or name
+
+
+def _wrapped_by(module: nn.Module) -> nn.Module | None:
+    if isinstance(module, (nn.parallel.DistributedDataParallel, nn.DataParallel)):
+        inner: nn.Module = module.module
+        return inner
+    return next((child for key, child in module.named_children() if key in private.WRAPPED), None)
+
+
+def tree(module: nn.Module, name: str = "", seen: set[int] | None = None) -> Branch:
+    """A shared module appears once, under its first name."""
+    seen = set() if seen is None else seen
+    layers = [module]
+    while (inner := _wrapped_by(layers[-1])) is not None:
+        layers.append(inner)
+    seen.update(map(id, layers))
+    children = [
+        tree(child, join(name, key), seen)
+        for key, child in layers[-1].named_children()
+        if id(child) not in seen
+    ]
+    return Branch(name, layers, children)
+
+
+def modules_of(roots: Sequence[Branch]) -> list[nn.Module]:
+    return [layer for root in roots for branch in root.walk() for layer in branch.layers]
+
+
+def names_by_id(roots: Sequence[Branch]) -> dict[int, str]:
+    return {id(layer): each.name for root in roots for each in root.walk() for layer in each.layers}
+
+
+def _is_repeated(branch: Branch) -> bool:
+    module = branch.layers[-1]
+    if not branch.children or not isinstance(module, (nn.ModuleList, nn.Sequential, nn.ModuleDict)):
+        return False
+    if isinstance(module, nn.ModuleList) or (
+        all(key.isdigit() for key, _ in module.named_children())
+        and (isinstance(module, nn.ModuleDict))
+    ):
+        return True
+    # By name, since FSDP gives each module a class of its own.
+    types = collections.Counter(type(child.layers[-1]).__name__ for child in branch.children)
+    most = max(types.values())
+    return most >= 2 and 2 * most >= len(branch.children)
+
+
+def blocks(branch: Branch) -> Iterator[Branch]:
+    """The members of the outermost repeated containers, and the modules outside those."""
+    repeated = _is_repeated(branch)
+    for child in branch.children:
+        if not child.callable or (not repeated and any(map(_is_repeated, child.walk()))):
+            yield from blocks(child)
+        else:
+            yield child
+
+
+def matches(name: str, globs: Iterable[str]) -> bool:
+    return any(name == glob or fnmatch.fnmatchcase(name, glob) for glob in globs)
+
+
+def warn_if_unmatched(argument: str, globs: Iterable[str], names: Sequence[str]) -> None:
+    for glob in globs:
+        if not any(matches(name, [glob]) for name in names):
+            near = difflib.get_close_matches(glob, names, n=3, cutoff=0)
+            hint = f"; near names: {', '.join(near)}" if near else ""
+            warn(f"{glob!r} in {argument}= matches nothing{hint}")
+
+
+def select(roots: Sequence[Branch], activations: str | Sequence[str]) -> list[Branch]:
+    """The modules whose outputs are observed."""
+    if activations == "none":
+        return []
+    if activations == "blocks":
+        return [block for root in roots for block in list(blocks(root)) or [root] if block.callable]
+    branches = [
+        branch
+        for root in roots
+        for branch in root.walk()
+        if branch.callable and (branch is not root or not root.children)
+    ]
+    if activations == "all":
+        return branches
+    warn_if_unmatched("activations", activations, [branch.name for branch in branches])
+    return [branch for branch in branches if matches(branch.name, activations)]

@@ -1,0 +1,173 @@
+"""Every private name of PyTorch's that gradwatch uses, each looked up once.
+
+A name that this PyTorch lacks raises only where it is used, and so costs the one reader that needs
+it. Use them as `private.name`, and do not import them one by one.
+"""
+
+import contextlib
+import functools
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from gradwatch._log import warn
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+PATHS: list[str] = []  # Of all that `_find` has been asked for.
+
+
+def _find(path: str, otherwise: Callable[..., Any] | None = None) -> Any:
+    """Where the whole Watch would be lost with it, `otherwise` takes its place."""
+    PATHS.append(path)
+    with contextlib.suppress(AttributeError):
+        return functools.reduce(getattr, path.split("."), torch)
+    say = functools.cache(
+        lambda: warn(f"this PyTorch has no torch.{path}, so some tensors or steps may not be read")
+    )
+
+    def missing(*args: Any, **kwargs: Any) -> Any:
+        if otherwise is None:
+            raise AttributeError(f"this PyTorch has no torch.{path}")
+        say()
+        return otherwise(*args, **kwargs)
+
+    return missing
+
+
+def _never(*args: object) -> bool:
+    return False
+
+
+def _multiply_each(tensors: list[Tensor], factor: float) -> None:
+    for tensor in tensors:
+        tensor.mul_(factor)
+
+
+# Autograd.
+graph_task_id: Callable[[], int] = _find("_C._current_graph_task_id", lambda: -1)
+current_node: Callable[[], Any] = _find("_C._current_autograd_node")
+next_sequence_number: Callable[[], int] = _find("_C._autograd._get_sequence_nr")
+queue_callback = _find("autograd.Variable._execution_engine.queue_callback")
+accumulates: Callable[[], bool] = _find("autograd._is_checkpoint_valid")  # Not `autograd.grad`.
+sequence_number = operator.methodcaller("_sequence_nr")
+MODULE_CALL, BACKWARD_CALL = "_call_impl", "_engine_run_backward"  # Frames in a stack.
+
+# Tensors.
+version = operator.attrgetter("_version")
+base = operator.attrgetter("_base")
+sparse_values = operator.methodcaller("_values")
+gradient_hooks = operator.attrgetter("_backward_hooks")
+accumulation_hooks = operator.attrgetter("_post_accumulate_grad_hooks")
+foreach_norm = _find("_foreach_norm")
+foreach_multiply = _find("_foreach_mul_", _multiply_each)
+is_batched = _find("_C._functorch.is_batchedtensor", _never)
+is_legacy_batched = _find("_C._functorch.is_legacy_batchedtensor", _never)
+tracks_gradient = _find("_C._functorch.is_gradtrackingtensor", _never)
+unwrap_transform = _find("_C._functorch.get_unwrapped")
+without_transforms = _find("_C._DisableFuncTorch", contextlib.nullcontext)
+raw_stream: Callable[[int], int] = _find("_C._cuda_getCurrentRawStream")
+exchange: object = getattr(Tensor, "__dlpack_c_exchange_api__", None)  # From release 2.10.
+LOCAL_TENSOR = "_local_tensor"  # Of a DTensor.
+TRACERS = "torch._subclasses"  # The module of fake and functional tensors.
+
+# Modes.
+without_dispatch_modes = _find("_C._DisableTorchDispatch")
+without_autocast = _find("_C._DisableAutocast")
+count_function_modes = _find("_C._len_torch_function_stack")
+pop_function_mode = _find("_C._pop_torch_function_stack")
+push_function_mode = _find("_C._push_on_torch_function_stack")
+DispatchMode = _find("utils._python_dispatch.TorchDispatchMode")
+tree_leaves = _find("utils._pytree.tree_leaves")
+
+# Modules.
+module_table = operator.attrgetter("_modules")
+parameter_table = operator.attrgetter("_parameters")
+buffer_table = operator.attrgetter("_buffers")
+unsaved_buffers = operator.attrgetter("_non_persistent_buffers_set")
+compiled_call = operator.attrgetter("_compiled_call_impl")
+MODULES, COMPILED, FSDP1_WRAPPED = "_modules", "_orig_mod", "_fsdp_wrapped_module"
+WRAPPED = (COMPILED, FSDP1_WRAPPED, "_checkpoint_wrapped_module")  # Wrappers' one child.
+PRE_HOOKS = "_forward_pre_hooks"
+HOOK_TABLES = (PRE_HOOKS, "_forward_hooks")
+HOOK_FLAGS = (
+    "_forward_hooks_always_called",
+    "_forward_hooks_with_kwargs",
+    "_forward_pre_hooks_with_kwargs",
+)
+
+# Optimizers and loss scalers.
+loss_scale = operator.attrgetter("_scale")
+scaler_states = operator.attrgetter("_per_optimizer_states")
+STEP_HOOKS, TAKES_LOSS_SCALE = "_optimizer_step_post_hooks", "_step_supports_amp_scaling"
+
+# Distributed training.
+default_store = _find("distributed.distributed_c10d._get_default_store")
+join_config = operator.attrgetter("_join_config")
+fsdp1_handle = operator.attrgetter("_handle")
+fsdp1_keeps_parameters = operator.attrgetter("_use_orig_params")
+flat_layout = operator.attrgetter(
+    "_param_infos", "_shard_param_infos", "_param_extensions", "_params"
+)
+FLAT_PARAMETER, SAVED_SHARD, FSDP1_REPLICAS = "_flat_param", "_saved_grad_shard", "_inter_node_pg"
+FSDP2_STATE, DDP_IGNORED = "_get_fsdp_state", "_ddp_ignored"
+TIMEOUT, BACKEND, ABORT = "_timeout", "_get_backend", "_abort_process_group"
+
+# Compilers.
+is_tracing: Callable[[], bool] = _find("_C._is_tracing", _never)
+_frames: Any = _find("_C._dynamo.eval_frame")
+_has_export_flag = hasattr(torch.compiler, "_is_exporting_flag")
+
+
+def is_exporting() -> bool:
+    """In PyTorch 2.11, `torch.compiler.is_exporting()` is true under every `torch.compile`."""
+    compiler: Any = torch.compiler
+    return bool(compiler._is_exporting_flag if _has_export_flag else compiler.is_exporting())
+
+
+def graphs_compiled() -> int:
+    dynamo = sys.modules.get("torch._dynamo.utils")
+    return dynamo.counters["stats"].get("unique_graphs", 0) if dynamo else 0
+
+
+def order_effects(library: Any, operator: str) -> None:
+    """The compiler then neither drops, reorders nor recomputes the operator."""
+    from torch._library.effects import EffectType
+
+    library._register_effectful_op(operator, EffectType.ORDERED)
+
+
+def compile_only_beneath(function: _Function, callees: str = "DEFAULT") -> _Function:
+    """For a wrapper of the job's own code. It never starts a graph, and what it calls still may."""
+    if hasattr(_frames, "set_code_exec_strategy"):
+        actions = _frames._FrameAction.SKIP, getattr(_frames._FrameAction, callees)
+        _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(*actions))
+    elif hasattr(_frames, "skip_code"):
+        _frames.skip_code(function.__code__)
+    return function
+
+
+def never_compile_alone(function: _Function) -> _Function:
+    """It is still traced as part of its caller, but runs eagerly where it would be a graph.
+
+    Under `module.compile()` a hook would be one, recompiled for each sort of output up to a limit
+    that `fullgraph=True` makes an error.
+    """
+    if hasattr(_frames, "set_code_exec_strategy") or not hasattr(_frames, "skip_code"):
+        return compile_only_beneath(function, "SKIP")
+
+    # PyTorch 2.6 can skip a frame, but would still compile what that frame calls.
+    def eagerly(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return function(*args, **kwargs)
+        compiler = _frames.set_eval_frame(None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _frames.set_eval_frame(compiler)
+
+    return cast(_Function, functools.wraps(function)(compile_only_beneath(eagerly)))

@@ -1,0 +1,1 @@
+"""Each reader hands one kind of tensor to the C++ Rank."""

@@ -1,0 +1,103 @@
+"""What all readers have in common."""
+
+import dataclasses
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from gradwatch import _core
+from gradwatch._options import Options
+from gradwatch._torch import private
+from gradwatch._torch.loop import Loop
+from gradwatch._torch.model.layout import Placement
+from gradwatch._torch.model.names import Branch
+from gradwatch._torch.model.pieces import Piece
+from gradwatch._torch.model.tensors import parameters_of
+from gradwatch._torch.model.updates import Updates
+from gradwatch._torch.patches import Patches
+
+_is_training = operator.attrgetter("training")
+
+
+@dataclasses.dataclass(eq=False)
+class Job:
+    """What the readers know of this rank's job, and what they have found out for one another."""
+
+    options: Options
+    rank: _core.Rank
+    device: torch.device
+    updates: Updates
+    loop: Loop
+    find_roots: Callable[[], list[Branch]]
+    may_hook: Callable[[Branch], bool]
+    number: int  # The rank's.
+    alone: bool
+    pieces: list[Piece]
+    tell: Callable[..., None]  # Gives an event to every reader.
+    switch_off: Callable[["Reader", Exception], None]
+    # These three are known from the first `place` on.
+    placed: list[tuple[Piece, Placement]] = dataclasses.field(default_factory=list)
+    reported: list[tuple[Piece, Placement]] = dataclasses.field(default_factory=list)
+    # By the id of what an optimizer updates: the pieces in it, each with its run of elements.
+    masters: dict[int, list[tuple[Piece, Placement, slice | None]]] = dataclasses.field(
+        default_factory=dict
+    )
+    hooks: Any = None  # The C++ side of the hooks on modules, while those are on.
+    models: list[torch.nn.Module] = dataclasses.field(default_factory=list)  # Unwrapped.
+    trains_in_eval_mode: bool = False  # Some do, to keep dropout off. The last step tells.
+    visitors: list[Any] = dataclasses.field(default_factory=list)  # For `enter` and `leave`.
+    obstacles: tuple[list[int], list[int], list[int]] | None = None  # As in ingest.proto.
+    has_rival: bool = False  # Two networks are trained against each other, as in a GAN.
+
+    def is_training(self, grad_enabled: bool | None = None) -> bool:
+        """Inside the model's forward, its start decides: reentrant checkpointing and frozen parts
+        run with gradients off, and are training all the same."""
+        if (known := self.hooks and self.hooks.in_training_pass) is not None:
+            return bool(known)
+        return (torch.is_grad_enabled() if grad_enabled is None else grad_enabled) and (
+            self.trains_in_eval_mode or any(map(_is_training, self.models))
+        )
+
+    def in_first_forward(self) -> bool:
+        """Whether this is a training pass, and not its repetition inside the backward pass."""
+        return self.is_training() and private.graph_task_id() == -1
+
+    def is_ours(self, optimizer: Optimizer) -> bool:
+        """Whether it holds any of the model's weights."""
+        return not self.masters.keys().isdisjoint(map(id, parameters_of(optimizer)))
+
+    def optimizers(self) -> list[Optimizer]:
+        """Also those that the Watch was not given."""
+        return list(filter(self.is_ours, {*self.updates.seen, *self.updates.active()}))
+
+
+class Reader:
+    """An error in a reader switches off that reader alone. It has a method for each event it needs:
+
+    start()                  the Watch is made
+    place()                  before the first vote, and whenever the model has changed
+    follow(blocks, roots)    the observed modules are known, or have changed
+    begin_step()             of each step, the first too
+    begin_pass()             of each training pass
+    inspect(name, tensor)    a value of that pass, while `job.hooks.inspecting`
+    note_compiled()          a compiled graph has reported
+    enter(name), leave(name) of an observed module, while the reader is among `job.visitors`
+    before_backward()        the first gradient of a backward pass has come
+    before_vote()            it stages what the vote reads. A step may have several votes
+    after_vote(tally)        the step ends
+    before_update(optimizer), after_update(optimizer)
+    add_saved(tensors)       it adds what a checkpoint holds, by id
+    before_close()           it stages what no step has shown
+    """
+
+    what: str  # What is not read once it is off.
+
+    def __init__(self, job: Job) -> None:
+        self.job, self.rank = job, job.rank
+        self.patches = Patches(self.fail)
+
+    def fail(self, error: Exception) -> None:
+        self.job.switch_off(self, error)

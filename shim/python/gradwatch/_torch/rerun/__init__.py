@@ -1,0 +1,1 @@
+"""Keeping a step's batch, and running it again."""

@@ -1,0 +1,1 @@
+"""Following a loop that is not the user's, or that does not call `watch.step`."""

@@ -1,0 +1,230 @@
+"""Ends the steps of a loop that does not call `watch.step`, and does what its user would."""
+
+import copy
+import functools
+import os
+import shutil
+import threading
+import types
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from gradwatch import _core
+from gradwatch._log import on_error, say_unwatched, warn
+from gradwatch._options import Options, check_path
+from gradwatch._rank import scalars
+from gradwatch._rank.actions import parse
+from gradwatch._rank.session import Framework, Session
+from gradwatch._result import StepResult
+from gradwatch._torch.patches import Call, Patches
+from gradwatch._torch.trainers.options import TrainerOptions
+from gradwatch._torch.vote.tally import saw_bad_loss
+from gradwatch._watch import Watch, session_of
+
+_MOST_RERUNS = 8
+_MOST_STEPS_IN_DOUBT = 100  # For which a checkpoint is put off.
+
+# Set once a stop is ending this process. An attached script can then save nothing more.
+exiting = threading.Event()
+
+
+def exit_for_stop() -> NoReturn:
+    exiting.set()
+    raise SystemExit(_core.STOP_STATUS)
+
+
+def refuse_saves(owner: Any, *methods: str) -> Patches:
+    """For a trainer that has been stopped, and whose script goes on."""
+
+    def refuse(call: Call) -> None:
+        warn("nothing is saved, because the job was stopped for an incident")
+        call.skipped = True
+
+    patches = Patches(say_unwatched)
+    for method in filter(functools.partial(hasattr, owner), methods):
+        patches.patch(owner, method, refuse)
+    return patches
+
+
+def fresh(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Copies for a rerun, since a step may take items out of its batch."""
+    return tuple(copy.copy(each) if isinstance(each, Mapping) else each for each in args)
+
+
+def encoded(path: object) -> bytes:
+    return os.fsencode(check_path("path", path))
+
+
+class AdaptedWatch(Watch):
+    """The Watch that an adapter gives its user."""
+
+    def __init__(self, framework: Framework, /, *args: Any, **options: Any) -> None:
+        self._framework = framework
+        super().__init__(*args, **options)
+
+    def _open(self, options: Options) -> Session:
+        return Session(options, self._framework)
+
+    def note(self, /, **values: object) -> None:
+        if torch.is_grad_enabled():  # A trainer evaluates with the same code.
+            super().note(**values)
+
+    def add_loss(self, loss: Tensor) -> None:
+        """Adds a micro-batch's part of the step's loss."""
+        if not self._session.actions.batches.replaying:
+            self._session.loop.add_loss(loss.detach().float().mean())
+
+
+class Follower:
+    """Every rank decides alike. With none of its options and no `stop_on`, it never waits."""
+
+    def __init__(self, *args: Any, framework: Framework = Framework(), **options: Any) -> None:
+        self.options = TrainerOptions.take_from(options)
+        self.watch = AdaptedWatch(framework, *args, **options)
+        self.session = session = session_of(self.watch)
+        self.patch = session.patches.patch
+        self.is_scaled = session.updates.guarded  # A loss scaler skips bad steps as a routine.
+        self.stopped = False
+        self.skips = False  # The latest step.
+        self._passes: list[Callable[[], object]] = []
+        self._was_bad = False
+        self._reruns = 0
+        self._steps_in_doubt: int | None = None
+        session.updates.guarded |= self.options.skip_overflow
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(None), ()  # A spawned data loader may get a copy of the trainer.
+
+    def end_steps_with(self, method: Callable[[], object]) -> None:
+        """The Loop calls it, and must not keep the Watch alive."""
+        alive = weakref.WeakMethod(method)  # type: ignore[arg-type]
+        self.session.loop.ends_step = lambda: (end := alive()) and end()
+
+    def read(self) -> None:
+        """Collective. When a backward pass that may be the step's last has ended."""
+        if not self.session.actions.batches.replaying:
+            self.session.read(self.session.loop.loss)
+
+    def add_pass(self, again: Callable[[], object]) -> None:
+        """`again` runs one micro-batch's forward and backward passes."""
+        if self.options.rerun:
+            self._passes.append(again)
+
+    def end_step(
+        self, step: int | None, optimizers: list[Any] | None = None, sums: bool = False
+    ) -> StepResult:
+        """It is collective if the step has had no `read`. A callback may have changed `optimizers`."""
+        session = self.session
+        if optimizers is not None and optimizers != list(session.updates.optimizers):
+            self.watch.set_optimizer(optimizers)
+        if session.loop.reading is None:
+            self.read()
+        result, (passes, self._passes) = session.end(step, sums=sums), (self._passes, [])
+        if self._steps_in_doubt is not None:
+            self._steps_in_doubt += 1
+        if passes and session.latest_tally is not None:
+            bad = saw_bad_loss(session.latest_tally) or (
+                not self.is_scaled and bool(result.overflow)
+            )
+            if bad and not self._was_bad and self._reruns < _MOST_RERUNS:
+                self._reruns += 1
+                with on_error(functools.partial(session.say.failure, "the rerun failed")):
+                    session.rerun(lambda: [again() for again in passes], None)
+            self._was_bad = bad
+        self.skips = self.options.skip_overflow and not self.is_scaled and bool(result.overflow)
+        if self.skips:  # PyTorch's optimizers leave a parameter that has no gradient alone.
+            for optimizer in session.updates.optimizers:
+                optimizer.zero_grad(set_to_none=True)
+            session.loop.skip()
+        if session.options.stop_on and not self.stopped and result.stop:
+            self._stop()
+        return result
+
+    def _stop(self) -> None:
+        self.stopped = True
+        if self.session.group.rank == self.session.group.ranks[0]:
+            self.session.rank.read_mail(True)
+            reason = (text := self.session.rank.reason_to_stop()) and parse(text)
+            what = f"{reason.kind} from step {reason.first_step}" if reason else "an incident"
+            warn(f"stopping, and saving nothing more, because of {what}; see `gradwatch explain`")
+
+    def exit_if_stopped(self) -> None:
+        """For a framework that has no loop to end."""
+        if self.stopped:
+            self.close(KeyboardInterrupt())
+            exit_for_stop()
+
+    def may_save(self, can_wait: bool = False, all_ranks: bool = True) -> bool:
+        """With `can_wait`, a spike that is under way is a reason to ask again later.
+
+        Unless `all_ranks` come here, it only learns what rotation must spare.
+        """
+        session, rank = self.session, self.session.rank
+        if not session.options.stop_on or self.stopped:
+            return not self.stopped
+        rank.read_mail(True)
+        rows = (
+            [[int(rank.reason_to_stop() is not None), int(rank.in_doubt())]]
+            if all_ranks
+            else [[0, 0]]
+        )
+        if all_ranks:  # If a peer has gone, the job will hear of that itself.
+            session.vote.attempt(lambda: rows.extend(session.group.gather(rows[0])))
+        stops, doubts = map(any, zip(*rows, strict=True))
+        if stops:
+            self._stop()
+        waited = self._steps_in_doubt or 0
+        waits = can_wait and doubts and waited < _MOST_STEPS_IN_DOUBT
+        self._steps_in_doubt = waited if waits else None
+        return not (stops or waits)
+
+    def must_keep(self, path: object) -> bool:
+        """Whether rotation must spare it, by the daemon's word at the last `may_save`."""
+        return bool(self.session.options.stop_on) and self.session.rank.spares(encoded(path))
+
+    def spare_checkpoints_in(
+        self, spare: Callable[[Any], bool], *modules: types.ModuleType
+    ) -> None:
+        """These delete old checkpoints with `shutil.rmtree`. `spare` returns whether it kept one."""
+        for module in modules:
+            if self.session.options.stop_on and vars(module).get("shutil") is shutil:
+                theirs = types.ModuleType("shutil")
+                vars(theirs).update(vars(shutil))
+                self.patch(
+                    theirs,
+                    "rmtree",
+                    lambda call: setattr(call, "skipped", spare(call.argument(0, "path"))),
+                )
+                self.session.patches.replace(vars(module), "shutil", theirs)
+
+    def note_loaded(self, path: object) -> None:
+        self.session.rank.set_resumed_from(encoded(path))
+
+    def checkpoint_until_done(self, path: object) -> Callable[[], None]:
+        """Declares a save that goes on in the background. Returns what to call when it is done."""
+        self.session.checkpoint(check_path("path", path), held=True)
+        return functools.partial(self.session.rank.release_checkpoint, encoded(path))
+
+    def take_scalars(self, last: bool = False) -> dict[str, float]:
+        """For the trainer's own log. At its `last` row, the daemon gets a moment to answer."""
+        session = self.session
+        if session.actions.logger or session.group.rank != session.group.ranks[0]:
+            return {}
+        session.rank.read_mail(last)
+        values = (
+            {} if last or session.latest_tally is None else scalars.of_tally(session.latest_tally)
+        )
+        return values | scalars.of_incidents(session.actions.take_unlogged())
+
+    def close(self, error: BaseException | None) -> None:
+        """A run that a scheduler or a search has stopped has neither crashed nor finished."""
+        # Lightning's exception is a SystemExit with no status, and the other is Optuna's.
+        stopped = type(error).__name__ in ("SIGTERMException", "TrialPruned") or (
+            error is None and self.stopped
+        )
+        self.session.will_end_by(KeyboardInterrupt() if stopped else error)
+        self.watch.close()

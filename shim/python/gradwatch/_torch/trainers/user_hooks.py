@@ -1,0 +1,69 @@
+"""Notices when a parameter's own hook changes its gradient, so that the norm is not the true one."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradwatch._torch import private
+from gradwatch._torch.model import devices
+from gradwatch._torch.model.tensors import local
+from gradwatch._torch.patches import Patches
+
+
+def _peak(gradient: Tensor | None) -> Tensor | None:
+    """Code that goes through `.data` leaves no trace but in the values."""
+    if gradient is None or gradient.is_sparse or local(gradient).numel() == 0:
+        return None
+    peak: Tensor = torch.linalg.vector_norm(local(gradient).detach(), math.inf)
+    return peak
+
+
+class UserHooks:
+    """`changed` is a flag on the device. The host reads a copy without a wait, perhaps a step late."""
+
+    def __init__(self, patches: Patches, device: torch.device) -> None:
+        self.changed: Tensor | None = None
+        self.compares = True  # In this step. Otherwise, hooks that have only read cost nothing.
+        self._patches, self._device = patches, device
+        self._writes = False
+        self._on_host = devices.host_mirror(torch.zeros((), dtype=torch.bool, device=device))
+
+    def has_changed(self) -> bool:
+        return self.changed is not None and bool(
+            self._on_host.copy_(self.changed, non_blocking=True)
+        )
+
+    def follow(self, parameters: Iterable[Tensor]) -> None:
+        for parameter in parameters:
+            for table in (private.gradient_hooks, private.accumulation_hooks):
+                for key, hook in list((hooks := table(parameter) or {}).items()):
+                    owner = getattr(getattr(hook, "func", hook), "__module__", None) or ""
+                    if not owner.startswith(("gradwatch.", "torch.")):
+                        followed = functools.partial(
+                            self._run, table is private.gradient_hooks, hook
+                        )
+                        # As for PyTorch's own, pickling a parameter drops it without a word.
+                        self._patches.replace(
+                            hooks, key, torch.utils.hooks.unserializable_hook(followed)
+                        )
+
+    def _run(self, gets_gradient: bool, hook: Callable[[Any], Any], given: Tensor) -> Any:
+        gradient = given if gets_gradient else given.grad
+        before = _peak(gradient) if self.compares or self._writes else None
+        result = hook(given)
+        self._writes |= result is not None
+        after = (
+            None
+            if before is None
+            else _peak((given if result is None else result) if gets_gradient else given.grad)
+        )
+        if (
+            before is not None and after is not None
+        ):  # A NaN that has spread is no sign of clipping.
+            changed = ((before != after) & after.isfinite()).to(self._device, non_blocking=True)
+            self.changed = changed if self.changed is None else self.changed | changed
+        return result
