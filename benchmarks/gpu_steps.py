@@ -138,7 +138,7 @@ def watched_against_not(
     watched, plain = Training(build()), Training(build())
     if compiled:
         # Or the watched model would be given the plain one's graph, which observes nothing.
-        torch._dynamo.config.skip_nnmodule_hook_guards = False
+        torch._dynamo.config.skip_nnmodule_hook_guards = False  # noqa: SLF001
         for task in (watched.task, plain.task):
             task.model = torch.compile(task.model, fullgraph=True)
     before = bytes_outside_pytorch() if ON_GPU else 0

@@ -27,7 +27,7 @@ def _once(work: Callable[[], object]) -> float:
         work()
         return time.perf_counter() - started
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    torch.cuda._sleep(_HEAD_START_CYCLES)
+    torch.cuda._sleep(_HEAD_START_CYCLES)  # noqa: SLF001
     start.record()
     work()
     end.record()

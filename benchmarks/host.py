@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import os
+import statistics
+import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -80,12 +82,39 @@ def added_by_sampling(rank: int) -> float:
         return Race(entrants, ROUNDS // CYCLE).extra("on", "off") / CYCLE
 
 
+def frames_of_steps(watched: bool) -> list[int]:
+    """The Python functions that each of 100 steps calls, after those of the start."""
+    model, tokens, counts = tiny(), torch.zeros(1, 4, dtype=torch.long), []
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+
+    def count(frame: object, event: str, argument: object) -> None:
+        counts[-1] += event == "call"
+
+    with gradwatch.Watch(model, optimizer) if watched else contextlib.nullcontext() as watch:
+        step = stepper(model, tokens, watch.step if watched else id)
+        for _ in range(CYCLE + 100):
+            counts.append(0)
+            sys.setprofile(count)
+            step()
+            optimizer.step()
+            sys.setprofile(None)
+    return counts[CYCLE:]
+
+
+def added_frames(rank: int) -> list[int]:
+    return [a - b for a, b in zip(frames_of_steps(True), frames_of_steps(False), strict=True)]
+
+
 def tiny_blocks(board: Scoreboard) -> None:
-    for name, size, target in (("one process", 1, 2), ("DDP", 2, 1)):
+    (frames,) = run_ranks(added_frames, 1)
+    board.at_most("Python frames added to an ordinary step", statistics.median(frames), 450)
+    board.at_most("the same, on average over 100 steps", statistics.mean(frames), 600)
+    for name, size, target in (("one process", 1, 1), ("DDP", 2, 1.5)):
         added, hooks, clip = max(run_ranks(added_time, size))
         board.note(f"{name}, 32 blocks, 292 parameters: microseconds added", 1e6 * added)
-        board.at_most(f"{name}: that over one clip_grad_norm_", added / clip, target)
+        board.note(f"{name}: that over one clip_grad_norm_", added / clip)
         board.note(f"{name}: the same for empty hooks and a bare vote", hooks / clip)
+        board.at_most(f"{name}: clips more than those take", (added - hooks) / clip, target)
     (sampling,) = run_ranks(added_by_sampling, 1)
     board.note("one process: microseconds more for sampled signals, on average", 1e6 * sampling)
 

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 import gradwatch
 from gpt import GPT
 
-STEPS, BATCH, CONTEXT = 301, 16, 64
+STEPS, BATCH, CONTEXT = 301, 16, 63
 PADDING = 0
 FAULTY_RANK, FAULTY_STEP, FAULTY_ROW = 1, 250, 11
 

@@ -27,7 +27,8 @@ struct Frame {
 //
 // A step is any number of Observe calls, on any streams, and then, on one stream, Vote, the
 // caller's all-reduce of the ballot, ObserveIfNonFinite and Publish. A step may also go on after a
-// Vote, and have another. The caller serialises these calls. One other thread calls Collect and progress.
+// Vote, and have another. The caller serialises these calls. One other thread calls Collect and
+// progress.
 class Backend {
  public:
   virtual ~Backend() = default;

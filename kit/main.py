@@ -1,14 +1,17 @@
-"""Checks gradwatch on this machine's GPU, in stages, in ten minutes at most."""
+"""Checks gradwatch on this machine's GPU, in two halves of eight minutes at most."""
 
 import argparse
-import itertools
+import contextlib
 import json
 import math
 import os
+import shutil
 import signal
 import sys
+import tarfile
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,24 +20,26 @@ from kit.environment import prepare
 from kit.process import interrupted, run_limited
 from kit.report import Report
 from kit.schedule import Schedule
-from kit.stages import STAGES
+from kit.stages import HALVES, SECONDS_FOR_A_HALF, SECONDS_TO_IMPORT, STAGES
 
-_SECONDS_IN_ALL = 580  # Ten minutes, less the time to stop a stage.
-_SECONDS_TO_IMPORT = 90
 _REHEARSAL_PATIENCE = 3
+_LOGS = "logs.tar.gz"
 
 
 def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="run",
         description=__doc__,
-        epilog="stages:\n" + "\n".join(f"  {stage.name:<10} {stage.checks}" for stage in STAGES),
+        epilog="\n".join(
+            f"{half} half:\n" + "\n".join(f"  {each.name:<10} {each.checks}" for each in stages)
+            for half, stages in HALVES.items()
+        ),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("stages", nargs="*", metavar="STAGE", help="run only these")
+    add("stages", nargs="*", metavar="STAGE", help="run only these; `first` or `second` for a half")
     add("--rehearse", action="store_true", help="do what can be done on a CPU, at small sizes")
-    add("--output", type=Path, metavar="DIR", help="for results.json and logs; default: a new one")
+    add("--output", type=Path, metavar="DIR", help="for the results; default: a new one")
     add(
         "--patience",
         type=float,
@@ -43,7 +48,7 @@ def _parse() -> argparse.Namespace:
     )
     add("--jobs", type=int, metavar="N", help="most stages at a time; default: one for each core")
     options = parser.parse_args()
-    names = [stage.name for stage in STAGES]
+    names = [*HALVES, *(stage.name for stage in STAGES)]
     if unknown := [name for name in options.stages if name not in names]:
         parser.error(f"there is no stage {unknown[0]!r}; choose from {', '.join(names)}")
     if options.patience is None:
@@ -66,16 +71,16 @@ def _describe_machine(environment: dict[str, str], folder: Path, seconds: float)
             why = f"no answer in {seconds:.0f} s" if ending.status is None else ending.last_line
             raise CannotRun(
                 f"{sys.executable} cannot load PyTorch, pytest and the kit's wheel ({why}). "
-                f"The details are in {log}."
+                f"The details are in {folder.parent / _LOGS}."
             )
         machine: dict[str, Any] = json.load(found)
     return machine
 
 
-def _run(options: argparse.Namespace, scratch: Path, folder: Path) -> Report:
-    deadline = time.monotonic() + _SECONDS_IN_ALL * options.patience
+def _run(options: argparse.Namespace, scratch: Path, logs: Path) -> Report:
+    started, folder = time.monotonic(), logs.parent
     environment = prepare(scratch, options.rehearse)
-    machine = _describe_machine(environment, folder, _SECONDS_TO_IMPORT * options.patience)
+    machine = _describe_machine(environment, logs, SECONDS_TO_IMPORT * options.patience)
     if not options.rehearse and not machine["cards"]:
         raise CannotRun(
             f"PyTorch {machine['pytorch']} sees no GPU (driver: {machine['driver'] or 'none'}). "
@@ -84,19 +89,36 @@ def _run(options: argparse.Namespace, scratch: Path, folder: Path) -> Report:
 
     exclusive = machine["compute_mode"] == "Exclusive_Process" and not options.rehearse
     jobs = options.jobs or (1 if exclusive else len(os.sched_getaffinity(0)))
-    for stage, ending in itertools.product(STAGES, ("log", "xml", "jsonl")):
-        (folder / f"{stage.name}.{ending}").unlink(missing_ok=True)  # Of an earlier run.
-    schedule = Schedule(environment, folder, deadline, options.patience, jobs, options.rehearse)
-    stages = [stage for stage in STAGES if not options.stages or stage.name in options.stages]
-    left_out = [stage.name for stage in STAGES if stage not in stages]
-    report = Report(options.rehearse, machine, [stage.name for stage in stages], left_out)
-    print(f"Running {', '.join(report.chosen)}.\nLogs are in {folder}", flush=True)
-    for outcome in schedule.run(stages):
-        report.add(outcome)
-        # After each stage, in case the run is killed.
-        (folder / "results.json").write_text(report.as_json())
-        print(f"[{len(report.stages)}/{len(stages)}] {outcome.name}: {outcome.status}", flush=True)
+    asked = {*options.stages} or {*HALVES}
+    halves = [
+        [stage for stage in stages if asked & {half, stage.name}] for half, stages in HALVES.items()
+    ]
+    chosen = [stage.name for stages in halves for stage in stages]
+    left_out = [stage.name for stage in STAGES if stage.name not in chosen]
+    report = Report(options.rehearse, machine, chosen, left_out)
+    print(f"Running {', '.join(chosen)}.\nThe results go to {folder}", flush=True)
+    for stages in filter(None, halves):
+        deadline = started + SECONDS_FOR_A_HALF * options.patience
+        schedule = Schedule(environment, logs, deadline, options.patience, jobs, options.rehearse)
+        for outcome in schedule.run(stages):
+            report.add(outcome)
+            # After each stage, in case the run is killed.
+            (folder / "results.json").write_text(report.as_json())
+            count = f"[{len(report.stages)}/{len(chosen)}]"
+            print(f"{count} {outcome.name}: {outcome.status}", flush=True)
+        started = time.monotonic()
     return report
+
+
+@contextlib.contextmanager
+def _archived(logs: Path) -> Iterator[Path]:
+    """A run that is killed leaves the folder in place of the archive."""
+    try:
+        yield logs
+    finally:
+        with tarfile.open(logs.with_name(_LOGS), "w:gz") as archive:
+            archive.add(logs, "logs")
+        shutil.rmtree(logs)
 
 
 def main() -> int:
@@ -107,8 +129,11 @@ def main() -> int:
         folder = (options.output or Path(tempfile.mkdtemp(prefix="gradwatch-kit-"))).resolve()
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "results.json").unlink(missing_ok=True)
-        with tempfile.TemporaryDirectory(prefix="gw", ignore_cleanup_errors=True) as scratch:
-            report = _run(options, Path(scratch), folder)
+        with (
+            tempfile.TemporaryDirectory(prefix="gw", ignore_cleanup_errors=True) as scratch,
+            _archived(Path(tempfile.mkdtemp(prefix="logs-", dir=folder))) as logs,
+        ):
+            report = _run(options, Path(scratch), logs)
     except (CannotRun, OSError) as error:
         print(f"The kit cannot run: {error}", file=sys.stderr)
         return 1

@@ -1,4 +1,4 @@
-"""What the kit checks, in the order in which it does so."""
+"""What the kit checks, in two halves, the more telling first."""
 
 import dataclasses
 import sys
@@ -27,21 +27,29 @@ def _benchmark(name: str, *arguments: str) -> list[str]:
 
 _DOCTOR = [sys.executable, "-m", "gradwatch.doctor"]
 
-STAGES = [
-    Stage("doctor", 45, "the build and each device's self-check", _DOCTOR),
-    Stage("kernels", 90, "the GPU kernels' table of tests", [str(ROOT / "bin/gpu_kernels")]),
-    _tests("demo", 180, "a NaN on two ranks is traced, and the job resumes and finishes"),
+_FIRST = [
+    Stage("doctor", 30, "the build and each device's self-check", _DOCTOR),
+    Stage("kernels", 70, "the GPU kernels' table of tests", [str(ROOT / "bin/gpu_kernels")]),
+    _tests("demo", 160, "a NaN on two ranks is traced, and the job resumes and finishes"),
     _tests("watch", 90, "statistics, signals, streams and the off switch"),
-    _tests("sanitizer", 180, "a step under compute-sanitizer's four tools"),
-    _tests("extremes", 90, "1,000 equal steps, and over 2^32 elements"),
+    _tests("jobs", 160, "--attach, the Trainer, log=, activation checkpointing and reruns"),
     _tests("graphs", 150, "CUDA graphs, and reduce-overhead"),
-    _tests("ranks", 180, "the NCCL vote: DDP, FSDP2, a subgroup, a rank that raises"),
-    Stage("cpu", 120, "the CPU kernels' table of tests", [str(ROOT / "bin/cpu_kernels")], True),
+    _tests("ranks", 160, "the NCCL vote: DDP, FSDP2, a subgroup, a rank that raises"),
     Stage("gpt2", 60, "GPT-2 steps, watched against not", _benchmark("steps", "gpt2")),
-    Stage("resnet", 75, "the same for ResNet-50", _benchmark("steps", "resnet")),
-    Stage("bandwidth", 75, "tensors of each size and layout", _benchmark("tensors")),
-    Stage("guard", 60, "a step with the Guard against the stock one", _benchmark("steps", "guard")),
-    Stage("compiled", 150, "compiled GPT-2, watched against not", _benchmark("steps", "compiled")),
-    _tests("memory", 90, "step 100 on a full GPU, and CPU offload", shares_gpu=False),
-    Stage("two-gpus", 90, "the time of the vote, and GPT-2 under DDP", _benchmark("ranks")),
+    Stage("bandwidth", 70, "tensors of each size and layout", _benchmark("tensors")),
 ]
+_SECOND = [
+    Stage("resnet", 55, "ResNet-50 steps, watched against not", _benchmark("steps", "resnet")),
+    Stage("guard", 35, "a step with the Guard against the stock one", _benchmark("steps", "guard")),
+    _tests("memory", 50, "step 100 on a full GPU, and CPU offload", shares_gpu=False),
+    _tests("sanitizer", 110, "a step under compute-sanitizer's four tools"),
+    _tests("extremes", 90, "1,000 equal steps, and over 2^32 elements"),
+    Stage("cpu", 110, "the CPU kernels' table of tests", [str(ROOT / "bin/cpu_kernels")], True),
+    Stage("compiled", 100, "compiled GPT-2, watched against not", _benchmark("steps", "compiled")),
+    Stage("two-gpus", 50, "the time of the vote, and GPT-2 under DDP", _benchmark("ranks")),
+]
+
+HALVES = {"first": _FIRST, "second": _SECOND}
+STAGES = [*_FIRST, *_SECOND]
+SECONDS_TO_IMPORT = 60
+SECONDS_FOR_A_HALF = 460  # Eight minutes, less the time to stop a stage.

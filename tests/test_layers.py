@@ -23,16 +23,14 @@ DAEMON = [
     "serve",
     "cli",
 ]
+# The package's folders and files.
 PYTHON = [
-    "_core",
-    "_log",
-    "_record",
-    "_model",
-    "_options",
-    "_vote",
-    "_observe",
-    "_act",
-]  # And then the rest.
+    *("_core", "_log", "_record", "_releases"),
+    *("_torch.private", "_torch.patches", "_torch.loop", "_torch.model", "_summary", "_options"),
+    *("_torch.vote", "_result", "_torch.readers", "_torch.rerun", "_rank", "_watch", "_guard"),
+    *("_stored", "_torch.trainers", "deepspeed", "accelerate", "lightning", "megatron"),
+    *("transformers", "_torch.attach", "doctor", "__init__"),
+]
 PACKAGE = ROOT / "shim/python/gradwatch"
 
 
@@ -80,12 +78,37 @@ def test_cpp_folders_include_only_those_before_them():
 
 def test_python_folders_import_only_those_before_them():
     def level(module):
-        top = module.partition(".")[0]
-        return PYTHON.index(top) if top in PYTHON else len(PYTHON)
+        (found,) = [i for i, each in enumerate(PYTHON) if f"{module}.".startswith(f"{each}.")]
+        return found
 
-    graph = imports()
-    assert "_vote.vote" in graph["_session"]
+    graph = {name: used - {""} for name, used in imports().items() if used - {""}}
+    assert "_torch.vote.vote" in graph["_rank.session"]
     assert [(a, b) for a, used in graph.items() for b in used if level(b) > level(a)] == []
+
+
+def files_with(pattern):
+    """Python files of the package, by their names."""
+    return {
+        file.name for file in PACKAGE.rglob("*.py") if re.search(pattern, file.read_text(), re.M)
+    }
+
+
+def test_one_file_patches():
+    changes = r"register_(forward|optimizer_step)_\w*hook|setattr\((owner|module|torch|nn)\b"
+    assert files_with(changes + r"|^\s+(torch|nn|dist|sys|shutil)\.[\w.]+ = ") == {"patches.py"}
+
+
+def test_one_file_names_what_is_private_to_pytorch():
+    """Ruff finds private attributes. These are imports, and names in strings."""
+    imported = r"(import|from) torch[\w.]*\._[a-zA-Z]|from torch\S* import .*\b_[a-zA-Z]"
+    assert files_with(imported) == {"private.py"}
+    in_strings = files_with(r"(attr|attrgetter|methodcaller)\(([\w.]+, )?\"_[a-zA-Z]")
+    assert in_strings <= {"private.py", "deepspeed.py", "lightning_saves.py"}
+
+
+def test_the_loop_has_no_pytorch_in_it():
+    assert "loop.py" not in files_with("import torch|from torch")
+    assert imports()["_torch.loop"] == {"_core"}
 
 
 @pytest.mark.parametrize("graph", [includes, imports])

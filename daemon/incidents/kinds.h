@@ -37,12 +37,12 @@ enum class IncidentKind : uint8_t {
 };
 
 enum class Family : uint8_t {
-  kNonFinite,    // Its origin is traced in one step, and combines with other ranks' and nodes'.
-  kInstability,  // Warnings of this family that overlap are one incident.
-  kIdle,         // The job takes steps, and they change nothing.
-  kHalt,         // The job takes no steps. Its first step is the one that never ended.
-  kBlind,        // The trouble is gradwatch's own: it does not see all of the job.
-  kEarlyWarning,         // It comes before harm. If harm follows, the safe step goes back before it.
+  kNonFinite,     // Its origin is traced in one step, and combines with other ranks' and nodes'.
+  kInstability,   // Warnings of this family that overlap are one incident.
+  kIdle,          // The job takes steps, and they change nothing.
+  kHalt,          // The job takes no steps. Its first step is the one that never ended.
+  kBlind,         // The trouble is gradwatch's own: it does not see all of the job.
+  kEarlyWarning,  // It comes before harm. If harm follows, the safe step goes back before it.
   kOther,
 };
 

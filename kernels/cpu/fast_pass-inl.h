@@ -33,14 +33,15 @@ struct Arithmetic {
 
   HWY_INLINE void Add(typename L::VBits a, typename L::VBits b, const Weights& weights,
                       int64_t first_weight) {
-    terms.Add(a, weights, first_weight);
-    terms.Add(b, weights, first_weight + L::kCount);
+    LaneTerms<F> pair;
+    pair.Add(a, weights, first_weight);
+    pair.Add(b, weights, first_weight + L::kCount);
+    terms.Add(pair);
     if constexpr (kDotProduct) {
       AddByDotProduct(a, sums);
       AddByDotProduct(b, more_sums);
     } else if constexpr (L::kTwoFloats) {
-      AddWidened(a);
-      AddWidened(b);
+      AddWidened(a, b);
     } else {
       const typename L::DFloat df;
       sums.Add(hn::BitCast(df, a), hn::BitCast(df, b),
@@ -48,10 +49,15 @@ struct Arithmetic {
     }
   }
 
-  HWY_INLINE void AddWidened(typename L::VBits bits) {
-    typename L::VFloat low, high;
-    L::ToFloats(bits, low, high);
-    sums.Add(low, high, hn::Add(hn::Abs(low), hn::Abs(high)));
+  HWY_INLINE void AddWidened(typename L::VBits first, typename L::VBits second) {
+    typename L::VFloat a, b, c, d;
+    L::ToFloats(first, a, b);
+    L::ToFloats(second, c, d);
+    sums.deviation = hn::Add(sums.deviation, hn::Add(hn::Add(a, b), hn::Add(c, d)));
+    sums.squared =
+        hn::Add(sums.squared, hn::MulAdd(a, a, hn::MulAdd(b, b, hn::MulAdd(c, c, hn::Mul(d, d)))));
+    sums.absolute = hn::Add(
+        sums.absolute, hn::Add(hn::Add(hn::Abs(a), hn::Abs(b)), hn::Add(hn::Abs(c), hn::Abs(d))));
   }
 
   // Three instructions in place of ten. Assembly, because Highway's AVX-512 target does not allow
@@ -108,10 +114,8 @@ class FastLoop {
       PrefetchPair(data + i, chunk.prefetch);
       const VBits a = L::Load(data + i);
       const VBits b = L::Load(data + i + L::kCount);
-      extremes_.Add(a);
-      Count(a);
-      extremes_.Add(b);
-      Count(b);
+      extremes_.Add(a, b);
+      Count(a, b);
       run.Add(a, b, weights, piece.first_weight + i);
     }
     if (whole < end) AddTail(chunk, piece, whole, run);
@@ -133,22 +137,23 @@ class FastLoop {
   // its last pair, of which the lanes that were read before are left out.
   HWY_INLINE void AddTail(const Pieces& chunk, const Piece& piece, int64_t whole,
                           Arithmetic<F, kDotProduct>& run) {
+    PrefetchPair(static_cast<const Stored*>(piece.data) + whole, chunk.prefetch);
+    const int64_t from = std::max<int64_t>(piece.count - kPair, 0);
+    const VBits a = TakeTail(piece, whole, from);
+    run.Add(a, TakeTail(piece, whole, from + L::kCount), *chunk.weights, piece.first_weight + from);
+  }
+
+  // No lambda: one that was not inlined would keep all the running totals in memory.
+  HWY_INLINE VBits TakeTail(const Piece& piece, int64_t whole, int64_t at) {
     const DBits d;
     const auto* const data = static_cast<const Stored*>(piece.data);
-    PrefetchPair(data + whole, chunk.prefetch);
-    const int64_t from = std::max<int64_t>(piece.count - kPair, 0);
-    const VBits first = hn::Set(d, F::Widen(data[0]));
-    const auto take = [&](int64_t at) HWY_ATTR {
-      const VBits bits = L::LoadAt(data, at, piece.count, first);
-      const auto fresh = hn::AndNot(L::Before(whole - at), L::Before(piece.count - at));
-      const VBits counted = hn::IfThenElse(fresh, bits, hn::Set(d, F::kMagnitude));
-      extremes_.Add(bits);
-      Count(counted);
-      CountZeros(counted);
-      return hn::IfThenElseZero(fresh, bits);
-    };
-    const VBits a = take(from);
-    run.Add(a, take(from + L::kCount), *chunk.weights, piece.first_weight + from);
+    const VBits bits = L::LoadAt(data, at, piece.count, hn::Set(d, F::Widen(data[0])));
+    const auto fresh = hn::AndNot(L::Before(whole - at), L::Before(piece.count - at));
+    const VBits counted = hn::IfThenElse(fresh, bits, hn::Set(d, F::kMagnitude));
+    extremes_.Add(bits);
+    Count(counted);
+    CountZeros(counted);
+    return hn::IfThenElseZero(fresh, bits);
   }
 
   static HWY_INLINE void PrefetchPair(const Stored* pair, int64_t bytes_ahead) {
@@ -159,6 +164,15 @@ class FastLoop {
     near_zero_.Add(hn::Lt(L::Magnitude(bits), near_zero_limit_));
     if constexpr (kCountUnderflow) {
       unrepresentable_.Add(hn::Lt(L::Magnitude(bits), representable_limit_));
+    }
+  }
+
+  HWY_INLINE void Count(VBits a, VBits b) {
+    const auto first = L::Magnitude(a), second = L::Magnitude(b);
+    near_zero_.Add(hn::Lt(first, near_zero_limit_), hn::Lt(second, near_zero_limit_));
+    if constexpr (kCountUnderflow) {
+      unrepresentable_.Add(hn::Lt(first, representable_limit_),
+                           hn::Lt(second, representable_limit_));
     }
   }
 

@@ -19,6 +19,16 @@ namespace gradwatch::cpu::HWY_NAMESPACE {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
+// Keeps the compiler from regrouping a sum. AVX2 has too few registers for all the running totals,
+// and one that is in memory must be updated only once for each pair of vectors.
+template <class V>
+HWY_INLINE V Apart(V value) {
+#if HWY_TARGET == HWY_AVX2
+  asm("" : "+x"(value.raw));
+#endif
+  return value;
+}
+
 template <class F>
 struct Lanes {
   using Stored = typename F::Stored;
@@ -127,6 +137,11 @@ class LaneTerms {
     }
   }
 
+  HWY_INLINE void Add(const LaneTerms& other) {
+    sum_ = hn::Add(sum_, Apart(hn::Add(other.sum_, other.other_sum_)));
+    if constexpr (sizeof(typename F::Bits) == 2) high_ = hn::Add(high_, Apart(other.high_));
+  }
+
   // May be scaled and added to others, and then reduced.
   HWY_INLINE VWord Words() const {
     const VWord sum = hn::BitCast(DWord(), sum_);
@@ -178,6 +193,15 @@ class LaneCounter {
 #endif
   }
 
+  HWY_INLINE void Add(hn::Mask<D> a, hn::Mask<D> b) {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+    Add(a);
+    Add(b);
+#else
+    lanes_ = hn::Sub(lanes_, Apart(hn::Add(hn::VecFromMask(D(), a), hn::VecFromMask(D(), b))));
+#endif
+  }
+
   HWY_INLINE uint32_t total() const {
     const hn::RebindToUnsigned<D> du;
     return total_ + hn::GetLane(hn::SumOfLanes(du, hn::BitCast(du, lanes_)));
@@ -202,6 +226,13 @@ class LaneExtremes {
     signed_max_ = hn::Max(signed_max_, hn::BitCast(typename L::DSigned(), bits));
     unsigned_max_ = hn::Max(unsigned_max_, bits);
     abs_min_ = hn::Min(abs_min_, L::Magnitude(bits));
+  }
+
+  HWY_INLINE void Add(typename L::VBits a, typename L::VBits b) {
+    const typename L::DSigned ds;
+    signed_max_ = hn::Max(signed_max_, Apart(hn::Max(hn::BitCast(ds, a), hn::BitCast(ds, b))));
+    unsigned_max_ = hn::Max(unsigned_max_, Apart(hn::Max(a, b)));
+    abs_min_ = hn::Min(abs_min_, Apart(hn::Min(L::Magnitude(a), L::Magnitude(b))));
   }
 
   HWY_INLINE void AddWhere(hn::Mask<typename L::DSigned> mask, typename L::VBits bits) {

@@ -1,6 +1,6 @@
 # Machine code for each of these that nvcc has, and PTX for later devices. "native" would need a GPU.
 execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --list-gpu-code OUTPUT_VARIABLE known)
-set(GRADWATCH_CUDA_ARCHITECTURES "80;89;90;100;120" CACHE STRING "The sm_ numbers to compile for")
+set(GRADWATCH_CUDA_ARCHITECTURES "75;80;89;90;100;120" CACHE STRING "The sm_ numbers to compile for")
 foreach(architecture IN LISTS GRADWATCH_CUDA_ARCHITECTURES)
   if(known MATCHES "sm_${architecture}\n")
     list(APPEND architectures ${architecture}-real)

@@ -113,9 +113,10 @@ class Watch::Impl {
     if (disabled) schedule.KeepToTheVote();
     shim::Rank::Summarize summarize;
     if (options.cuda_device >= 0) summarize = std::bind_front(cuda::Summarize, options.cuda_device);
-    rank_.Open(std::move(backend),
-               {disabled ? std::nullopt : std::optional(*address), hello_, schedule, options.threads},
-               std::move(summarize));
+    rank_.Open(
+        std::move(backend),
+        {disabled ? std::nullopt : std::optional(*address), hello_, schedule, options.threads},
+        std::move(summarize));
     collector_ = rank_.collector();
     return Take(collector_->Register({"loss", Kind::kLoss, hello_.rank}), loss_id_);
   }
@@ -182,7 +183,7 @@ class Watch::Impl {
     if (!vote_failure_.ok()) status.Update(Abstain());
     if (collector_) {
       shim::StepFacts facts{input.step, input.learning_rate, input.loss_scale.has_value(),
-                                  input.skips_overflow, std::exchange(outcome_, Outcome::kUnknown)};
+                            input.skips_overflow, std::exchange(outcome_, Outcome::kUnknown)};
       if (!status.ok()) if_bad_.clear();
       if (rank_.WantsRates()) facts.rates = Rates();
       status.Update(rank_.Finish(std::move(facts), if_bad_, tally(), scale, input.stream));
@@ -223,9 +224,9 @@ class Watch::Impl {
     const bool unwinding = std::uncaught_exceptions() > exceptions_at_start_;
     rank_.ReadMail(stops_);
     rank_.Close({.last = outcome_,
-                       .crash = unwinding ? "a C++ exception" : "",
-                       .secondary = !vote_failure_.ok()},
-                      {}, tally(), stream_);
+                 .crash = unwinding ? "a C++ exception" : "",
+                 .secondary = !vote_failure_.ok()},
+                {}, tally(), stream_);
   }
 
   shim::Rank& rank() { return rank_; }

@@ -26,14 +26,16 @@ void Branches::AddNeedingGradients(nb::handle value, std::vector<nb::object>& fo
   for (size_t i = 0; i < std::min(nb::len(value), kMaxEdges); ++i) take(value[i]);
 }
 
-bool Branches::Enter(uint32_t module, nb::handle args, nb::handle kwargs, bool late, bool in_backward) {
+bool Branches::Enter(uint32_t module, nb::handle args, nb::handle kwargs, bool late,
+                     bool in_backward) {
   entered_.erase(module);  // Left by a pass that raised.
   if (!PyTuple_Check(args.ptr())) return false;
   std::vector<nb::object> inputs;
   for (const nb::handle value : nb::borrow<nb::tuple>(args)) AddNeedingGradients(value, inputs);
   const size_t positional = inputs.size();
   if (!kwargs.is_none()) {
-    for (const auto [name, value] : nb::borrow<nb::dict>(kwargs)) AddNeedingGradients(value, inputs);
+    for (const auto [name, value] : nb::borrow<nb::dict>(kwargs))
+      AddNeedingGradients(value, inputs);
   }
   if (in_backward && EnterAgain(module, inputs, late)) return true;
   if (starts_.size() < kMaxNodesInside) starts_.emplace_back(first_output_, module);
@@ -128,7 +130,8 @@ std::vector<Branches::Edge> Branches::EdgesTo(const Entered& entered,
       if (earlier.is_none()) continue;
       const uint64_t number = autograd_.NumberOf(earlier);
       Input input{number, nb::cast<uintptr_t>(next[position][1])};
-      if (number == kDetached) input.second = AddressOf(nb::getattr(earlier, "variable", nb::none()));
+      if (number == kDetached)
+        input.second = AddressOf(nb::getattr(earlier, "variable", nb::none()));
       if (entered.inputs.contains(input)) {
         edges.push_back({nodes[i], position});
       } else if (is_inside(number) && seen.insert(number).second) {

@@ -16,7 +16,8 @@ namespace gradwatch::python {
 //
 // Autograd sums those parts before any hook on the input sees them, so the sum cannot show which
 // branch made a NaN. A module that only continues the first output of the module before it needs
-// none of this. A further output counts as shared, since the module that returned it may use it too.
+// none of this. A further output counts as shared, since the module that returned it may use it
+// too.
 //
 // Nodes are known by their sequence numbers, since holding one would keep its graph alive.
 // Reentrant checkpointing repeats a module on detached inputs, which are known by their addresses.

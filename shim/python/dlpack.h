@@ -1,4 +1,5 @@
-// As much of DLPack's C exchange interface, major version 1, as it takes to ask where a tensor lies.
+// As much of DLPack's C exchange interface, major version 1, as it takes to ask where a tensor
+// lies.
 #pragma once
 
 #include <cstdint>

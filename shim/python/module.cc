@@ -1,4 +1,5 @@
-// gradwatch._core: the private binding of the Rank, the hooks and the kernels. _core.pyi has its types.
+// gradwatch._core: the private binding of the Rank, the hooks and the kernels. _core.pyi has its
+// types.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>

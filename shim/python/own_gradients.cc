@@ -80,7 +80,8 @@ class BucketedGradients {
     Guarded(fail_, [&] {
       const nb::object witness = autograd_.GradOf(parameter);
       if (witness.is_none()) return;
-      BeforeDdpWrites([this, witness, then = version_(witness)] { ReadAll(version_(witness).equal(then)); });
+      BeforeDdpWrites(
+          [this, witness, then = version_(witness)] { ReadAll(version_(witness).equal(then)); });
     });
   }
 
@@ -100,7 +101,8 @@ class BucketedGradients {
 
   template <class Action>
   void BeforeDdpWrites(Action action) {
-    queue_callback_(nb::cpp_function([this, action, alive = nb::find(this)] { Guarded(fail_, action); }));
+    queue_callback_(
+        nb::cpp_function([this, action, alive = nb::find(this)] { Guarded(fail_, action); }));
   }
 
   void AfterBackward() {

@@ -59,7 +59,8 @@ class Passes : public std::enable_shared_from_this<Passes> {
   Site SiteOf(const std::string& name, Flow flow) {
     const bool outputs = flow == Flow::kOutputs;
     const uint32_t value_id = rank_.IdOf(outputs ? Kind::kActivation : Kind::kInput, name);
-    return {name, flow, value_id, rank_.IdOf(outputs ? Kind::kActivationGrad : Kind::kInputGrad, name)};
+    return {name, flow, value_id,
+            rank_.IdOf(outputs ? Kind::kActivationGrad : Kind::kInputGrad, name)};
   }
 
   void BeginStep(bool sees_model_inputs) {
@@ -131,7 +132,7 @@ class Passes : public std::enable_shared_from_this<Passes> {
     fail_branches = nb::none();
   }
 
-  std::optional<bool> in_training_pass;  // Empty outside the model's own forward.
+  std::optional<bool> in_training_pass;   // Empty outside the model's own forward.
   nb::object fail_branches = nb::none();  // None while they are not observed.
   bool sampling = false;                  // Whether the host hears of each module.
   bool inspecting = false;                // Whether it is shown each value.
@@ -150,7 +151,8 @@ class Passes : public std::enable_shared_from_this<Passes> {
   void Run(nb::handle value, Action action) {
     if (!rank_.on || !fail_.is_valid()) return;
     Guarded(fail_, [&] {
-      while (PyTuple_Check(value.ptr()) && nb::len(value) > 0) value = PyTuple_GetItem(value.ptr(), 0);
+      while (PyTuple_Check(value.ptr()) && nb::len(value) > 0)
+        value = PyTuple_GetItem(value.ptr(), 0);
       const bool compiling = !rank_.reader().IsPlain(value) && IsTrue(is_compiling_());
       if (!compiling && !IsTrue(is_tracing_())) action();
     });
@@ -159,8 +161,9 @@ class Passes : public std::enable_shared_from_this<Passes> {
   void NoteEntry(Site& site, nb::handle args, nb::handle kwargs, bool late, bool in_backward) {
     if (!in_training_pass) host_.attr("enter_outside_model")(site.name);
     if (!SeesBranches()) return;
-    Guarded(fail_branches,
-            [&] { site.needs_entry |= branches_.Enter(site.value_id, args, kwargs, late, in_backward); });
+    Guarded(fail_branches, [&] {
+      site.needs_entry |= branches_.Enter(site.value_id, args, kwargs, late, in_backward);
+    });
   }
 
   Leaves LeavesOf(nb::handle value) const {
@@ -173,7 +176,8 @@ class Passes : public std::enable_shared_from_this<Passes> {
     if (leaves.tensors.size() == kMaxTensorsInValue || value.is_none()) return;
     if (rank_.reader().IsTensor(value)) {
       nb::object node = autograd_.NodeOf(value);  // Only floating-point tensors have one.
-      if (!node.is_none() || IsTrue(value.attr(is_floating_point_)()) || IsTrue(value.attr("is_complex")())) {
+      if (!node.is_none() || IsTrue(value.attr(is_floating_point_)()) ||
+          IsTrue(value.attr("is_complex")())) {
         if (!leaves.tensors.empty()) leaves.paths.push_back(path);
         leaves.tensors.push_back(nb::borrow(value));
         leaves.nodes.push_back(std::move(node));
@@ -187,7 +191,8 @@ class Passes : public std::enable_shared_from_this<Passes> {
       }
     } else if (!PyLong_Check(value.ptr()) && !PyFloat_Check(value.ptr())) {
       for (const nb::handle pair : host_.attr("items_of")(value)) {
-        AddLeaves(pair[1], absl::StrCat(path, "[", Bytes(nb::str(pair[0])), "]"), depth + 1, leaves);
+        AddLeaves(pair[1], absl::StrCat(path, "[", Bytes(nb::str(pair[0])), "]"), depth + 1,
+                  leaves);
       }
     }
   }
@@ -203,7 +208,8 @@ class Passes : public std::enable_shared_from_this<Passes> {
       if (i == 0) {
         SeeTensor(site, leaves.tensors[i], leaves.nodes[i], recomputing);
       } else {
-        SeeTensor(SiteOf(site.name + leaves.paths[i - 1], site.flow), leaves.tensors[i], leaves.nodes[i], recomputing);
+        SeeTensor(SiteOf(site.name + leaves.paths[i - 1], site.flow), leaves.tensors[i],
+                  leaves.nodes[i], recomputing);
       }
     }
   }
@@ -244,14 +250,15 @@ class Passes : public std::enable_shared_from_this<Passes> {
   const nb::object is_compiling_, is_tracing_;
   const nb::object is_floating_point_ = Interned("is_floating_point");
   const nb::object register_prehook_ = Interned("register_prehook");
-  std::array<Due, 3> due_{};  // By Flow.
+  std::array<Due, 3> due_{};      // By Flow.
   std::vector<bool> is_awaited_;  // By id.
   std::vector<uint32_t> awaited_;
   uint64_t left_ = 0;  // How many modules have returned.
-  nb::object ticket_;                       // Of the latest pass.
-  uint64_t pass_ = 0;                       // Counts passes from 1.
-  std::pair<int64_t, uint64_t> redeemed_{};  // The backward pass, and the pass, of the last gradient.
-  nb::object scale_;                        // The loss scale then.
+  nb::object ticket_;  // Of the latest pass.
+  uint64_t pass_ = 0;  // Counts passes from 1.
+  std::pair<int64_t, uint64_t>
+      redeemed_{};    // The backward pass, and the pass, of the last gradient.
+  nb::object scale_;  // The loss scale then.
 };
 
 // A hook on one of autograd's nodes, which is given a tuple of gradients.
@@ -327,10 +334,13 @@ void BindPasses(nb::module_& module) {
           "args"_a.none(), "kwargs"_a.none())
       .def(
           "leave",
-          [](BoundSite& self, nb::handle args, nb::handle output) { self.passes->Leave(self.site, args, output); },
+          [](BoundSite& self, nb::handle args, nb::handle output) {
+            self.passes->Leave(self.site, args, output);
+          },
           "args"_a.none(), "output"_a.none())
       .def(
-          "see", [](const BoundSite& self, nb::handle value) { self.passes->See(self.site, value); },
+          "see",
+          [](const BoundSite& self, nb::handle value) { self.passes->See(self.site, value); },
           "value"_a.none());
   nb::class_<Passes>(module, "Passes")
       .def(nb::new_([](nb::object rank, nb::object host, nb::handle names) {

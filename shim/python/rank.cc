@@ -108,14 +108,14 @@ std::vector<size_t> TensorRank::Stage(const std::vector<uint32_t>& ids, const nb
 
 void TensorRank::Skip(uint32_t id, const std::string& reason) {
   collector()->CountLost(1);
-  if (id == shim::kShed || reasons_.size() == kMaxReasons || !reasons_.insert(reason).second) return;
+  if (id == shim::kShed || reasons_.size() == kMaxReasons || !reasons_.insert(reason).second)
+    return;
   const auto known = std::ranges::find_if(ids_, [&](auto& each) { return each.second == id; });
   if (known == ids_.end()) return;
-  warn_(Printable(absl::StrCat("rank ", number_, ": the ",
-                               std::string(NameOf(std::get<Kind>(known->first))), " \"",
-                               std::get<std::string>(known->first), "\" is not observed, because ",
-                               reason, ". Nor are others like it; ",
-                               "gradwatch_observations_lost counts them.")));
+  warn_(Printable(absl::StrCat(
+      "rank ", number_, ": the ", std::string(NameOf(std::get<Kind>(known->first))), " \"",
+      std::get<std::string>(known->first), "\" is not observed, because ", reason,
+      ". Nor are others like it; ", "gradwatch_observations_lost counts them.")));
 }
 
 void TensorRank::NoteUnreadable(uint32_t id, nb::handle tensor) {
@@ -181,7 +181,7 @@ void TensorRank::DeclareCheckpoint(const std::string& path, const std::vector<ui
 
 void TensorRank::Close(shim::Collector::Ending ending, uintptr_t scratch) {
   if (collector() == nullptr || !fail_.is_valid()) return;
-  if (!std::exchange(on, false)) device_ = -1;  // The device may be what has failed.
+  if (!std::exchange(on, false)) device_ = -1;       // The device may be what has failed.
   const nb::object fail = std::exchange(fail_, {});  // These refer back to the model.
   const nb::object why_unreadable = std::exchange(why_unreadable_, {});
   WithStaged([&](Stream stream) {

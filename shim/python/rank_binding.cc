@@ -95,7 +95,8 @@ void BindReading(Class& rank) {
       .def("room", &TensorRank::Room)
       .def("rows", [](TensorRank& self) { return self.collector() ? self.collector()->Rows() : 0; })
       .def("discard", [](TensorRank& self, size_t first, size_t end, bool backward) {
-        if (self.on) self.collector()->Discard(backward ? Pass::kBackward : Pass::kForward, first, end);
+        if (self.on)
+          self.collector()->Discard(backward ? Pass::kBackward : Pass::kForward, first, end);
       });
 }
 
@@ -148,20 +149,24 @@ void BindMail(Class& rank) {
   rank.def("read_mail", &TensorRank::ReadMail, "wait"_a = false, Unlocked())
       .def("step_offset", &TensorRank::StepOffset)
       .def("incidents",
-           [](TensorRank& self) { return AsBytes(self.WithIncidents(std::mem_fn(&Incidents::All))); })
+           [](TensorRank& self) {
+             return AsBytes(self.WithIncidents(std::mem_fn(&Incidents::All)));
+           })
       .def("take_fresh",
            [](TensorRank& self) {
              return AsBytes(self.WithIncidents(std::mem_fn(&Incidents::TakeFresh)));
            })
       .def("reason_to_stop",
-           [](TensorRank& self) { return self.WithIncidents(std::mem_fn(&Incidents::reason_to_stop)); })
+           [](TensorRank& self) {
+             return self.WithIncidents(std::mem_fn(&Incidents::reason_to_stop));
+           })
       .def("in_doubt",
            [](TensorRank& self) { return self.WithIncidents(std::mem_fn(&Incidents::InDoubt)); })
-      .def("post_rerun",
-           [](TensorRank& self, Rerun::Outcome outcome, const nb::str& operation, bool only_read,
-              const nb::str& inside, const nb::str& source, uint32_t where) {
-             self.Post({0, outcome, Bytes(operation), only_read, Bytes(inside), Bytes(source), where});
-           });
+      .def("post_rerun", [](TensorRank& self, Rerun::Outcome outcome, const nb::str& operation,
+                            bool only_read, const nb::str& inside, const nb::str& source,
+                            uint32_t where) {
+        self.Post({0, outcome, Bytes(operation), only_read, Bytes(inside), Bytes(source), where});
+      });
 }
 
 // Runs an action on paths without the GIL, since a file system may be slow.

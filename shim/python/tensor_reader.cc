@@ -17,7 +17,9 @@ std::optional<DType> TypeOf(const dlpack::Tensor& tensor) {
   if (tensor.code == dlpack::kFloat8E4M3) return DType::kFloat8E4M3;
   if (tensor.code == dlpack::kFloat8E5M2) return DType::kFloat8E5M2;
   if (tensor.code != dlpack::kFloat) return std::nullopt;
-  return tensor.bits == 32 ? DType::kFloat32 : tensor.bits == 16 ? DType::kFloat16 : DType::kFloat64;
+  return tensor.bits == 32   ? DType::kFloat32
+         : tensor.bits == 16 ? DType::kFloat16
+                             : DType::kFloat64;
 }
 
 }  // namespace
@@ -66,7 +68,8 @@ std::optional<TensorReader::Found> TensorReader::ReadPlain(nb::handle tensor) co
     PyErr_Clear();
     return Ask(tensor);
   }
-  const bool known = described.device_type == dlpack::kCpu || described.device_type == dlpack::kCuda;
+  const bool known =
+      described.device_type == dlpack::kCpu || described.device_type == dlpack::kCuda;
   return known && described.strides != nullptr ? Describe(tensor, described) : Ask(tensor);
 }
 
@@ -83,8 +86,10 @@ std::optional<TensorReader::Found> TensorReader::Describe(nb::handle tensor,
   // A tensor whose storage has been freed is an offset from a null pointer, and so is no larger
   // than a storage can be. Linux maps memory far above that, but for a program's own heap.
   constexpr uintptr_t kLargestStorage = uintptr_t{1} << 40;
-  const bool freed = address < kLargestStorage &&
-                     (address == 0 || address == nb::cast<uintptr_t>(Call(tensor, storage_offset_)) * SizeOf(*dtype));
+  const bool freed =
+      address < kLargestStorage &&
+      (address == 0 ||
+       address == nb::cast<uintptr_t>(Call(tensor, storage_offset_)) * SizeOf(*dtype));
   if (freed || IsTrue(Call(tensor, is_neg_))) return std::nullopt;
   const bool leads = IsPlain(tensor) && described.dims > 0 && described.sizes[0] <= UINT32_MAX;
   return Found{{*view}, device != device_, leads ? static_cast<uint32_t>(described.sizes[0]) : 0};

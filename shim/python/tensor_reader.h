@@ -19,7 +19,7 @@ class TensorReader {
   struct Found {
     Reading reading;
     bool offloaded = false;  // In host memory, though the device is a GPU.
-    uint32_t leading = 0;  // The size of the first dimension of a plain tensor, or 0.
+    uint32_t leading = 0;    // The size of the first dimension of a plain tensor, or 0.
   };
 
   // `device` is a CUDA device's index, or -1 for the CPU. `plain` takes a sparse tensor, a subclass

@@ -21,9 +21,9 @@
 namespace gradwatch::shim {
 
 // Collects one rank's steps. A step is any number of Observe calls, from any thread, and then, from
-// the training thread, Vote, the caller's all-reduce of the ballot, and Finish. An Observe or a Vote
-// in place of that Finish takes back what the Vote has read. No step waits for the device or for the
-// daemon.
+// the training thread, Vote, the caller's all-reduce of the ballot, and Finish. An Observe or a
+// Vote in place of that Finish takes back what the Vote has read. No step waits for the device or
+// for the daemon.
 //
 // In a forked child it is inert: every call returns at once, and nothing is sent.
 class Collector {

@@ -87,7 +87,9 @@ class Planner {
   bool voted() const { return lost_before_vote_.has_value(); }
   size_t rows() const { return plan_.rows.size(); }
   size_t rows_of_passes() const { return voted() ? plan_.transient_rows : rows(); }
-  uint32_t observations(bool capturing) const { return capturing ? replayed_.size() : rows_of_passes(); }
+  uint32_t observations(bool capturing) const {
+    return capturing ? replayed_.size() : rows_of_passes();
+  }
 
  private:
   struct Registered {

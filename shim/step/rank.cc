@@ -114,7 +114,8 @@ void Rank::Post(Rerun rerun) {
 
 void Rank::SetAside(const std::string& path, const std::string& folder) {
   const auto aside = WithRotation([&](Rotation& it) { return it.SetAside(path, folder); });
-  if (aside && mailbox() != nullptr) mailbox()->Post(Checkpoint{.path = *aside, .moved_from = path});
+  if (aside && mailbox() != nullptr)
+    mailbox()->Post(Checkpoint{.path = *aside, .moved_from = path});
 }
 
 void Rank::DeleteReleased() {

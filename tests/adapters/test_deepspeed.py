@@ -251,3 +251,24 @@ def test_stop_on_ends_every_rank_before_it_saves(daemon, folder):
         assert ranks.results() == [4, 4]
     assert daemon.run("checkpoint") == f"{folder}/out/global_step3\n"
     assert [each["kind"] for each in daemon.incidents("critical")] == ["overflow"]
+
+
+def under_autocast(rank):
+    engine = make_engine(2, "fp16-autocast")
+    if getattr(engine.optimizer, "torch_autocast_gradscaler", None) is None:
+        return None
+    with gradwatch.deepspeed.attach(engine, stop_on="critical"):
+        for micro in range(2):
+            engine.backward(loss_of(engine, batch(micro, rank)))
+            engine.step()
+    twin = Model().double()
+    (sum(loss_of(twin, batch(micro, each)) for micro in (0, 1) for each in (0, 1)) / 4).backward()
+    return total_norm(p.grad for p in twin.parameters())
+
+
+def test_the_scale_of_fp16_autocast_is_divided_out(daemon):
+    true, _ = run_ranks(under_autocast, 2)
+    if true is None:
+        pytest.skip("this DeepSpeed has no loss scaler for autocast")
+    (row,) = daemon.steps()
+    assert (row["grad_norm"], row["loss_scale"]) == (pytest.approx(true, rel=0.01), 2**16)

@@ -215,7 +215,7 @@ class Manual(Task):
         return torch.optim.AdamW(parameters[:5]), torch.optim.AdamW(parameters[5:])
 
 
-@pytest.mark.parametrize("clip", ["lightning", "norm", "value", "none"])
+@pytest.mark.parametrize("clip", CLIPS)
 def test_manual_optimization_is_read_before_it_clips(daemon, clip, caplog):
     task, callback = Manual(clip), Recording()
     fit(task, callback, gradient_clip_val=None)
@@ -247,11 +247,6 @@ def test_only_optimizers_that_take_turns_look_like_a_gan(daemon, task, expected)
 
     fit(task("none"), callback, others=[Asks()], batches=12, gradient_clip_val=None)
     assert seen[-1] == expected and daemon.incidents() == []
-
-
-def test_clipping_that_cannot_be_seen_coming_is_named_once(daemon, caplog):
-    fit(Manual("by hand"), Recording(), gradient_clip_val=None)
-    assert caplog.text.count("the gradients were changed after manual_backward") == 1
 
 
 def test_clipping_in_a_hook_is_read_before_at_the_last_micro_batch(daemon):

@@ -253,6 +253,28 @@ def test_what_cannot_be_measured_is_refused_by_name():
     run_ranks(refused, 1)
 
 
+def with_graphs(rank):
+    with on_cpu():
+        config = configure()
+        inner = split_model(config)
+        inner.blocks[1].cudagraph_manager = object()
+        (model,), optimizer = prepare(config, [inner])
+        with gradwatch.megatron.attach([model], optimizer, activations="all"):
+            loss_of(model, batch(0)).backward()
+            model.finish_grad_sync()
+            optimizer.step()
+            graphed = inner.blocks[1].modules()
+            return [each for each in graphed if each._forward_hooks or each._forward_pre_hooks]
+
+
+def test_layers_in_its_cuda_graphs_get_no_hooks_which_it_would_assert_on(daemon):
+    with Ranks(with_graphs, 1) as ranks:
+        assert ranks.results() == [[]]
+        (line,) = ranks.messages(0)
+    assert "CUDA graphs" in line and "blocks.2" in daemon.tensors("activation")
+    assert "blocks.1.up.weight" in daemon.tensors("grad")
+
+
 def with_a_bad_step(rank, options):
     with on_cpu():
         config = configure()

@@ -86,6 +86,23 @@ def test_it_reads_before_clipping_and_sees_the_nan_that_the_log_hides(daemon, fo
     assert place(daemon.incidents("critical")[0]) == (4, 1, "forward", "transformer.h.1")
 
 
+def test_it_reads_before_a_subclass_clips_by_hand(daemon, folder):
+    norms = []
+
+    class Clipping(transformers.Trainer):
+        def training_step(self, model, *args, **kwargs):
+            loss = super().training_step(model, *args, **kwargs)
+            norms.append(total_norm(p.grad for p in model.parameters()))
+            for parameter in model.parameters():
+                parameter.grad.data.clamp_(-1e-3, 1e-3)
+            return loss
+
+    trainer = make_trainer(folder, Clipping, gradient_accumulation_steps=1)
+    gradwatch.transformers.attach(trainer)
+    trainer.train()
+    assert [row["grad_norm"] for row in daemon.steps()] == pytest.approx(norms, rel=1e-5)
+
+
 def test_without_clipping_and_with_no_hold_on_the_trainer(daemon, folder):
     trainer = make_trainer(folder, max_grad_norm=0, gradient_checkpointing=True)
     gradwatch.transformers.attach(trainer, job="tuned")

@@ -108,12 +108,11 @@ def test_a_compiled_model_runs_as_one_graph_in_each_step(folder, how):
     assert len(steps(folder)) == 4
 
 
-def test_a_norm_that_was_clipped_by_hand_is_never_reported(daemon, folder):
-    ((_, why),) = start(folder, "clipped by hand", ["attached"], [True])
+def test_the_norm_is_from_before_clipping_by_hand(daemon, folder):
+    ((_,),) = start(folder, "clipped by hand", ["attached"], [True])
     true = json.loads((folder / "attached").read_text())["norms"]
-    norms = [row["grad_norm"] for row in daemon.steps()]
-    assert norms[:2] == pytest.approx(true[:2]) and norms[2:5] == [None] * 3
-    assert "by hand" in why and "unwatched" in [each["kind"] for each in daemon.incidents()]
+    assert [row["grad_norm"] for row in daemon.steps()[:5]] == pytest.approx(true[:5])
+    assert "unwatched" not in [each["kind"] for each in daemon.incidents()]
 
 
 def test_with_one_rank_unattached_the_job_finishes_and_says_why(daemon, folder):

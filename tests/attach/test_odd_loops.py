@@ -117,21 +117,19 @@ def test_gradients_that_are_thrown_away(folder, owner, bad):
     assert kinds(folder) == ["unwatched"] * bad
 
 
-@pytest.mark.parametrize("limit", ["0.1", "torch.inf"])
-def test_clipping_after_each_micro_batch(folder, limit):
-    part = f"(loss_of(model).backward(), clip_grad_norm_(model.parameters(), {limit}));"
-    done = train(folder, f"optimizer.zero_grad(); {part * 3} optimizer.step()")
-    if limit == "0.1":
-        assert "unwatched: it clips between" in done.stderr and "unwatched" in kinds(folder)
-    else:
-        assert [row["grad_norm"] > 0 for row in steps(folder)] == [True] * 30
-        assert kinds(folder) == []
+def test_clipping_after_each_micro_batch(folder):
+    part = "loss_of(model).backward(); norm = clip_grad_norm_(model.parameters(), 0.1);"
+    done = train(folder, f"optimizer.zero_grad(); {part * 3} print(norm.item()); optimizer.step()")
+    true = list(map(float, done.stdout.split()))
+    assert [row["grad_norm"] for row in steps(folder)] == pytest.approx(true, rel=1e-5)
+    assert kinds(folder) == []
 
 
-def test_a_skipped_update_is_not_taken_for_clipping_between_micro_batches(folder):
-    body = "optimizer.zero_grad(); [loss_of(model).backward() for _ in range(4)];"
-    train(folder, body + "clip_grad_norm_(model.parameters(), 0.1); step == 5 or optimizer.step()")
-    assert len(steps(folder)) == 30 and kinds(folder) == []
+def test_gradients_that_are_cleared_with_no_update_are_a_skipped_step(folder):
+    body = "optimizer.zero_grad(); [loss_of(model, step == 5).backward() for _ in range(4)];"
+    train(folder, body + "step == 5 or optimizer.step()")
+    assert [row["applied"] for row in steps(folder)] == [step != 5 for step in range(30)]
+    assert [(each["kind"], each["first_step"]) for each in incidents(folder)] == [("overflow", 5)]
 
 
 def test_optimizers_that_step_inside_backward(folder):

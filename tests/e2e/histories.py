@@ -227,7 +227,7 @@ def run_attempt(attempt, daemon, out):
             try:
                 run_rank(number, attempt, daemon, out)
                 os._exit(0)
-            except BaseException:
+            except BaseException:  # noqa: BLE001
                 traceback.print_exc()
                 os._exit(1)
         ranks.append(pid)

@@ -6,19 +6,25 @@ import gc
 import io
 import os
 import pickle
+import shutil
 import sys
+import threading
+import types
 import weakref
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import gradwatch
 from harness import eventually
 from harness.models import Model, at, batch, break_forward, loss_of, train
-from harness.oracle import assert_matches, total_norm
+from harness.oracle import EVERY_SIGNAL, assert_matches, total_norm
 from harness.ranks import Ranks, run_ranks
+
+NO_RESULT = types.SimpleNamespace(overflow=False, grad_norm=0)
 
 
 @dataclasses.dataclass
@@ -143,6 +149,41 @@ def test_copies_and_pickles_carry_no_trace_and_close_leaves_none(daemon):
     run_ranks(copies, 2)
     head = daemon.tensors("activation", step=1)["head"]
     assert (head["count"], head["nan"]) == (2 * 4 * 6 * 23, 0)
+
+
+def snapshot(*objects):
+    """What each has, and what is in its tables of hooks."""
+    return [
+        {key: dict(value) if "hook" in key and isinstance(value, dict) else id(value)}
+        for each in objects
+        for key, value in vars(each).items()
+        if callable(value) or "hook" in key
+    ]
+
+
+def closed(rank, folder):
+    model = DDP(Model())
+    optimizer = torch.optim.AdamW(model.parameters())
+    train(model, optimizer, types.SimpleNamespace(step=lambda *_: NO_RESULT), 2, rank)
+    optimizers = sys.modules["torch.optim.optimizer"]
+    theirs = [*model.modules(), optimizer, torch, torch.autograd, nn.Module, nn.modules.module]
+    theirs += [optimizers, torch.nn.functional, sys, threading, shutil, dist.distributed_c10d]
+    before, threads = snapshot(*theirs), set(threading.enumerate())
+    options = {"on_incident": id, "log": lambda *_: None, "capture": folder, "stop_on": "critical"}
+    with gradwatch.Watch(model, optimizer, every=EVERY_SIGNAL, **options) as watch:
+        train(model, optimizer, watch, 3, rank)
+        assert snapshot(*theirs) != before
+    assert snapshot(*theirs) == before
+    assert traces(model.module) == [] and torch._C._len_torch_function_stack() == 0
+    eventually(lambda: set(threading.enumerate()) == threads)
+    alive = weakref.ref(watch._session)
+    del watch
+    gc.collect()
+    assert alive() is None
+
+
+def test_after_close_nothing_of_ours_is_left(daemon, folder):
+    run_ranks(closed, 2, folder)
 
 
 def test_what_release_0_1_pickled_still_loads():

@@ -1,6 +1,7 @@
 """`watch.rerun`: the operator, the line, and whether it was the data or the machine."""
 
 import copy
+import ctypes
 import inspect
 import math
 import random
@@ -11,7 +12,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import gradwatch
-from harness.ranks import needs_fsdp2, run_ranks
+from harness.oracle import total_norm
+from harness.ranks import Ranks, needs_fsdp2, run_ranks
 
 WIDTH, ROWS = 8, 6
 
@@ -136,6 +138,32 @@ class Scaled(nn.Module):
         return self.function(x * self.weight).sum()
 
 
+@torch.library.custom_op("test::padded_attention", mutates_args=())
+def padded_attention(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """As the GPU's memory-efficient attention, which pads its logsumexp with infinities."""
+    return x.clone(), F.pad(x, (0, 28), value=math.inf)
+
+
+padded_attention.register_autograd(
+    lambda context, grad, _: grad * context.saved_tensors[0].exp().neg().exp()[:4],
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(output[1]),
+)
+
+
+class Kernel(torch.autograd.Function):
+    """As one of Triton's, it writes to memory unseen by the dispatcher."""
+
+    @staticmethod
+    def forward(context, x):
+        output = torch.empty_like(x)
+        ctypes.memset(output.data_ptr(), 0xFF, output.nbytes)
+        return output
+
+    @staticmethod
+    def backward(context, grad):
+        return grad
+
+
 MASK = torch.tensor([0, 0, -math.inf, -math.inf])
 CASES = {
     "after a mask": (lambda y: (y + MASK).softmax(0).sub(1).log(), "aten.log"),
@@ -150,6 +178,8 @@ CASES = {
     ),
     "in place": (lambda y: y.mul_(200).exp_() * 0, "aten.exp_"),
     "in backward": (lambda y: (y - 1) ** 0.5, "PowBackward0"),
+    "after padded attention": (lambda y: (padded_attention(y)[0] - 1).sqrt(), "SqrtBackward0"),
+    "a custom kernel": (lambda y: Kernel.apply(y).square(), "a custom kernel"),
     "recomputed": (
         lambda y: torch.utils.checkpoint.checkpoint(
             lambda z: (z - 1).sqrt(), y, use_reentrant=False
@@ -227,6 +257,52 @@ def test_a_closure_that_raises_leaves_all_as_it_was(daemon):
             watch.rerun(closure)
         after = [torch.get_rng_state(), *model.buffers(), *(p.grad for p in model.parameters())]
         assert all(map(torch.equal, before, after))
+
+
+def short_of_memory(rank):
+    model = nn.parallel.DistributedDataParallel(Net())
+    with gradwatch.Watch(model) as watch:
+
+        def passes():
+            model(torch.full((ROWS, WIDTH), math.nan)).backward()
+
+        def again():
+            loss = model(torch.full((ROWS, WIDTH), math.nan))
+            if rank == 1:
+                raise torch.OutOfMemoryError("planted")
+            loss.backward()
+
+        watch.step(passes())
+        found = watch.rerun(again)
+        model.zero_grad()
+        model(torch.ones(ROWS, WIDTH) * rank).backward()
+        return found, float(watch.step().grad_norm), total_norm(p.grad for p in model.parameters())
+
+
+def test_all_ranks_give_up_a_rerun_that_fails_on_one(daemon):
+    with Ranks(short_of_memory, 2) as ranks:
+        for found, norm, true in ranks.results():
+            assert found.repeated is None and norm == pytest.approx(true, rel=1e-6)
+        assert [len(ranks.messages(rank)) for rank in range(2)] == [0, 1]
+
+
+def test_flex_attention_is_traced():
+    from torch.nn.attention.flex_attention import flex_attention
+
+    def attend(y):
+        with torch.no_grad():  # A CPU has no backward pass for it.
+            x = y.detach().expand(1, 1, 16, 4).repeat(1, 1, 1, 4)
+            mixed = flex_attention(x, x, x)
+        return (y - 2 * mixed.mean()).log()
+
+    model = Scaled(attend)
+
+    def closure():
+        loss = model(torch.ones(4))
+        loss.backward()
+        return loss
+
+    assert rerun_of(model, closure).operator == "aten.log"
 
 
 def test_a_captured_batch_is_rerun_later(daemon, folder):

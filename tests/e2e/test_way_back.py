@@ -58,6 +58,13 @@ def test_a_broken_callback_does_not_stop_training(daemon, caplog, monkeypatch, f
     assert len(daemon.steps()) == 50 and caplog.text.count("on_incident") == 1
 
 
+def test_close_waits_for_a_callback_that_a_step_has_given_up_on(daemon, monkeypatch):
+    monkeypatch.setattr("gradwatch._rank.actions._PATIENCE", 2)
+    paged = []
+    go(range(50), 5, on_incident=lambda incident: (time.sleep(3), paged.append(incident.kind)))
+    assert paged[:1] == ["overflow"]
+
+
 def until_stopped(rank, addresses, stop_on):
     """Only rank 1's daemon is alive, and sees the loss jump."""
     model = Model(depth=1)

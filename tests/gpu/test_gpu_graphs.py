@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import gradwatch
+from harness import eventually
 from harness.accelerator import (
     DEVICE,
     ON_GPU,
@@ -77,6 +78,27 @@ def test_a_whole_step(daemon, caplog):
             assert bool(replay().overflow) == (step == BAD_STEP)
     assert caplog.messages == []
     assert_replays_were_observed(daemon)
+    the_rest_needs_a_gpu("CUDA graphs")
+
+
+def test_checkpoints_and_incidents_between_replays(daemon, folder):
+    job, heard = Job(), []
+    optimizer = torch.optim.AdamW(job.model.parameters(), fused=True, capturable=ON_GPU)
+    with gradwatch.Watch(job.model, optimizer, on_incident=heard.append) as watch:
+
+        def whole():
+            watch.step(job.passes())
+            optimizer.step()
+
+        warm_up(whole)
+        replay = capture(whole)
+        for step in range(WARM_UPS, BAD_STEP + 3):
+            job.load(step)
+            replay()
+            torch.save(job.model.state_dict(), folder / f"{step}.pt")
+            watch.checkpoint(folder / f"{step}.pt")
+        eventually(lambda: heard or (not ON_GPU and replay()))
+    assert daemon.run("checkpoint") == f"{folder}/{BAD_STEP - 1}.pt\n"
     the_rest_needs_a_gpu("CUDA graphs")
 
 

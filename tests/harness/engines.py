@@ -28,11 +28,14 @@ def make_engine(stage, precision="fp32", **zero):
         "gradient_accumulation_steps": 2,
         "gradient_clipping": 0.01,
         "zero_optimization": {"stage": stage, "reduce_bucket_size": 10_000, **zero},
-        "bf16": {"enabled": precision != "fp32"},
+        "bf16": {"enabled": precision.startswith("bf16")},
         "zero_force_ds_cpu_optimizer": False,
     }
     if precision == "bf16-fp32-sums":
         config["data_types"] = {"grad_accum_dtype": "fp32"}
+    if precision == "fp16-autocast":
+        deepspeed.accelerator.get_accelerator().is_fp16_supported = lambda: True
+        config["torch_autocast"] = {"enabled": True, "dtype": "float16"}
     matrices = [each for each in model.parameters() if each.ndim == 2]
     others = [each for each in model.parameters() if each.ndim != 2]
     optimizer = torch.optim.AdamW([{"params": matrices}, {"params": others}])

@@ -3,6 +3,7 @@
 GPU n is played by the device `cpu:n`.
 """
 
+import threading
 import types
 
 import torch
@@ -35,6 +36,9 @@ class Lazy:
         self.record["sums"] += 1
         return self._gloo.allreduce(tensors)
 
+    def abort(self):
+        self.record["aborted"] = True
+
     def shutdown(self):
         """It returns once all ranks have called it."""
         if self._store.add("shutdowns", 1) == self._size:
@@ -58,6 +62,15 @@ class Broken(Lazy):
 
     def __del__(self):
         pass
+
+
+class BrokenOnOne(Broken):
+    """The others then wait for ever."""
+
+    def __init__(self, store, rank, *arguments, **options):
+        if rank != 1:
+            threading.Event().wait()
+        super().__init__()
 
 
 def install(backend, gpu):

@@ -54,7 +54,7 @@ def _main(function, arguments, backend, rank, size, folder, environment):
         result = function(rank, *arguments)
         gc.collect()  # Closes a Watch that is left, as exit would.
         torch.save(result, folder / f"{rank}.result")
-    except BaseException:
+    except BaseException:  # noqa: BLE001
         traceback.print_exc()
         atexit._run_exitfuncs()  # As a script that ends in an exception would.
         sys.stderr.flush()

@@ -33,7 +33,8 @@ def python():
         python = Path(os.environ.get("KIT_ENV") or new, "bin/python").absolute()
         if python.is_relative_to(new):
             run(run(ROOT / "scripts/find-python", "3.12").strip(), "-m", "venv", new)
-            run(python, "-m", "pip", "install", "torch==2.11.*", "pytest", "lightning")
+            frameworks = "lightning", "transformers", "accelerate"
+            run(python, "-m", "pip", "install", "torch==2.11.*", "pytest", *frameworks)
         yield python
 
 
@@ -57,8 +58,10 @@ def on_a_node(python, folder):
 
 
 def rehearse(on_a_node, output, *stages, **options):
+    shutil.rmtree(output, ignore_errors=True)
     done = on_a_node("gpu-kit/run", "--rehearse", "--output", output, *stages, **options)
     assert done.returncode == 0, f"the logs are in {output}"
+    assert {each.name for each in output.iterdir()} == {"results.json", "logs.tar.gz"}
     report = json.loads((output / "results.json").read_text())
     return report, {stage["name"]: stage for stage in report["stages"]}
 

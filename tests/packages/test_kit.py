@@ -1,5 +1,6 @@
 """The GPU kit's runner, on stages that pass, fail, skip and hang."""
 
+import itertools
 import json
 import os
 import sys
@@ -15,7 +16,7 @@ from kit.environment import choose_wheel
 from kit.process import interrupted
 from kit.report import Report
 from kit.schedule import Schedule
-from kit.stages import STAGES, Stage
+from kit.stages import HALVES, SECONDS_FOR_A_HALF, SECONDS_TO_IMPORT, STAGES, Stage
 
 MACHINE = {
     **dict.fromkeys(["gradwatch", "gradwatch_cuda", "driver", "pytorch", "python"], "1"),
@@ -165,6 +166,13 @@ def test_every_gpu_test_has_a_stage():
     assert {word for word in commanded if "/tests/" in word} == set(
         map(str, ROOT.glob("tests/gpu/test_*.py"))
     )
+
+
+@pytest.mark.parametrize("half", HALVES)
+def test_the_limits_of_a_halfs_stages_fit_into_eight_minutes(half):
+    groups = itertools.groupby(HALVES[half], lambda stage: stage.shares_gpu)
+    seconds = sum((max if shared else sum)(s.seconds for s in stages) for shared, stages in groups)
+    assert SECONDS_TO_IMPORT + seconds <= SECONDS_FOR_A_HALF < 8 * 60
 
 
 def test_the_wheel_fits_the_python():

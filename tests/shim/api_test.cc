@@ -2,6 +2,7 @@
 #include <atomic>
 #include <barrier>
 #include <cmath>
+#include <fstream>
 #include <stdexcept>
 #include <thread>
 
@@ -117,6 +118,50 @@ TEST_CASE("ranks that observe from several threads deliver every step across a d
     const daemon::ClosedStep recorded = stored.history.Recorded(step).value();
     REQUIRE(recorded.ranks.size() == kRanks);
     REQUIRE(recorded.tensors.size() == 3);
+  }
+}
+
+TEST_CASE("a trainer hears of an incident with its sample and its checkpoint, and is stopped") {
+  const LiveDaemon daemon;
+  std::unique_ptr<Watch> watch;
+  REQUIRE_OK(
+      Watch::Create({.address = daemon.address.ToString(), .stop_on = StopOn::kCritical}, &watch));
+  TensorId input{}, weight{}, gradient{};
+  REQUIRE_OK(watch->Register("input", TensorKind::kInput, &input));
+  REQUIRE_OK(watch->Register("w", TensorKind::kParameter, &weight));
+  REQUIRE_OK(watch->Register("w", TensorKind::kGradient, &gradient));
+  const float good[] = {1, 2, 3, 4}, bad[] = {1, 2, NAN, 4};
+  const Tensor weights{.data = good, .sizes = {2, 2}};
+  const std::string file = daemon.folder.path() + "/step-2";
+
+  int step = 0;
+  for (StepResult result; !result.stop && step < 1000; ++step) {
+    const Tensor values{.data = step < 5 ? good : bad, .sizes = {2, 2}};
+    REQUIRE_OK(watch->Note("id", {"first", "second"}));
+    REQUIRE_OK(watch->Observe(input, values));
+    REQUIRE_OK(watch->EndStep({.tensors = {{gradient, values}, {weight, weights}}}));
+    REQUIRE_OK(watch->Result(&result));
+    watch->SetApplied(!result.stop);
+    if (step == 2) {
+      watch->SetPaused(true);
+      std::ofstream(file) << "weights";
+      REQUIRE_OK(watch->Checkpoint(file, {{weight, weights}}));
+      watch->SetPaused(false);
+    }
+    std::this_thread::sleep_for(std::chrono::milliseconds(5));
+  }
+  REQUIRE(step > 5);
+  REQUIRE(step < 1000);
+
+  std::vector<std::string> incidents;
+  for (int tries = 0; incidents.empty() && tries < 1000; ++tries) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    REQUIRE_OK(watch->Incidents(&incidents));
+  }
+  REQUIRE_FALSE(incidents.empty());
+  INFO(incidents[0]);
+  for (const std::string& word : {std::string("overflow"), std::string("second"), file}) {
+    REQUIRE(incidents[0].find(word) != std::string::npos);
   }
 }
 

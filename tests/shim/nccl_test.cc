@@ -150,6 +150,19 @@ TEST_CASE("replays of a captured step reach the daemon as steps of their own", "
   REQUIRE(stored.incidents.at(0).origin.tensor == "layer");
 }
 
+TEST_CASE("a checkpoint between replays is of the step that the device has reached", "[nccl]") {
+  Job job;
+  job.input.step = 100;
+  const Graph graph = Capture(job.stream, [&] { REQUIRE_OK(job.watch->EndStep(job.input)); });
+  for (int i = 0; i < 3; ++i) Replay(graph, job.stream);
+  REQUIRE_OK(job.watch->Checkpoint("/saved", {}, job.stream));
+  job.watch->Close();
+  job.daemon.node->Flush(0);
+
+  const Stored stored(job.daemon.folder.path());
+  REQUIRE(stored.history.Checkpoints().at(0).step == 102);
+}
+
 TEST_CASE("a graph of the passes alone reports with the eager step that follows it", "[nccl]") {
   Job job;
   TensorId later{};

@@ -132,7 +132,7 @@ struct StepInput {
 struct StepResult {
   bool overflow = false;  // Some rank has a non-finite gradient.
   double grad_norm = 0;   // Infinite on an overflow; NaN if some rank could not be measured.
-  bool stop = false;  // End the job now, with no update and no save, and exit with status 93.
+  bool stop = false;      // End the job now, with no update and no save, and exit with status 93.
 };
 
 // One rank's watch. Register, Observe, CountEvaluation, SetPaused, Note and Incidents may be called

@@ -63,9 +63,8 @@ def _follow_steps(accelerator: Any, options: dict[str, Any]) -> Follower:
     held = {
         id(each) for one in optimizers for group in one.param_groups for each in group["params"]
     }
-    models = [
-        each for each in accelerator._models if not held.isdisjoint(map(id, each.parameters()))
-    ]
+    prepared = accelerator._models  # noqa: SLF001
+    models = [each for each in prepared if not held.isdisjoint(map(id, each.parameters()))]
     if len(models) != 1:
         raise ValueError(
             f"the prepared optimizers train {len(models)} prepared models; attach after prepare. "
@@ -99,10 +98,8 @@ def _spare_checkpoints(accelerator: Any, follower: Follower) -> None:
             if all(_STATE_FILE.fullmatch(each.name) for each in folder.iterdir()):
                 rank.set_aside(bytes(folder), bytes(folder.parent))
             else:  # The script would miss its own files.
-                session.say(
-                    f"{folder} is saved over, and has other files, so it cannot be kept as the safe one",
-                    "saved over",
-                )
+                why = f"{folder} is saved over, and has other files"
+                session.say(f"{why}, so it cannot be kept as the safe one", "saved over")
         if store is not None:
             store.set(ready, "")
 
@@ -116,7 +113,7 @@ def _spare_checkpoints(accelerator: Any, follower: Follower) -> None:
         accelerator,
         "save_state",
         before_saving_over,
-        lambda call: accelerator.is_main_process and rank.delete_released(),
+        lambda call: rank.delete_released() if accelerator.is_main_process else None,
     )
     follower.spare_checkpoints_in(before_deleting, accelerate.accelerator)
 

@@ -115,7 +115,7 @@ class GradwatchCallback(*_CALLBACKS):  # type: ignore[misc]
         """Gets a step's or an epoch's values, on rank 0."""
         for logger in trainer.loggers:
             if type(logger).__name__ == "WandbLogger":  # A row of ours would advance its step.
-                prefix = logger._prefix + logger.LOGGER_JOIN_CHAR if logger._prefix else ""
+                prefix = logger._prefix and logger._prefix + logger.LOGGER_JOIN_CHAR  # noqa: SLF001
                 row = {prefix + key: value for key, value in metrics.items()}
                 logger.experiment.log(
                     row | {"trainer/global_step": trainer.global_step}, commit=False
@@ -214,7 +214,7 @@ class GradwatchCallback(*_CALLBACKS):  # type: ignore[misc]
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Any
     ) -> None:
         if follower := self._own_follower():
-            # A batch whose training_step returned None is no step. A module may call backward itself.
+            # A batch for which training_step gave None is no step. A module may call backward.
             follower.session.loop.is_open |= not (
                 pl_module.automatic_optimization or self._sees_backward
             )

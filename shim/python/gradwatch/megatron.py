@@ -83,9 +83,7 @@ def attach(
     framework = Framework(_Updates(optimizer), find, _global_name, may_hook)
     follower = Follower(modules, framework=framework, **options)
     if graphed:
-        warn(
-            "Megatron's CUDA graphs allow no hooks, so the outputs of its graphed layers are not read"
-        )
+        warn("Megatron's CUDA graphs allow no hooks, so its graphed layers' outputs are not read")
 
     def before_preparing(call: Call) -> None:
         follower.end_step(step() if step else None)  # Reduced, still scaled, and not clipped.

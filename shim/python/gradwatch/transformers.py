@@ -141,11 +141,8 @@ class Callback(transformers.TrainerCallback):
                 trainer.model_wrapped, _optimizer_of(trainer), scaler=scaler, **self._options
             )
             self._follow_steps(follower, trainer)
-        if (
-            loaded := get_last_checkpoint(trainer.args.output_dir)
-            if self._loaded is True
-            else self._loaded
-        ):
+        loaded = self._loaded
+        if loaded := get_last_checkpoint(trainer.args.output_dir) if loaded is True else loaded:
             follower.note_loaded(loaded)
         follower.spare_checkpoints_in(
             follower.must_keep, transformers.trainer, transformers.trainer_utils
@@ -197,9 +194,7 @@ class Callback(transformers.TrainerCallback):
 
     def _end_step(self) -> None:
         trainer: Any = self._trainer()
-        if (
-            self._follower is not None
-        ):  # With the number that the Trainer's log and checkpoint give it.
+        if self._follower is not None:  # With the number that the Trainer's log gives it.
             self._follower.end_step(trainer.state.global_step + 1, [_optimizer_of(trainer)])
 
     def _add_scalars(self, follower: Follower, call: Call) -> None:

@@ -100,17 +100,45 @@ def test_a_communicator_whose_ranks_are_out_of_step_is_not_used_again(daemon):
         assert (norm, count) == (pytest.approx(true, rel=1e-6), 2)
 
 
-def without_nccl(rank):
-    nccl.install(nccl.Broken, rank)
+def without_nccl(rank, backend):
+    nccl.install(backend, rank)
     return vote()
 
 
-def test_where_nccl_cannot_connect_the_vote_uses_gloo(daemon):
-    with Ranks(without_nccl, 2) as ranks:
-        for rank, (norm, true) in enumerate(ranks.results()):
+@pytest.mark.parametrize("backend", [nccl.Broken, nccl.BrokenOnOne])
+def test_where_nccl_cannot_connect_the_vote_uses_gloo(daemon, backend):
+    with Ranks(without_nccl, 2, backend) as ranks:
+        for rank, (norm, true) in enumerate(ranks.results(60)):
             assert norm == pytest.approx(true, rel=1e-6)
             (line,) = ranks.messages(rank)
-            assert "unhandled system error" in line and "uses Gloo" in line
+            assert "uses Gloo" in line
+        assert "unhandled system error" in line
+
+
+def switched_off(rank):
+    nccl.install(nccl.Eager, rank)
+    return vote(), nccl.made
+
+
+def test_the_off_switch_makes_no_communicator(monkeypatch):
+    monkeypatch.setenv("GRADWATCH_DISABLE", "1")
+    with Ranks(switched_off, 2) as ranks:
+        for (norm, true), made in ranks.results():
+            assert (norm, made) == (pytest.approx(true, rel=1e-6), [])
+
+
+def aborting(rank):
+    nccl.install(nccl.Eager, rank)
+    dist.distributed_c10d._abort_process_group = lambda group=None: None
+    with gradwatch.Watch(Model()):
+        dist.distributed_c10d._abort_process_group(dist.new_group())
+        alone = "aborted" in nccl.made[0]
+        dist.distributed_c10d._abort_process_group()
+    return alone, "aborted" in nccl.made[0]
+
+
+def test_a_job_that_aborts_all_its_groups_aborts_the_votes_too(daemon):
+    assert run_ranks(aborting, 2) == [(False, True)] * 2
 
 
 @pytest.mark.skipif(not dist.is_nccl_available(), reason="this PyTorch has no NCCL")

@@ -48,9 +48,7 @@ class Actions:
         self._untold: collections.deque[Record] = collections.deque(maxlen=_MOST_WAITING)
         self._uncaptured: collections.deque[Record] = collections.deque(maxlen=_MOST_WAITING)
         self._steps = self._logged_step = self._complaints = 0
-        self._is_replayed = (
-            False  # A whole step is in a CUDA graph, and Python sees no more of them.
-        )
+        self._is_replayed = False  # By a CUDA graph, so that Python sees no more steps.
         self._mlflow_run: Any = None
         self._caller = options.on_incident and Worker("on_incident", self._tell)
         self.logger = Worker("gradwatch log", self._log) if options.log and leads else None
@@ -98,6 +96,9 @@ class Actions:
     def take_unlogged(self) -> list[Record]:
         """The incidents that no tracker has had."""
         self._sort_mail()
+        return self._take_unlogged()
+
+    def _take_unlogged(self) -> list[Record]:
         return [self._unlogged.popleft() for _ in range(len(self._unlogged))]
 
     def act(self) -> None:
@@ -105,16 +106,12 @@ class Actions:
         while self._captures and self._uncaptured:
             with on_error(lambda error: self._say.failure("the batch cannot be captured", error)):
                 self._captures.write(self._uncaptured.popleft(), self._rank.step_offset())
-        if (
-            self._caller
-            and self._untold
-            and not self._caller.is_behind
-            and not self._caller.finish(_PATIENCE)
-        ):
+        caller = self._caller
+        if caller and self._untold and not caller.is_behind and not caller.finish(_PATIENCE):
             self._complain(f"has not returned in {_PATIENCE:g} s")
 
     def _tell(self) -> None:
-        """The user's function runs while the step waits for it, unless there are no steps to wait."""
+        """The user's function runs while the step waits for it, unless a graph replays them."""
         if self._is_replayed:
             self._rank.read_mail()
             self._sort_mail()
@@ -135,10 +132,8 @@ class Actions:
         if self._is_replayed:
             self._rank.read_mail()
             self._sort_mail()
-        rows = [(step, scalars.of_vote(*vote)) for step, *vote in self._rank.take_votes()]
-        if incidents := scalars.of_incidents(
-            [self._unlogged.popleft() for _ in range(len(self._unlogged))]
-        ):
+        rows = [(vote[0], scalars.of_vote(*vote[1:])) for vote in self._rank.take_votes()]
+        if incidents := scalars.of_incidents(self._take_unlogged()):
             rows = rows or [(self._logged_step, {})]
             rows[-1][1].update(incidents)
         for self._logged_step, values in rows:

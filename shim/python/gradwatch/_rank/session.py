@@ -63,6 +63,9 @@ class Framework:
         return roots
 
 
+PYTORCH = Framework()
+
+
 class _Reading(NamedTuple):
     tally: Tensor
     loss: Tensor | None
@@ -72,7 +75,7 @@ class _Reading(NamedTuple):
 class Session:
     """A step is one or more of `read`, which is collective, and then `end`, which is not."""
 
-    def __init__(self, options: Options, framework: Framework = Framework()) -> None:
+    def __init__(self, options: Options, framework: Framework = PYTORCH) -> None:
         self.options = options
         self.updates = framework.updates or Updates(options.optimizers, options.scaler)
         self._roots = find_roots = functools.partial(framework.roots_of, options.models)
@@ -236,7 +239,7 @@ class Session:
         blind: str | None = None,
         doubt: Tensor | None = None,
     ) -> None:
-        """Reads the gradients. The norm is void for the reason `blind`, or if the flag `doubt` is set."""
+        """Reads the gradients. The reason `blind`, or the flag `doubt`, voids the norm."""
         tally = self.vote.new_ballot()
         blind = self._cast(tally, loss, votes) or blind
         if blind or doubt is not None:
@@ -333,7 +336,7 @@ class Session:
         return "the loss does not come from the model that the Watch has" if elsewhere else None
 
     def place(self, meets: bool) -> None:
-        """Finds the pieces anew. If it `meets` the other ranks, it finds which of them hold copies."""
+        """Finds the pieces anew. If it `meets` the other ranks, it finds which hold copies."""
         try:
             # The model may have been sharded, or its lazy layers built, since construction.
             self.pieces = self._find()

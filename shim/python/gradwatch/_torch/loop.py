@@ -35,7 +35,7 @@ class Loop:
     """Each method is an event of the training loop.
 
     A loop that calls `watch.step` ends its own steps. Any other has `ends_step`, which is called at
-    the first use of a step's gradients, or when they are given up. That never involves another rank.
+    the first use of a step's gradients, or when they are given up. It involves no other rank.
     """
 
     def __init__(self, rows: Rows, alone: bool) -> None:
@@ -138,7 +138,7 @@ class Loop:
         self.outcome, self._skips = Outcome.skipped, True
 
     def leave_out_dropped(self, ending: bool = False) -> bool:
-        """Returns whether this step has dropped a pass. If the job is `ending`, its last is kept."""
+        """Returns whether this step has dropped a pass. A job that is `ending` keeps its last."""
         if len(self.passes) > 1 and (ending or self.saw_backward):
             ends = [each.first_row for each in self.passes[1:]] + [self._rows.rows()] * (not ending)
             for each, end in zip(self.passes, ends, strict=False):

@@ -1,7 +1,7 @@
 """The one place that changes what is not ours: functions, methods, attributes and hooks.
 
-Our code in a patch cannot raise into the job, and every change is undone by `close`. Copies, pickles
-and scripts of a patched object have none of it.
+Our code in a patch cannot raise into the job, and every change is undone by `close`. Copies,
+pickles and scripts of a patched object have none of it.
 """
 
 import collections
@@ -86,7 +86,10 @@ class _StandIn:
     @private.never_compile_alone
     def _end(self, call: Call, error: BaseException | None) -> Any:
         with on_error(self._fail):
-            call.contexts.__exit__(error and type(error), error, error and error.__traceback__)
+            if error is None:
+                call.contexts.close()
+            else:
+                call.contexts.__exit__(type(error), error, error.__traceback__)
             if error is None and not call.skipped and self.actions and (after := self.actions[1]):
                 after(call)
         return call.result
@@ -239,7 +242,7 @@ class Patches:
         self.on_close(remove)
 
     def remove_copies(self, modules: Iterable[nn.Module]) -> None:
-        """Quantization swaps a module for another, and registers the old one's hooks on the new one."""
+        """Quantization swaps a module for another, and gives that the old one's hooks."""
         ours = {id(hook): key for key, hook in self.hooks.items()}
         for table in (vars(each).get(name, {}) for each in modules for name in private.HOOK_TABLES):
             for key in [key for key, hook in table.items() if ours.get(id(hook), key) != key]:
@@ -252,7 +255,7 @@ class Patches:
 
 
 def _remove_step_hooks(handles: list[Any]) -> None:
-    """An optimizer that is running its hooks raises if one goes. The next close then removes them."""
+    """An optimizer that is running its hooks raises if one goes. The next close removes them."""
     _idle_step_hooks.extend(handles)
     frames: list[Any] = list(sys._current_frames().values())  # noqa: SLF001
     for frame in frames:

@@ -97,9 +97,8 @@ class Script:
         self._idle = {loop: loop.steps for loop in self.loops if loop.steps > 0}
 
     def before_call(self, module: nn.Module) -> None:
-        if (
-            not self.is_waiting or not torch.is_grad_enabled()
-        ):  # One rank alone may evaluate, or print a summary.
+        # One rank alone may evaluate, or print a summary.
+        if not self.is_waiting or not torch.is_grad_enabled():
             return
         if type(module).__hash__ is not object.__hash__ or module in self._strangers:
             return
@@ -172,9 +171,8 @@ class Script:
                 loop.session.updates.guarded = loop.is_scaled = True
 
     def before_backward(self, call: Call) -> None:
-        for loop in (
-            self.loops if private.graph_task_id() == -1 else ()
-        ):  # Checkpointing nests them.
+        # Checkpointing nests backward passes.
+        for loop in self.loops if private.graph_task_id() == -1 else ():
             loop.before_backward()
 
     def after_backward(self, call: Call) -> None:

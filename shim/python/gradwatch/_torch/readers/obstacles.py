@@ -1,4 +1,4 @@
-"""Finds what keeps the optimizers from moving a weight, and whether they work against each other."""
+"""Finds what keeps the optimizers from moving a weight, and whether they are rivals."""
 
 from torch.optim import Optimizer
 

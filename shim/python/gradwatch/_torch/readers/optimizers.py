@@ -79,7 +79,9 @@ class AdamUpdates(Reader):
         readings = self._readings(optimizer) if private.graph_task_id() == -1 else []
         if readings:
             unusual = [readings[i] for i in self.rank.observe_updates(readings)]
-            ordered = [(i, _in_one_order(arrays, None), *rest) for i, arrays, *rest in unusual]
+            ordered: list[Any] = [
+                (i, _in_one_order(arrays, None), *rest) for i, arrays, *rest in unusual
+            ]
             for i in self.rank.observe_updates(ordered):
                 self.rank.skip(ordered[i][0], "its optimizer's state has another form")
             if self._silent:
@@ -100,7 +102,9 @@ class AdamUpdates(Reader):
             }
         readings = []
         for group in optimizer.param_groups:
-            for master in group["params"] if (settings := _adam_settings(group)) else ():
+            if (settings := _adam_settings(group)) is None:
+                continue
+            for master in group["params"]:
                 state = optimizer.state.get(master, {}) if id(master) in self._parts else {}
                 variance = state.get("max_exp_avg_sq", state.get("exp_avg_sq"))
                 arrays: list[Any] = [master, master.grad, state.get("exp_avg"), variance]

@@ -20,7 +20,7 @@ from gradwatch._log import on_error
 from gradwatch._torch import private
 from gradwatch._torch.loop import Loop, Pass
 from gradwatch._torch.model import names
-from gradwatch._torch.model.tensors import any_gradient, items_of, leaves
+from gradwatch._torch.model.tensors import Scale, any_gradient, items_of, leaves
 from gradwatch._torch.patches import Patches, takes_hooks
 from gradwatch._torch.readers import compiled
 from gradwatch._torch.readers.reader import Job, Reader
@@ -76,9 +76,7 @@ class Passes(Reader):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self.on_pass: Callable[[object, object], None] | None = (
-            None  # It gets each one's arguments.
-        )
+        self.on_pass: Callable[[object, object], None] | None = None  # With its arguments.
         self._witnesses: list[Tensor] = []
         self._attached: dict[tuple[str, int], _Hooked] = {}
         self._enters_all: bool | None = True  # Whether every module has its hook before it.
@@ -132,10 +130,9 @@ class Passes(Reader):
         ]
         attached = {}
         for block in blocks:
-            key = block.name or _UNNAMED_MODEL, id(block.layers[0])
-            attached[key] = self._attached.pop(key, None) or self._hook_module(
-                key[0], block.layers[0]
-            )
+            name, module = block.name or _UNNAMED_MODEL, block.layers[0]
+            hooked = self._attached.pop((name, id(module)), None)
+            attached[name, id(module)] = hooked or self._hook_module(name, module)
         self._unhook(roots)
         self._attached = attached
         self._output_ids = [each.site.value_id for each in attached.values()]
@@ -374,7 +371,7 @@ class Passes(Reader):
     def inspect_value(self, name: str, tensor: Tensor) -> None:
         self.job.tell("inspect", name, tensor)
 
-    def loss_scale(self) -> object:
+    def loss_scale(self) -> Scale:
         return self.job.updates.loss_scale()
 
     def ticket(self) -> _Ticket | None:

@@ -48,7 +48,7 @@ _READERS = (
 
 
 class Readers:
-    """It opens the Rank, which uses `stream`, `exchange`, `plain`, `why_unreadable`, `warn`, `fail`."""
+    """Its Rank uses `stream`, `exchange`, `plain`, `why_unreadable`, `warn` and `fail`."""
 
     plain, warn = staticmethod(plain), staticmethod(warn)
 

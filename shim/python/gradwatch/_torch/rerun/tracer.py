@@ -126,7 +126,7 @@ class Tracer:
         output = func(*args, **kwargs)
         for position, tensor in enumerate(_floating(args[:1] if output is None else output)):
             if _is_bad(tensor):
-                # Attention's further outputs are padded with infinities, and serve only its backward.
+                # Attention's further outputs serve its backward, and are padded with infinities.
                 is_aside = position > 0 and "attention" in name and "backward" not in name
                 self._blames[_key(tensor)] = (
                     None if is_aside else self._blame(name, node, bad, tensor)

@@ -18,7 +18,7 @@ from gradwatch._log import on_error, say_unwatched, warn
 from gradwatch._options import Options, check_path
 from gradwatch._rank import scalars
 from gradwatch._rank.actions import parse
-from gradwatch._rank.session import Framework, Session
+from gradwatch._rank.session import PYTORCH, Framework, Session
 from gradwatch._result import StepResult
 from gradwatch._torch.patches import Call, Patches
 from gradwatch._torch.trainers.options import TrainerOptions
@@ -82,7 +82,7 @@ class AdaptedWatch(Watch):
 class Follower:
     """Every rank decides alike. With none of its options and no `stop_on`, it never waits."""
 
-    def __init__(self, *args: Any, framework: Framework = Framework(), **options: Any) -> None:
+    def __init__(self, *args: Any, framework: Framework = PYTORCH, **options: Any) -> None:
         self.options = TrainerOptions.take_from(options)
         self.watch = AdaptedWatch(framework, *args, **options)
         self.session = session = session_of(self.watch)
@@ -101,7 +101,7 @@ class Follower:
 
     def end_steps_with(self, method: Callable[[], object]) -> None:
         """The Loop calls it, and must not keep the Watch alive."""
-        alive = weakref.WeakMethod(method)  # type: ignore[arg-type]
+        alive = weakref.WeakMethod(method)
         self.session.loop.ends_step = lambda: (end := alive()) and end()
 
     def read(self) -> None:
@@ -117,7 +117,7 @@ class Follower:
     def end_step(
         self, step: int | None, optimizers: list[Any] | None = None, sums: bool = False
     ) -> StepResult:
-        """It is collective if the step has had no `read`. A callback may have changed `optimizers`."""
+        """Collective if the step has had no `read`. A callback may have changed `optimizers`."""
         session = self.session
         if optimizers is not None and optimizers != list(session.updates.optimizers):
             self.watch.set_optimizer(optimizers)
@@ -167,13 +167,11 @@ class Follower:
         if not session.options.stop_on or self.stopped:
             return not self.stopped
         rank.read_mail(True)
-        rows = (
-            [[int(rank.reason_to_stop() is not None), int(rank.in_doubt())]]
-            if all_ranks
-            else [[0, 0]]
-        )
-        if all_ranks:  # If a peer has gone, the job will hear of that itself.
-            session.vote.attempt(lambda: rows.extend(session.group.gather(rows[0])))
+        if not all_ranks:
+            return True
+        rows = [[int(rank.reason_to_stop() is not None), int(rank.in_doubt())]]
+        # If a peer has gone, the job will hear of that itself.
+        session.vote.attempt(lambda: rows.extend(session.group.gather(rows[0])))
         stops, doubts = map(any, zip(*rows, strict=True))
         if stops:
             self._stop()
@@ -189,7 +187,7 @@ class Follower:
     def spare_checkpoints_in(
         self, spare: Callable[[Any], bool], *modules: types.ModuleType
     ) -> None:
-        """These delete old checkpoints with `shutil.rmtree`. `spare` returns whether it kept one."""
+        """These delete old checkpoints with `shutil.rmtree`. `spare` says if it has kept one."""
         for module in modules:
             if self.session.options.stop_on and vars(module).get("shutil") is shutil:
                 theirs = types.ModuleType("shutil")

@@ -46,7 +46,7 @@ class Saves:
 
     def __init__(self, follower: Follower, trainer: Any) -> None:
         self._follower, self._rank = follower, follower.session.rank
-        self._trainer = weakref.proxy(trainer)
+        self._trainer: Any = weakref.proxy(trainer)
         self._put_off: dict[tuple[Any, str], None] = {}  # Callbacks, and their methods.
         self._ending = False
         self._rotating = False  # Inside a callback's save.

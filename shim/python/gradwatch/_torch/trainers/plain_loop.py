@@ -112,7 +112,8 @@ class PlainLoop(Follower):
             return
         if devices.capturing():
             return session.note_unwatched(
-                "a CUDA graph replays the steps, and attaching cannot see them (write a Watch of your own)"
+                "a CUDA graph replays the steps, and attaching cannot see them "
+                "(write a Watch of your own)"
             )
         # With several models, only its gradients tell whose pass it is.
         is_ours = loop.updated_in_backward or self._mark_gradients() != self._marks

@@ -54,7 +54,7 @@ def _by_pytorch(gradient: Tensor | None, scale: Scale) -> Sums:
 
 
 def totals_of(session: Session) -> dict[str, Totals]:
-    """By parameter, from what the last vote has read. Collective: ranks must list the same names."""
+    """By parameter, as the last vote read them. Collective: ranks must list the same names."""
     pieces = session.pieces
     known = session.gradient_sums or [None] * len(pieces)
     scales = scale_of_each(session.updates.gradient_scales(pieces), len(pieces))

@@ -1,4 +1,4 @@
-"""Notices when a parameter's own hook changes its gradient, so that the norm is not the true one."""
+"""Notices when a parameter's own hook changes its gradient, which hides the true norm."""
 
 import functools
 import math
@@ -23,7 +23,7 @@ def _peak(gradient: Tensor | None) -> Tensor | None:
 
 
 class UserHooks:
-    """`changed` is a flag on the device. The host reads a copy without a wait, perhaps a step late."""
+    """`changed` is a flag on the device. The host reads a copy with no wait, perhaps late."""
 
     def __init__(self, patches: Patches, device: torch.device) -> None:
         self.changed: Tensor | None = None
@@ -56,14 +56,10 @@ class UserHooks:
         before = _peak(gradient) if self.compares or self._writes else None
         result = hook(given)
         self._writes |= result is not None
-        after = (
-            None
-            if before is None
-            else _peak((given if result is None else result) if gets_gradient else given.grad)
-        )
-        if (
-            before is not None and after is not None
-        ):  # A NaN that has spread is no sign of clipping.
+        if before is None:
+            return result
+        after = _peak((given if result is None else result) if gets_gradient else given.grad)
+        if after is not None:  # A NaN that has spread is no sign of clipping.
             changed = ((before != after) & after.isfinite()).to(self._device, non_blocking=True)
             self.changed = changed if self.changed is None else self.changed | changed
         return result

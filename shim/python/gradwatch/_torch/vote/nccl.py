@@ -45,7 +45,7 @@ class NcclChannel(Channel):
             self._patches.patch(
                 dist.distributed_c10d,
                 private.ABORT,
-                lambda call: call.argument(0, "group") or self.abort(),
+                lambda call: None if call.argument(0, "group") else self.abort(),
             )
 
     def abort(self) -> None:
@@ -122,7 +122,7 @@ def _abort_quietly(channel: NcclChannel) -> None:
 def _set_up(
     store: Any, key: _Key, timeout: datetime.timedelta, made: list[NcclChannel]
 ) -> str | None:
-    """Returns what went wrong. NCCL waits for ever for a rank that has failed, so it gets a thread."""
+    """Returns what went wrong. It is on a thread, as NCCL waits for ever for a failed rank."""
     name, errors = store.get("name").decode(), list[Exception]()
     own_store = dist.PrefixStore("nccl", store.clone() if hasattr(store, "clone") else store)
 
