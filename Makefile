@@ -7,6 +7,8 @@ KIT_PYTHONS ?= 3.12
 # Where test-versions keeps its environments.
 VERSIONS_DIR ?= build-versions
 BIN := $(CURDIR)/.venv/bin
+# The tests start Python hundreds of times, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo test-setup test test-gpu test-kit test-aarch64 test-versions sanitize fuzz
 .PHONY: test-histories benchmark packages gpu-kit dashboards lint format clean configure programs

@@ -11,6 +11,7 @@ pytest.register_assert_rewrite("harness")
 from harness.daemon import Daemon  # noqa: E402
 
 torch.set_num_threads(1)
+os.environ["DS_ACCELERATOR"] = "cpu"  # Also for the servers that ranks are forked from.
 os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)  # For helm.
 
 

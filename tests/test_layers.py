@@ -103,7 +103,7 @@ def test_one_file_names_what_is_private_to_pytorch():
     imported = r"(import|from) torch[\w.]*\._[a-zA-Z]|from torch\S* import .*\b_[a-zA-Z]"
     assert files_with(imported) == {"private.py"}
     in_strings = files_with(r"(attr|attrgetter|methodcaller)\(([\w.]+, )?\"_[a-zA-Z]")
-    assert in_strings <= {"private.py", "deepspeed.py", "lightning_saves.py"}
+    assert in_strings - {"private.py"} == {"deepspeed.py", "pieces.py"}  # DeepSpeed's names.
 
 
 def test_the_loop_has_no_pytorch_in_it():

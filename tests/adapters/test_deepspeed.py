@@ -13,6 +13,7 @@ from harness.oracle import adam_update, assert_close, assert_updates, total_norm
 from harness.pauses import dawdle, start_impatient
 from harness.ranks import Ranks, run_ranks
 
+PRELOAD = ["deepspeed"]
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs deepspeed")
 
 

@@ -3,6 +3,7 @@
 import atexit
 import datetime
 import faulthandler
+import functools
 import gc
 import multiprocessing
 import os
@@ -11,15 +12,15 @@ import sys
 import tempfile
 import time
 import traceback
+from multiprocessing import forkserver
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
-# Ranks are forked from a server that has imported these, which saves seconds for each.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "torch._dynamo", "gradwatch", "pytest"])
 
 needs_fsdp2 = pytest.mark.skipif(
     torch.__version__ < "2.7.0", reason="this PyTorch's FSDP2 does not run on a CPU"
@@ -61,8 +62,19 @@ def _main(function, arguments, backend, rank, size, folder, environment):
         os._exit(1)
 
 
+@functools.cache
+def _server(*frameworks):
+    """Ranks are forked from a server that has imported what they need, which saves seconds."""
+    server = forkserver.ForkServer()
+    server.set_forkserver_preload(["torch", "torch._dynamo", "gradwatch", "pytest", *frameworks])
+    return server
+
+
 class Ranks:
-    """`function(rank, *arguments)`, running on `size` ranks."""
+    """`function(rank, *arguments)`, running on `size` ranks.
+
+    The function's module may list, as PRELOAD, what takes long to import.
+    """
 
     def __init__(self, function, size, *arguments, backend="gloo"):
         self._folder = tempfile.TemporaryDirectory()
@@ -74,8 +86,10 @@ class Ranks:
             )
             for rank in range(size)
         ]
-        for process in self.processes:
-            process.start()
+        server = _server(*getattr(sys.modules[function.__module__], "PRELOAD", ()))
+        with mock.patch.object(forkserver, "connect_to_new_process", server.connect_to_new_process):
+            for process in self.processes:
+                process.start()
 
     def __enter__(self):
         return self

@@ -160,7 +160,7 @@ TEST_CASE("a checkpoint between replays is of the step that the device has reach
   job.daemon.node->Flush(0);
 
   const Stored stored(job.daemon.folder.path());
-  REQUIRE(stored.history.Checkpoints().at(0).step == 102);
+  REQUIRE(stored.history.saves().at(0).step == 102);
 }
 
 TEST_CASE("a graph of the passes alone reports with the eager step that follows it", "[nccl]") {

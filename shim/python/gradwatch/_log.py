@@ -15,6 +15,11 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error)[:300]}"
 
 
+def topic_of(error: BaseException, otherwise: str = "") -> str:
+    """A name that PyTorch lacks is one topic, whichever objects lack it."""
+    return (isinstance(error, AttributeError) and error.name) or otherwise or describe(error)
+
+
 class SayOnce:
     """Warns once of each topic."""
 
@@ -28,7 +33,7 @@ class SayOnce:
             warn(f"rank {self._rank}: {message}")
 
     def failure(self, what: str, error: Exception) -> None:
-        self(f"{what} ({describe(error)}). Training goes on.", what)
+        self(f"{what} ({describe(error)}). Training goes on.", topic_of(error, what))
 
 
 class on_error:

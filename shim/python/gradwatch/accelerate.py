@@ -74,7 +74,7 @@ def _follow_steps(accelerator: Any, options: dict[str, Any]) -> Follower:
 
     def after_backward(call: Call) -> None:
         loss = call.argument(0, "loss").detach() / accelerator.gradient_accumulation_steps
-        loop.after_backward(loss, may_be_last=accelerator.sync_gradients)
+        loop.after_backward(loss, is_last=accelerator.sync_gradients)
 
     loop.patch(accelerator, "backward", lambda call: loop.before_backward(), after_backward)
     _STEPS.apply(loop, accelerator)

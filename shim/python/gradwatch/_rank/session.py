@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from gradwatch import _core
 from gradwatch._core import Kind, Outcome
-from gradwatch._log import SayOnce, describe, on_error
+from gradwatch._log import SayOnce, describe, on_error, topic_of
 from gradwatch._options import Options
 from gradwatch._rank.actions import Actions
 from gradwatch._rank.ending import Ending, Exits
@@ -180,7 +180,7 @@ class Session:
 
     def _fail(self, error: Exception) -> None:
         self.note_unwatched(
-            f"a part of the job cannot be followed ({describe(error)})", describe(error)
+            f"a part of the job cannot be followed ({describe(error)})", topic_of(error)
         )
 
     def note_unwatched(self, reason: str, topic: str = "") -> None:
@@ -289,7 +289,8 @@ class Session:
 
     def _report_absence(self, tally: Tensor) -> None:
         """Reports a step that the other ranks took without this one."""
-        self.rank.cast(self.vote.new_ballot().data_ptr())
+        ballot = self.vote.new_ballot()
+        self.rank.cast(ballot.data_ptr())
         self.loop.outcome = Outcome.unknown
         self._finish(tally, None)
         self.loop.outcome = Outcome.unknown
@@ -369,12 +370,14 @@ class Session:
         if self.readers is not None:
             self.readers.fail(error)
         elif self._ending is None:
-            self.say(f"the gradients cannot be measured ({describe(error)})", describe(error))
+            self.say(f"the gradients cannot be measured ({describe(error)})", topic_of(error))
 
     def _mark_of_scale(self) -> object:
         """Changes when the loss scale may have, and is read without waiting for the device."""
-        scale = None if self.updates.scaler is None else private.loss_scale(self.updates.scaler)
-        return None if scale is None else (id(scale), private.version(scale))
+        with on_error(functools.partial(self.say.failure, "the loss scale cannot be followed")):
+            scale = self.updates.scaler and private.loss_scale(self.updates.scaler)
+            return None if scale is None else (id(scale), private.version(scale))
+        return object()
 
     def rerun(self, closure: Callable[[], object], captured: Step | None) -> Rerun:
         batches, tally = self.actions.batches, None if captured else self.latest_tally

@@ -237,7 +237,7 @@ class Patches:
             handle.remove()
             hidden.remove(handle.id)
             for name in () if hidden else _FILTERS:
-                del state[name]
+                del vars(module)[name]
 
         self.on_close(remove)
 

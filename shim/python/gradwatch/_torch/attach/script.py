@@ -144,6 +144,8 @@ class Script:
         with self.attaching():
             check_options(chosen, no_rerun_under="--attach in a plain loop")
             self.loops.append(PlainLoop(found, optimizers, **chosen))
+        # After the Watch's own hook, which must hear of the update.
+        self.loops[-1].session.patches.around_optimizer_steps(lambda *_: None, self._may_stop)
         for loop in self.loops:
             loop.session.loop.shares_passes = len(self.loops) > 1
         job = self.loops[-1].session.group.identity.job
@@ -223,6 +225,9 @@ class Script:
     def after_update(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
         for loop in self._loops_of(optimizer) if private.graph_task_id() == -1 else ():
             loop.session.loop.used()  # A closure has run the backward pass.
+
+    def _may_stop(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
+        for loop in self._loops_of(optimizer) if private.graph_task_id() == -1 else ():
             if loop.session.updates.optimizers[-1] is optimizer:
                 loop.exit_if_stopped()
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gradwatch import _core
 from gradwatch._core import Objective, Outcome
-from gradwatch._log import SayOnce, describe, warn
+from gradwatch._log import SayOnce, describe, topic_of, warn
 from gradwatch._torch import private
 from gradwatch._torch.model import devices
 from gradwatch._torch.model.layout import Placement
@@ -91,7 +91,7 @@ class Readers:
             self.job.visitors = [each for each in self.job.visitors if each is not reader]
             reason = f"{reader.what} are no longer read ({describe(error)})"
             self.job.rank.note_unwatched(reason)
-            self._say(f"{reason}. Training goes on.", describe(error))
+            self._say(f"{reason}. Training goes on.", topic_of(error))
             reader.patches.close()
 
     def fail(self, error: Exception) -> None:
@@ -110,7 +110,7 @@ class Readers:
             outlook = (
                 "Training goes on with the right flag and norm, but this rank reports nothing."
             )
-        self._say(f"collection is off {cause} {outlook}", self.error)
+        self._say(f"collection is off {cause} {outlook}", topic_of(error))
 
     def why_unreadable(self, tensor: Tensor) -> str | None:
         """None for a tensor that has no values at all."""

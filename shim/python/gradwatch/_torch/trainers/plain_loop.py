@@ -106,8 +106,9 @@ class PlainLoop(Follower):
         if self._hooks.compares:
             self._hooks.follow(self.parameters)
 
-    def after_backward(self, loss: Tensor | None, may_be_last: bool = True) -> None:
-        session, loop = self.session, self.session.loop
+    def after_backward(self, loss: Tensor | None, is_last: bool | None = None) -> None:
+        """A trainer may know whether it `is_last` of a step, and so has reduced the gradients."""
+        session, loop, may_be_last = self.session, self.session.loop, is_last is not False
         if session.actions.batches.replaying:
             return
         if devices.capturing():
@@ -119,7 +120,7 @@ class PlainLoop(Follower):
         is_ours = loop.updated_in_backward or self._mark_gradients() != self._marks
         if is_ours and loss is not None:
             self._add_loss(loss)
-        if self._is_reducing[0] or (is_ours and may_be_last and self._alone):
+        if self._is_reducing[0] or (is_ours and (self._alone if is_last is None else is_last)):
             session.read(loop.loss, doubt=self._hooks.changed)
         loop.is_open |= may_be_last and (
             is_ours or (self._is_reducing[0] and not loop.shares_passes)
