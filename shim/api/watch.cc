@@ -4,6 +4,7 @@
 #include <cmath>
 #include <exception>
 #include <mutex>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "base/log.h"
@@ -154,6 +155,9 @@ class Watch::Impl {
     }
     Collector::Item item{static_cast<uint32_t>(id)};
     GW_RETURN_IF_ERROR(Take(ReadingOf(tensor, {scale.device, scale.host}), item.reading));
+    if (!tensor.sizes.empty() && std::in_range<uint32_t>(tensor.sizes[0])) {
+      item.leading = tensor.sizes[0];
+    }
     return collector_ ? collector_->Observe({&item, 1}, stream) : absl::OkStatus();
   }
 
@@ -215,6 +219,8 @@ class Watch::Impl {
       items.push_back({static_cast<uint32_t>(id)});
       GW_RETURN_IF_ERROR(Take(ReadingOf(tensor, {}), items.back().reading));
     }
+    GW_RETURN_IF_ERROR(vote_failure_);  // The stream may never finish.
+    GW_RETURN_IF_ERROR(votes_->Read(stream).status());  // Only the device counts a graph's steps.
     rank_.DeclareCheckpoint(path, items, Rates(), false, stream);
     return absl::OkStatus();
   }

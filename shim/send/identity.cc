@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <atomic>
 #include <ctime>
 #include <random>
 
@@ -37,8 +38,10 @@ Hello NewAttempt(const std::string& job) {
   std::array<char, 32> started{};
   std::strftime(started.data(), started.size(), "%Y%m%d-%H%M%S", gmtime_r(&now, &utc));
   std::random_device random;
+  // A sweep starts many attempts in a second, and random names would now and then be the same.
+  static std::atomic<uint32_t> count = random();
   return {.job = Shortened(job),
-          .attempt = absl::StrFormat("%s-%04x", started.data(), random() & 0xFFFF),
+          .attempt = absl::StrFormat("%s-%04x", started.data(), (count++ * 0x9E37 + getpid()) & 0xFFFF),
           .key = absl::StrFormat("%08x%08x%08x%08x", random(), random(), random(), random()),
           .host = HostName()};
 }

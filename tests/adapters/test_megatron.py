@@ -13,7 +13,6 @@ from harness.oracle import adam_updates, assert_close, assert_updates, total_nor
 from harness.pauses import dawdle, start_impatient
 from harness.ranks import Ranks, run_ranks
 
-PRELOAD = ["megatron.core"]
 pytestmark = pytest.mark.skipif(
     not importlib.util.find_spec("megatron"), reason="needs megatron-core"
 )

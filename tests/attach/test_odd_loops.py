@@ -5,6 +5,7 @@ import textwrap
 import pytest
 
 from harness.attaching import incidents, kinds, run, steps
+from harness.ranks import needs_fsdp2
 
 CHUNKED = """
 import torch
@@ -180,11 +181,11 @@ def work(rank):
         for step in range(6 - 3 * rank * joins):
             optimizer.zero_grad()
             loss_of(wrapped).backward()
-            if rank == 0 and {case!r} == "logged norm":
-                clip_grad_norm_(model.parameters(), float("inf"))
             if not joins:
                 dist.barrier()
             optimizer.step()
+            if (rank, step, {case!r}) == (0, 2, "saliency"):
+                loss_of(model).backward()
             if (rank, step, {case!r}) == (0, 2, "probe"):
                 probe = nn.Linear(4, 1)
                 own = torch.optim.SGD(probe.parameters())
@@ -194,10 +195,60 @@ torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
 """
 
 
-@pytest.mark.parametrize("case", ["join", "logged norm", "summary", "probe"])
+@pytest.mark.parametrize("case", ["join", "summary", "saliency", "probe"])
 def test_ranks_that_do_not_all_do_the_same(folder, case):
     done = run(folder, script=START + RANKS.format(folder=folder, case=case))
     assert done.returncode == 0, done.stderr
     measured = [row["grad_norm"] is not None for row in steps(folder)]
     assert measured == [True] * 3 + [case != "join"] * 3
     assert kinds(folder) == [] and ("did not all call" in done.stderr) == (case == "probe")
+
+
+TWO_RANKS = """
+import torch.distributed as dist
+def work(rank):
+    dist.init_process_group("gloo", "file://{folder}/meeting", rank=rank, world_size=2)
+    torch.manual_seed(rank)
+{body}
+torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
+"""
+
+
+def test_a_parameter_that_is_averaged_by_hand_is_no_mismatch(folder):
+    body = """
+    wrapped, heat = nn.parallel.DistributedDataParallel(model), nn.Parameter(torch.ones(()))
+    optimizer = torch.optim.SGD([*model.parameters(), heat], 0.001)
+    for step in range(6):
+        (loss_of(wrapped) * heat).backward()
+        dist.all_reduce(heat.grad)
+        optimizer.step()
+        optimizer.zero_grad()
+    """
+    script = START + TWO_RANKS.format(folder=folder, body=body)
+    done = run(folder, "--stop-on=critical", script=script)
+    assert done.returncode == 0, done.stderr
+    assert [row["grad_norm"] for row in steps(folder)] == [None] * 6
+    assert kinds(folder) == ["unwatched"]
+
+
+@needs_fsdp2
+def test_the_loss_under_fsdp2_is_that_of_all_micro_batches(folder):
+    body = """
+    from torch.distributed.fsdp import fully_shard
+    fully_shard(model, mesh=dist.init_device_mesh("cpu", (2,)))
+    optimizer = torch.optim.SGD(model.parameters(), 0.001)
+    for step in range(4):
+        total = torch.zeros(())
+        for part in range(3):
+            model.set_requires_gradient_sync(step < 2 or part == 2)
+            (loss := loss_of(model)).backward()
+            total += loss.detach() / 2
+        dist.all_reduce(total)
+        rank or print(float(total))
+        optimizer.step()
+        optimizer.zero_grad()
+    """
+    done = run(folder, script=START + TWO_RANKS.format(folder=folder, body=body))
+    true = list(map(float, done.stdout.split()))
+    assert len(true) == 4 and kinds(folder) == [], done.stderr
+    assert [row["loss"] for row in steps(folder)] == pytest.approx(true, rel=1e-5)

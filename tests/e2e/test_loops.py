@@ -22,8 +22,9 @@ UNEVEN_LOOPS = int(os.environ.get("GRADWATCH_LOOPS", "24"))
 def check_training(plan, watched):
     plain = Loop(plan).run()
     torch.testing.assert_close(watched.state(), plain.state(), rtol=0, atol=0, equal_nan=True)
+    missed = unmeasured(plan)
     for step, (norm, true) in watched.norms.items():
-        expected = math.nan if step in unmeasured(plan) else true if true < math.inf else math.inf
+        expected = math.inf if not true < math.inf else math.nan if step in missed else true
         assert norm == pytest.approx(expected, rel=1e-5, nan_ok=True), step
 
 
@@ -35,8 +36,10 @@ def new_parameters(plan):
 
 
 def unmeasured(plan):
-    """An optimizer that steps in the backward pass takes a new parameter's gradient unseen."""
+    """An optimizer that steps in the backward pass takes gradients unseen after any change."""
     steps = {0, plan.restart_at, *new_parameters(plan)}
+    if plan.tells_of_optimizer:
+        steps |= {step for step, event in plan.events.items() if event == "new optimizer"}
     return steps & set(range(plan.steps)) if plan.update == "in backward" else set()
 
 

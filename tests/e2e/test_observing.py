@@ -105,8 +105,7 @@ def test_compiled_models_give_the_eager_statistics_from_one_graph(daemon, compil
 def test_before_pytorch_2_11_a_whole_graph_compiles_and_its_modules_count_as_silent(
     daemon, monkeypatch
 ):
-    monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion("2.10.0"))
-    monkeypatch.setattr(in_graphs, "available", in_graphs._is_possible())
+    monkeypatch.setattr(in_graphs, "available", False)
     torch._dynamo.reset()
     model = compile_whole(Model())
     with gradwatch.Watch(model) as watch:

@@ -45,6 +45,13 @@ class Player:
         self.loop.gradient(self.passes[-1])
         self.loop.backward_ended(left_gradients=True)
         self.loop.is_open = self.loop.ends_step is not None
+        self.loop.reading = "a vote" if self.loop.is_open else None
+
+    def aside(self):
+        """A pass that only this rank makes."""
+        self.forward()
+        self.backward()
+        self.loop.reading = None
 
     def free(self):
         self.loop.freed(self.passes[-1])
@@ -129,6 +136,7 @@ def test_a_loop_that_ends_its_own_steps(events, steps):
             ["f0 b0: applied", "f1 b1: skipped", "f2 b2: applied"],
         ),
         ("pass clear pass update pass clear pass update", ["f1 b1: applied", "f3 b3: applied"]),
+        ("pass update aside clear pass update", ["f0 b0: applied", "f2 b2: applied"]),
         ("begin pass clear pass clear pass end", ["f2 b2: applied"]),
         ("rival pass update pass clear pass update", ["f0 b0: applied", "f2 b2: applied"]),
     ],

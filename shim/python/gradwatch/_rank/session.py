@@ -242,6 +242,8 @@ class Session:
         """Reads the gradients. The reason `blind`, or the flag `doubt`, voids the norm."""
         tally = self.vote.new_ballot()
         blind = self._cast(tally, loss, votes) or blind
+        if self._layout.unreduced and self.loop.ends_step:  # The script may average it later.
+            blind = f'the backward pass does not reduce the gradient of "{self._layout.unreduced}"'
         if blind or doubt is not None:
             fallback.void(tally, None if blind else doubt)
         for entry in self.rank.requests():

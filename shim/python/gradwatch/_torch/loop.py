@@ -96,18 +96,16 @@ class Loop:
         """Gradients that were not used have gone, or are about to.
 
         That skips a step, unless it is how this loop works: in a closure, in a GAN, or before every
-        update, as with sharpness-aware minimization.
+        update, as with sharpness-aware minimization. Nor are gradients that no vote has seen a
+        step, since the other ranks would not count it.
         """
         if not (self.is_open or self.holds_gradients):
             return
-        is_routine = self._habit >= _HABIT and self._clearings == 0
-        self._clearings += 1
-        if (
-            self.is_open
-            and self.passes
-            and not (is_routine or self.is_updating or self.shares_passes)
-        ):
-            return self.used()
+        if self.is_open and self.reading is not None:
+            is_routine = self._habit >= _HABIT and self._clearings == 0
+            self._clearings += 1
+            if self.passes and not (is_routine or self.is_updating or self.shares_passes):
+                return self.used()
         done = max((i + 1 for i, each in enumerate(self.passes) if each.got_gradient), default=0)
         later = self.passes[done:]  # A loop may clear between its forward and its backward pass.
         self._rows.discard(0, later[0].first_row if later else self._rows.rows(), False)

@@ -55,6 +55,7 @@ class Layout:
         self._compared: dict[str, Placement] = {}
         self._warned = False
         self.is_resolved = False
+        self.unreduced: str | None = None  # A copy whose gradient differed at the first vote.
         names.warn_if_unmatched("replicas", replicas, [piece.name for piece in pieces])
         unknown = [piece for piece in pieces if self._declared(piece) is None]
         self._at_construction = {p.name: _content(p, digest_of(p.value())) for p in unknown}
@@ -107,14 +108,15 @@ class Layout:
 
     def _compare(self, pieces: list[Piece], gradients: list[Tensor | None]) -> list[Placement]:
         keys: list[int] = []
+        constants: list[bool] = []
         try:
             for piece, gradient in zip(pieces, gradients, strict=True):
                 value = digest_of(piece.value())
                 now = _content(piece, value)
-                constant = value is None or value.constant
+                constants.append(value is None or value.constant)
                 # Weights may have been broadcast since construction, or have drifted apart since.
-                keys += [self._at_construction.get(piece.name, now), now]
-                keys.append(_key(now, digest_of(gradient)) if constant else -1)
+                then = self._at_construction.get(piece.name, now)
+                keys += [then, now, _key(now, digest_of(gradient))]
         finally:
             compares, self._compares = self._compares, False
             everyone = self._gather(keys) if compares else [[]] * len(self._voters)
@@ -128,9 +130,13 @@ class Layout:
         # by chance (two stages' norm layers, two experts' biases), so the gradient decides.
         same_model = set.intersection(*alike) if alike else set()
         placements = []
-        for piece, ranks, by_gradient in zip(pieces, alike, keys[2::3], strict=True):
-            if by_gradient != -1:
+        for piece, ranks, constant, by_gradient in zip(
+            pieces, alike, constants, keys[2::3], strict=True
+        ):
+            if constant:
                 ranks = ranks & (same_model | holders[by_gradient])
+            if not ranks <= holders[by_gradient]:
+                self.unreduced = piece.name
             copies = ranks | self._known_copies(piece)
             placements.append(self._placement(piece, copies, copies <= same_model))
         return placements

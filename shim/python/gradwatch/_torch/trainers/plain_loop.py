@@ -22,7 +22,7 @@ from gradwatch._torch.trainers.user_hooks import UserHooks
 # Hooks on parameters are looked for, and compared, in the first steps and now and then.
 _FIRST_STEPS = 20
 _EVERY = 100
-_UNREDUCED = "neither DDP nor FSDP has reduced the gradients (write a Watch of your own)"
+_UNREDUCED = "neither DDP nor FSDP has reduced a step's gradients (write a Watch of your own)"
 
 
 def _is_wrapper(module: nn.Module) -> bool:
@@ -95,7 +95,7 @@ class PlainLoop(Follower):
 
     def _mark_gradients(self) -> list[tuple[int, int]]:
         gradients = [each for each in map(gradient_of, self.parameters) if each is not None]
-        return list(zip(map(id, gradients), map(private.version, gradients), strict=True))
+        return [(id(each), private.version(local(each))) for each in gradients]
 
     def before_backward(self) -> None:
         self.exit_if_stopped()
@@ -118,13 +118,12 @@ class PlainLoop(Follower):
             )
         # With several models, only its gradients tell whose pass it is.
         is_ours = loop.updated_in_backward or self._mark_gradients() != self._marks
+        is_ours |= self._is_reducing[0] and not loop.shares_passes  # FSDP may hold them back.
         if is_ours and loss is not None:
             self._add_loss(loss)
         if self._is_reducing[0] or (is_ours and (self._alone if is_last is None else is_last)):
             session.read(loop.loss, doubt=self._hooks.changed)
-        loop.is_open |= may_be_last and (
-            is_ours or (self._is_reducing[0] and not loop.shares_passes)
-        )
+        loop.is_open |= may_be_last and is_ours
         if loop.updated_in_backward:
             loop.used()
             self.exit_if_stopped()
@@ -143,6 +142,8 @@ class PlainLoop(Follower):
     def _end(self) -> None:
         session = self.session
         if session.loop.reading is None:
+            if not (self._alone or self._votes_at_end):  # The ranks may now count differently.
+                session.note_unwatched(f"{_UNREDUCED}, so the norm is not known")
             session.read(session.loop.loss, votes=self._votes_at_end, blind=_UNREDUCED)
         if self._hooks.has_changed():
             session.note_unwatched(
