@@ -153,7 +153,7 @@ def test_no_value_is_read_on_the_host(daemon):
     model, seen = routed_model(), set()
     with gradwatch.Watch(model, every=EVERY_SIGNAL) as watch, pytest.MonkeyPatch.context() as patch:
         run(model, watch, 1)
-        patch.setattr(torch._C, "_DisableTorchDispatch", contextlib.nullcontext)
+        patch.setattr("gradwatch._torch.private.without_dispatch_modes", contextlib.nullcontext)
         with Waits():
             model(large_batch(0))
         watch.step()

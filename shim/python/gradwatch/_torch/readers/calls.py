@@ -189,7 +189,7 @@ class Calls(Reader):
             if self._searches:
                 self._silent = self._find_silent()
             self._samples += 1
-        self._due = list(filter(self.rank.sends, _KINDS)) if self.job.placed else []
+        self._due = list(filter(self.rank.sends, _KINDS)) if self.job.is_placed else []
         self._searches = self._samples < _FIRST_SEARCHES or self._samples % _SEARCH_EVERY == 0
         if self._due or self._is_new:
             self._is_new = False

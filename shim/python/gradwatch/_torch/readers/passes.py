@@ -290,7 +290,7 @@ class Passes(Reader):
         self._first_module = self._first_gradient = None
         job.trains_in_eval_mode = not all(map(operator.attrgetter("training"), job.models))
         # Hooks that come and go would make a graph be compiled again.
-        enters_all = not job.placed or bool(job.visitors) or private.graphs_compiled() > 0
+        enters_all = not job.is_placed or bool(job.visitors) or private.graphs_compiled() > 0
         if enters_all is not self._enters_all:
             self._enters_all = enters_all
             for each in self._attached.values():

@@ -38,7 +38,7 @@ class Job:
     pieces: list[Piece]
     tell: Callable[..., None]  # Gives an event to every reader.
     switch_off: Callable[["Reader", Exception], None]
-    # These three are known from the first `place` on.
+    is_placed: bool = False  # The next three are known from then on.
     placed: list[tuple[Piece, Placement]] = dataclasses.field(default_factory=list)
     reported: list[tuple[Piece, Placement]] = dataclasses.field(default_factory=list)
     # By the id of what an optimizer updates: the pieces in it, each with its run of elements.

@@ -134,7 +134,7 @@ class Readers:
         job = self.job
         job.pieces, job.placed = pieces, list(zip(pieces, placements, strict=True))
         job.reported = [each for each in job.placed if job.options.reports(each[0].name)]
-        job.masters = {}
+        job.masters, job.is_placed = {}, True
         for piece, where in job.placed:
             if (found := piece.optimized()) is not None:
                 job.masters.setdefault(id(found[0]), []).append((piece, where, found[1]))
