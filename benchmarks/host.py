@@ -92,13 +92,13 @@ def frames_of_steps(watched: bool) -> list[int]:
 
     with gradwatch.Watch(model, optimizer) if watched else contextlib.nullcontext() as watch:
         step = stepper(model, tokens, watch.step if watched else id)
-        for _ in range(CYCLE + 100):
+        for _ in range(2 * CYCLE + 100):
             counts.append(0)
             sys.setprofile(count)
             step()
             optimizer.step()
             sys.setprofile(None)
-    return counts[CYCLE:]
+    return counts[2 * CYCLE :]
 
 
 def added_frames(rank: int) -> list[int]:

@@ -219,7 +219,7 @@ class Watch::Impl {
       items.push_back({static_cast<uint32_t>(id)});
       GW_RETURN_IF_ERROR(Take(ReadingOf(tensor, {}), items.back().reading));
     }
-    GW_RETURN_IF_ERROR(vote_failure_);  // The stream may never finish.
+    GW_RETURN_IF_ERROR(vote_failure_);                  // The stream may never finish.
     GW_RETURN_IF_ERROR(votes_->Read(stream).status());  // Only the device counts a graph's steps.
     rank_.DeclareCheckpoint(path, items, Rates(), false, stream);
     return absl::OkStatus();

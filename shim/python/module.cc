@@ -121,6 +121,17 @@ void BindEnums(nb::module_& module) {
   }
 }
 
+// A context that keeps an error of ours from the job, and gives it to `action`.
+struct OnError {
+  nb::object action;
+
+  bool Exit(nb::handle /*kind*/, nb::handle error, nb::handle /*traceback*/) const {
+    const bool is_ours = PyErr_GivenExceptionMatches(error.ptr(), PyExc_Exception) != 0;
+    if (is_ours) action(error);
+    return is_ours;
+  }
+};
+
 }  // namespace
 
 NB_MODULE(_core, module) {
@@ -134,6 +145,10 @@ NB_MODULE(_core, module) {
   BindPasses(module);
   BindOwnGradients(module);
   BindSnapshot(module);
+  nb::class_<OnError>(module, "on_error")
+      .def(nb::init<nb::object>())
+      .def("__enter__", [](const OnError&) {})
+      .def("__exit__", &OnError::Exit, nb::arg().none(), nb::arg().none(), nb::arg().none());
   module.attr("VERSION") = GRADWATCH_VERSION;
   module.def("summarize", &Summarize, "tensors"_a, "scale"_a, "narrow"_a, "device"_a, "threads"_a,
              "stream"_a, "plain"_a);

@@ -40,10 +40,11 @@ Hello NewAttempt(const std::string& job) {
   std::random_device random;
   // A sweep starts many attempts in a second, and random names would now and then be the same.
   static std::atomic<uint32_t> count = random();
-  return {.job = Shortened(job),
-          .attempt = absl::StrFormat("%s-%04x", started.data(), (count++ * 0x9E37 + getpid()) & 0xFFFF),
-          .key = absl::StrFormat("%08x%08x%08x%08x", random(), random(), random(), random()),
-          .host = HostName()};
+  return {
+      .job = Shortened(job),
+      .attempt = absl::StrFormat("%s-%04x", started.data(), (count++ * 0x9E37 + getpid()) & 0xFFFF),
+      .key = absl::StrFormat("%08x%08x%08x%08x", random(), random(), random(), random()),
+      .host = HostName()};
 }
 
 bool Disabled() {

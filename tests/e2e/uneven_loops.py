@@ -2,9 +2,11 @@
 
     uneven_loops.py bare|watched|attached FOLDER FIRST END
 
-Each rank is a fork that ends as a script does. It prints a line of JSON for each seed.
+Each rank is a fork, and in every eighth loop it ends just as a script does.
+It prints a line of JSON for each seed.
 """
 
+import atexit
 import contextlib
 import dataclasses
 import gc
@@ -16,6 +18,8 @@ import os
 import random
 import signal
 import sys
+import threading
+import traceback
 from pathlib import Path
 
 import torch
@@ -129,6 +133,19 @@ def train(plan, rank, how, place):
     dist.destroy_process_group()
 
 
+def quickly(*arguments):
+    """With a script's exit handlers and status. To take the interpreter apart takes a second."""
+    status = 0
+    try:
+        train(*arguments)
+    except BaseException as error:  # noqa: BLE001
+        sys.last_value, status = error, getattr(error, "code", 1)
+        traceback.print_exc()
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    os._exit(status)
+
+
 def main(how, folder, first, end):
     gc.freeze()  # The ranks then end sooner.
     for seed in range(int(first), int(end)):
@@ -143,7 +160,7 @@ def main(how, folder, first, end):
                 os.dup2(os.open(f"{place}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
                 signal.signal(signal.SIGINT, signal.default_int_handler)
                 signal.alarm(PATIENCE)
-                return train(plan, rank, how, place)
+                return (train if seed % 8 == 0 else quickly)(plan, rank, how, place)
         statuses = [os.waitstatus_to_exitcode(os.waitpid(each, 0)[1]) for each in children]
         texts = (Path(f"{place}.{rank}").read_text() for rank in range(2))
         steps = [list(map(json.loads, text.splitlines())) for text in texts]

@@ -1,7 +1,6 @@
 """The package's one logger. With no logging set up, its warnings go to standard error."""
 
 import logging
-from collections.abc import Callable
 
 _MOST_TOPICS = 64
 _logger = logging.getLogger("gradwatch")
@@ -34,21 +33,6 @@ class SayOnce:
 
     def failure(self, what: str, error: Exception) -> None:
         self(f"{what} ({describe(error)}). Training goes on.", topic_of(error, what))
-
-
-class on_error:
-    """A context that keeps an error of ours from the job, and gives it to `action`."""
-
-    def __init__(self, action: Callable[[Exception], object]) -> None:
-        self._action = action
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        if isinstance(error, Exception):
-            self._action(error)
-        return isinstance(error, Exception)
 
 
 def say_unwatched(error: Exception) -> None:

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from gradwatch import _core, _options
-from gradwatch._log import on_error, say_unwatched
+from gradwatch._core import on_error
+from gradwatch._log import say_unwatched
 from gradwatch._rank import scalars
 from gradwatch._rank.session import Session
 from gradwatch._releases import is_too_old, refuse_old

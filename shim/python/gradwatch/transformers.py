@@ -11,7 +11,8 @@ import transformers
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
 
 from gradwatch import _core
-from gradwatch._log import on_error, say_unwatched
+from gradwatch._core import on_error
+from gradwatch._log import say_unwatched
 from gradwatch._releases import refuse_old
 from gradwatch._torch.patches import Call, Patches
 from gradwatch._torch.trainers.follower import AdaptedWatch, Follower, fresh, refuse_saves

@@ -30,5 +30,7 @@ def test_the_job_trains_as_it_would_and_at_most_one_line_is_said(daemon, how):
         lines[name] = [line for line in result["said"] if "attached to" not in line]
         for norm, true in zip(result["norms"], whole["norms"], strict=True):
             assert norm == pytest.approx(true) or (math.isnan(norm) and lines[name]), name
-    assert not (chatty := {name: said for name, said in lines.items() if len(said) > 1}), str(chatty)
+    assert not (chatty := {name: said for name, said in lines.items() if len(said) > 1}), str(
+        chatty
+    )
     assert len(results) > 30 and sum(map(len, lines.values())) > 10

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from gradwatch import _core
-from gradwatch._log import SayOnce, describe, on_error, warn
+from gradwatch._core import on_error
+from gradwatch._log import SayOnce, describe, warn
 from gradwatch._options import Options
 from gradwatch._rank import scalars
 from gradwatch._rank.worker import Worker

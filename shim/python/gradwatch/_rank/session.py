@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from gradwatch import _core
-from gradwatch._core import Kind, Outcome
-from gradwatch._log import SayOnce, describe, on_error, topic_of
+from gradwatch._core import Kind, Outcome, on_error
+from gradwatch._log import SayOnce, describe, topic_of
 from gradwatch._options import Options
 from gradwatch._rank.actions import Actions
 from gradwatch._rank.ending import Ending, Exits

@@ -21,7 +21,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from gradwatch._log import on_error
+from gradwatch._core import on_error
 from gradwatch._torch import private
 
 # PyTorch, copy and pickle look these up on the instance, so ours can leave the hooks out.

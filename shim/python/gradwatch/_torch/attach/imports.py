@@ -14,7 +14,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from gradwatch._log import on_error, say_unwatched, warn
+from gradwatch._core import on_error
+from gradwatch._log import say_unwatched, warn
 from gradwatch._torch.attach import options
 from gradwatch._torch.attach.peers import mark_rank, why_not_all_ranks
 from gradwatch._torch.attach.script import Script, say_attached

@@ -218,7 +218,8 @@ class Script:
                 "the ranks did not all call its model in time. If they all do, raise `timeout`."
                 if self._is_alone
                 else "no call of a module with its parameters was seen. They may be master copies, "
-                "or the call is compiled. Use gradwatch.Watch, or gradwatch.megatron.attach for Megatron."
+                "or the call is compiled. Use gradwatch.Watch, "
+                "or gradwatch.megatron.attach for Megatron."
             )
             warn(f"the {type(optimizer).__name__} is not watched, because {why}")
 

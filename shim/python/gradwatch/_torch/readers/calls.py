@@ -277,7 +277,7 @@ class Calls(Reader):
             # Selective checkpointing counts the operations that its mode sees.
             with private.without_dispatch_modes(), private.without_autocast():
                 if fused:
-                    self._see_attention(first, _argument(args, kwargs, 1, "key"), kwargs)
+                    self._see_attention(first, args[1] if len(args) > 1 else kwargs["key"], kwargs)
                     return
                 position = 2 if func in _TOP_K else 1
                 dim = _argument(args, kwargs, position, "dim")

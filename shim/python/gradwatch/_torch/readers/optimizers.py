@@ -100,12 +100,15 @@ class AdamUpdates(Reader):
                 ]
                 for key, held in self.job.masters.items()
             }
-        readings = []
+        readings, states = (
+            [],
+            dict(zip(map(id, optimizer.state), optimizer.state.values(), strict=True)),
+        )
         for group in optimizer.param_groups:
             if (settings := _adam_settings(group)) is None:
                 continue
             for master in group["params"]:
-                state = optimizer.state.get(master, {}) if id(master) in self._parts else {}
+                state = states.get(id(master), {}) if id(master) in self._parts else {}
                 variance = state.get("max_exp_avg_sq", state.get("exp_avg_sq"))
                 arrays: list[Any] = [master, master.grad, state.get("exp_avg"), variance]
                 steps = state.get("step", group.get("step"))

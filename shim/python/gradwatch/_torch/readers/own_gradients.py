@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from gradwatch import _core
-from gradwatch._core import Kind
-from gradwatch._log import on_error
+from gradwatch._core import Kind, on_error
 from gradwatch._torch import private
 from gradwatch._torch.patches import Patches
 from gradwatch._torch.readers.reader import Reader

@@ -15,8 +15,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from gradwatch import _core
-from gradwatch._core import Flow, Kind
-from gradwatch._log import on_error
+from gradwatch._core import Flow, Kind, on_error
 from gradwatch._torch import private
 from gradwatch._torch.loop import Loop, Pass
 from gradwatch._torch.model import names

@@ -1,7 +1,5 @@
 """Reads the parameters, and their optimizer state."""
 
-from collections.abc import Iterator
-
 from torch import Tensor
 
 from gradwatch._core import Kind, Read
@@ -85,18 +83,18 @@ class OptimizerState(Reader):
                 else:
                     self.rank.stage([state_id], [state])
 
-    def _state_of(
-        self, piece: Piece, where: Placement, seen: set[int]
-    ) -> Iterator[tuple[int, Tensor]]:
+    def _state_of(self, piece: Piece, where: Placement, seen: set[int]) -> list[tuple[int, Tensor]]:
         if id(piece.parameter) in seen:
-            return  # FSDP1's flat parameter: its state goes by its first piece's name.
+            return []  # FSDP1's flat parameter: its state goes by its first piece's name.
         seen.add(id(piece.parameter))
+        found, value = [], piece.value()
         for key, state in self.job.updates.state_of(piece.parameter).items():
             # State of another shape (a factored moment, a shard of its own) is no copy.
-            value = piece.value()
-            same = value is not None and local(state).shape == value.shape
+            part = state if type(state) is Tensor else local(state)
+            same = value is not None and part.shape == value.shape
             own = where if same else Placement(self.job.number, scattered=True)
-            yield self.rank.id_of(Kind.optimizer_state, f"{piece.name}.{key}", own), state
+            found.append((self.rank.id_of(Kind.optimizer_state, f"{piece.name}.{key}", own), state))
+        return found
 
     def add_saved(self, tensors: dict[int, Tensor | None]) -> None:
         seen: set[int] = set()

@@ -74,10 +74,12 @@ class Step:
     end: RandomState | None = None
 
 
-def _plain_tensors(inputs: object) -> list[Tensor]:
+def _plain_tensors(inputs: tuple[Any, Any]) -> list[Tensor]:
+    """`inputs` are a call's `args` and `kwargs`."""
+    is_usual = not inputs[1] and set(map(type, inputs[0])) == {Tensor}
     return [
         each
-        for each in tensors_in(inputs)
+        for each in (inputs[0] if is_usual else tensors_in(inputs))
         if type(each) is Tensor and not each.is_inference() and not each.is_nested
     ]
 
@@ -92,7 +94,7 @@ class Replay:
         self._strayed = False
         step.start.restore(device)
 
-    def enter(self, inputs: object) -> None:
+    def enter(self, inputs: tuple[Any, Any]) -> None:
         tensors = _plain_tensors(inputs)
         place = next((i for i, each in enumerate(self._left) if each.had(tensors)), None)
         self._strayed |= place is None
@@ -118,7 +120,7 @@ class Batches:
     def replaying(self) -> bool:
         return self._replay is not None
 
-    def enter(self, inputs: object) -> MicroBatch | None:
+    def enter(self, inputs: tuple[Any, Any]) -> MicroBatch | None:
         """At the start of each training pass. Returns it, if it has been recorded."""
         if self._replay is not None:
             self._replay.enter(inputs)

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
-from gradwatch._core import RerunOutcome
-from gradwatch._log import describe, on_error, warn
+from gradwatch._core import RerunOutcome, on_error
+from gradwatch._log import describe, warn
 from gradwatch._torch import private
 from gradwatch._torch.model import names
 from gradwatch._torch.model.pieces import Piece

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from gradwatch import _core
-from gradwatch._log import on_error, say_unwatched, warn
+from gradwatch._core import on_error
+from gradwatch._log import say_unwatched, warn
 from gradwatch._options import Options, check_path
 from gradwatch._rank import scalars
 from gradwatch._rank.actions import parse

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.nn.parallel import DistributedDataParallel
 
-from gradwatch._log import on_error
+from gradwatch._core import on_error
 from gradwatch._torch import private
 from gradwatch._torch.model import devices, names
 from gradwatch._torch.model.tensors import gradient_of, leaves, local, parameters_of

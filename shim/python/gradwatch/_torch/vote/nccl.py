@@ -15,7 +15,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradwatch._log import describe, on_error, warn
+from gradwatch._core import on_error
+from gradwatch._log import describe, warn
 from gradwatch._torch import private
 from gradwatch._torch.model import devices
 from gradwatch._torch.patches import Patches

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from gradwatch import _core
-from gradwatch._log import describe, on_error, warn
+from gradwatch._core import on_error
+from gradwatch._log import describe, warn
 from gradwatch._torch.vote import fallback
 from gradwatch._torch.vote.group import VoteGroup
 
