@@ -64,7 +64,8 @@ std::string ShellWord(const std::string& text) {
 }
 
 std::string Variable(const char* name) {
-  const char* value = std::getenv(name);
+  const char* value =
+      std::getenv(name);  // NOLINT(concurrency-mt-unsafe): nothing of ours sets one.
   return value == nullptr ? "" : value;
 }
 

@@ -12,6 +12,8 @@ from harness.daemon import Daemon  # noqa: E402
 
 torch.set_num_threads(1)
 os.environ["DS_ACCELERATOR"] = "cpu"  # Also for the servers that ranks are forked from.
+if torch.__version__ < "2.7.0":  # The Transformers of its day cannot resume without this.
+    os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"
 os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)  # For helm.
 
 

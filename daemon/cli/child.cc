@@ -69,6 +69,7 @@ int Spawn(std::vector<std::string> command, char* const* environment, const sigs
 
 std::string Child::Exit::Failure() const {
   if (signal != 0)
+    // NOLINTNEXTLINE(concurrency-mt-unsafe): only the main thread comes here.
     return absl::StrCat("was killed by signal ", signal, " (", strsignal(signal), ")");
   return code == 0 ? "" : absl::StrCat("exited with status ", code);
 }

@@ -34,6 +34,7 @@ bool CanRun(const std::string& program) {
 
 absl::StatusOr<std::unique_ptr<Hook>> Hook::For(const std::string& command, const sigset_t& mask) {
   wordexp_t split{};
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): it runs before any thread is started.
   if (wordexp(command.c_str(), &split, WRDE_NOCMD) != 0) {
     return absl::InvalidArgumentError(
         "it runs with no shell, so it cannot have |, >, ; or $(...), or an open quote; put those "

@@ -10,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "base/text.h"
 #include "daemon/incidents/verdict.h"
 #include "daemon/incidents/wording.h"
 
@@ -24,7 +25,7 @@ constexpr const char* kSeverityColours[] = {"1;36", "1;33", "1;31"};
 
 Terminal::Terminal(std::FILE* file, std::optional<std::string> data_flags)
     : file_(file),
-      colour_(isatty(fileno(file)) != 0 && std::getenv("NO_COLOR") == nullptr),
+      colour_(isatty(fileno(file)) != 0 && Variable("NO_COLOR").empty()),
       data_flags_(std::move(data_flags)) {}
 
 std::string Terminal::Styled(const char* code, const std::string& text) const {

@@ -39,7 +39,7 @@ void OpenStreams::MakeRoom() {
   for (Stream& stream : streams_) {
     if (!stream.ended && (chosen == nullptr || excess(stream) > excess(*chosen))) chosen = &stream;
   }
-  End(*chosen, "a daemon takes at most 1024 streams");
+  if (chosen != nullptr) End(*chosen, "a daemon takes at most 1024 streams");
 }
 
 void OpenStreams::End(Stream& stream, const char* why) {

@@ -93,7 +93,7 @@ Line Lineage::LineAfter(const Descent& first) {
     } else if (saves > kMaxSaves) {
       line.unknown = absl::StrCat("only the last ", saves, " checkpoints were looked for");
     }
-    if (!line.unknown.empty()) break;
+    if (parent == nullptr || !line.unknown.empty()) break;
     saves += line.links.emplace_back(LinkOf(*parent))->saves.size();
     const std::optional<Descent>& next = DescentOf(*parent);
     if (!next) break;

@@ -47,7 +47,7 @@ TEST_CASE("damaged logs are read or refused", "[fuzz]") {
       "| loss | 2 |\n| step | 1 |\n--\n| loss | 1 |\n| step | 2 |\n",
       R"({"loss": {"start_step": 1, "values": [2, NaN]}, "grad_norm": {"1": 3, "2": null}})",
       R"([{"stream_name": "stdout", "data": "{'loss': [2]}\n{'loss': np.float32(1)}"}])"};
-  const char* const more = std::getenv("GRADWATCH_FUZZ_ROUNDS");
+  const char* const more = std::getenv("GRADWATCH_FUZZ_ROUNDS");  // NOLINT(concurrency-mt-unsafe)
   std::mt19937 random(6);
   const Settings settings;
   int accepted = 0;

@@ -94,9 +94,6 @@ def in_trainer(net):
         0, lambda storage: None, lambda storage, place: storage if place == "cpu:0" else None
     )
 
-    if transformers.__version__.startswith("4.46"):  # Its checkpoints hold NumPy's random state.
-        os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"
-
     class Trainer(transformers.Trainer):
         def get_train_dataloader(self):
             return batches(0)

@@ -22,7 +22,7 @@ UNEVEN_LOOPS = int(os.environ.get("GRADWATCH_LOOPS", "24"))
 def check_training(plan, watched):
     plain = Loop(plan).run()
     torch.testing.assert_close(watched.state(), plain.state(), rtol=0, atol=0, equal_nan=True)
-    missed = unmeasured(plan)
+    missed = unmeasured(plan, watched)
     for step, (norm, true) in watched.norms.items():
         expected = math.inf if not true < math.inf else math.nan if step in missed else true
         assert norm == pytest.approx(expected, rel=1e-5, nan_ok=True), step
@@ -35,11 +35,9 @@ def new_parameters(plan):
     return {plan.lazy_from, *heads, *groups[:1]}
 
 
-def unmeasured(plan):
+def unmeasured(plan, watched):
     """An optimizer that steps in the backward pass takes gradients unseen after any change."""
-    steps = {0, plan.restart_at, *new_parameters(plan)}
-    if plan.tells_of_optimizer:
-        steps |= {step for step, event in plan.events.items() if event == "new optimizer"}
+    steps = {0, plan.restart_at, *new_parameters(plan), *watched.reordered}
     return steps & set(range(plan.steps)) if plan.update == "in backward" else set()
 
 
@@ -56,7 +54,7 @@ def check_answers(plan, watched, incidents, verdict):
         assert verdict == "diverged"
     else:
         words = {None: "finished", MemoryError: "crashed", KeyboardInterrupt: "interrupted"}
-        missed = {step for step in unmeasured(plan) if step >= (plan.restart_at or 0)}
+        missed = {step for step in unmeasured(plan, watched) if step >= (plan.restart_at or 0)}
         blind = any({n + 1, n + 2} <= missed for n in missed) and plan.ending is not MemoryError
         assert verdict == ("unwatched" if blind else words[plan.ending])
 

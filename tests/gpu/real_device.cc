@@ -17,7 +17,7 @@ namespace {
   const cudaError_t error = cudaGetDeviceCount(&devices);
   if (error == cudaSuccess && devices > 0) return true;
   std::printf("SKIPPED: there is no GPU (%s)\n", cudaGetErrorString(error));
-  std::exit(77);
+  std::exit(77);  // NOLINT(concurrency-mt-unsafe)
 }();
 
 // Copies the memory that a view spans, at the same distance from a 16-byte boundary.

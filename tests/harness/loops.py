@@ -99,6 +99,7 @@ class Loop:
         self.each = {}  # For each parameter, its own optimizer.
         self.squares = []
         self.watch = self.guard = None
+        self.reordered = set()  # Steps in which the Watch got the parameters in another order.
         self.norms = {}  # By step: the reported norm, and the true one.
         self.sound = {}  # By step: whether the weights and buffers after it are finite.
 
@@ -163,7 +164,12 @@ class Loop:
             model.extra = nn.Parameter(torch.ones(3))
             self.optimizer.add_param_group({"params": [model.extra]})
         elif event == "new optimizer":
+            earlier = [
+                id(each) for group in self.optimizer.param_groups for each in group["params"]
+            ]
             self.optimizer = torch.optim.Adam(model.parameters(), lr=0.003)
+            if self.plan.tells_of_optimizer and earlier != list(map(id, model.parameters())):
+                self.reordered.add(step)
             if self.watch and self.plan.tells_of_optimizer:
                 self.watch.set_optimizer(self.optimizer)
         elif event == "pause" and self.watch:

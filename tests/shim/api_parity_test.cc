@@ -45,7 +45,7 @@ void OnTwoRanks(const LiveDaemon& daemon, const std::function<void(int, Watch&)>
       meeting.arrive_and_wait();
       if (!created && rank == 1) {
         meeting.arrive_and_wait();  // Until rank 0 has read the environment.
-        if (disable_second) setenv("GRADWATCH_DISABLE", "1", 1);
+        if (disable_second) setenv("GRADWATCH_DISABLE", "1", 1);  // NOLINT(concurrency-mt-unsafe)
       }
       return true;
     };
@@ -60,11 +60,11 @@ void OnTwoRanks(const LiveDaemon& daemon, const std::function<void(int, Watch&)>
     train(rank, *watch);
   };
   // It has its place before any thread starts, so that setting it moves nothing.
-  setenv("GRADWATCH_DISABLE", "0", 1);
+  setenv("GRADWATCH_DISABLE", "0", 1);  // NOLINT(concurrency-mt-unsafe)
   std::thread second(run, 1);
   run(0);
   second.join();
-  setenv("GRADWATCH_DISABLE", "0", 1);
+  setenv("GRADWATCH_DISABLE", "0", 1);  // NOLINT(concurrency-mt-unsafe)
   daemon.node->Flush(Now());
 }
 

@@ -4,6 +4,7 @@ The gradients are read when each backward pass ends, which is before any change 
 vote there if that pass has reduced the gradients, since all of them are then sure to be there.
 """
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -51,7 +52,7 @@ class PlainLoop(Follower):
         self.steps = 0
         self.end_steps_with(self._end)
         self._parts: Tensor | None = None  # The sum of the latest losses.
-        self._marks: list[tuple[int, int]] = []
+        self._marks: list[object] = []
         self._is_reducing = [False]  # The backward pass that is running.
         self._hooks = UserHooks(session.patches, session.group.device)
         self._alone = len(session.group.ranks) == 1
@@ -93,9 +94,11 @@ class PlainLoop(Follower):
     def parameters(self) -> list[Tensor]:
         return [each for one in self.session.updates.optimizers for each in parameters_of(one)]
 
-    def _mark_gradients(self) -> list[tuple[int, int]]:
+    def _mark_gradients(self) -> list[object]:
         gradients = [each for each in map(gradient_of, self.parameters) if each is not None]
-        return [(id(each), private.version(local(each))) for each in gradients]
+        with on_error(functools.partial(self.session.say.failure, "passes cannot be told apart")):
+            return [(id(each), private.version(local(each))) for each in gradients]
+        return [object() for _ in gradients]
 
     def before_backward(self) -> None:
         self.exit_if_stopped()
