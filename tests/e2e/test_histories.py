@@ -1,19 +1,18 @@
 """A share of the random histories that `make test-histories` runs."""
 
-import json
 import sys
 from pathlib import Path
 
 import pytest
 
-from harness import ROOT, run
+from harness import ROOT, printed_objects, run
 
 
 @pytest.fixture
 def outcomes_of(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=":")
     script = Path(__file__).with_name("histories.py")
-    return lambda first, count: json.loads(run(sys.executable, script, first, count))
+    return lambda first, count: printed_objects(run(sys.executable, script, first, count))[-1]
 
 
 @pytest.mark.parametrize("first", [0, 20])

@@ -1,6 +1,5 @@
 """What must hold in any loop. GRADWATCH_LOOPS says how many to try."""
 
-import json
 import math
 import os
 import subprocess
@@ -10,7 +9,7 @@ import pytest
 import torch
 
 from e2e import uneven_loops
-from harness import ROOT
+from harness import ROOT, printed_objects
 from harness.daemon import strict_json
 from harness.loops import Loop, Plan
 
@@ -94,7 +93,7 @@ def run_uneven(how, folder, seeds):
         stdout=subprocess.PIPE,
         check=True,
     )
-    return {each["seed"]: each for each in map(json.loads, done.stdout.splitlines())}
+    return {each["seed"]: each for each in printed_objects(done.stdout.decode())}
 
 
 @pytest.mark.parametrize("first", range(0, UNEVEN_LOOPS, AT_A_TIME))

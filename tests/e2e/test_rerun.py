@@ -302,7 +302,7 @@ def test_flex_attention_is_traced():
         loss.backward()
         return loss
 
-    assert rerun_of(model, closure).operator == "aten.log"
+    assert rerun_of(model, closure).operator == (None if torch.__version__ < "2.7" else "aten.log")
 
 
 def test_a_captured_batch_is_rerun_later(daemon, folder):

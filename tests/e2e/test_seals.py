@@ -75,11 +75,11 @@ def test_a_save_in_the_background_counts_once_it_is_complete(daemon, folder, job
             super().finish(*arguments, **options)
 
     train(model, optimizer, watch, range(1, 11))
-    dcp.save(model.state_dict(), checkpoint_id=folder / "10", no_dist=True)
+    dcp.save(model.state_dict(), checkpoint_id=folder / "10")
     watch.checkpoint(folder / "10")
     train(model, optimizer, watch, range(11, 21))
     state = {name: value.clone() for name, value in model.state_dict().items()}
-    options = {"storage_writer": Slow(folder / "20"), "no_dist": True}
+    options = {"storage_writer": Slow(folder / "20")}
     saver = threading.Thread(target=dcp.save, args=[state], kwargs=options)
     saver.start()
     watch.checkpoint(folder / "20")

@@ -1,5 +1,6 @@
 """What the Python tests run against: a real daemon, real ranks, and a float64 oracle."""
 
+import json
 import shutil
 import subprocess
 import time
@@ -30,3 +31,8 @@ def eventually(condition, timeout=30.0):
         assert time.monotonic() < deadline, f"still {value!r} after {timeout} s"
         time.sleep(0.02)
     return value
+
+
+def printed_objects(output):
+    """The lines that are JSON objects. In some releases, Gloo prints others."""
+    return [json.loads(line) for line in output.splitlines() if line.startswith("{")]

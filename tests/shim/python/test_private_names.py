@@ -1,6 +1,5 @@
 """A PyTorch that lacks one of the private names that gradwatch uses."""
 
-import json
 import math
 import os
 import subprocess
@@ -9,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import ROOT
+from harness import ROOT, printed_objects
 
 
 @pytest.mark.parametrize("how", ["watched", "attached"])
@@ -21,7 +20,7 @@ def test_the_job_trains_as_it_would_and_at_most_one_line_is_said(daemon, how):
         text=True,
     )
     assert done.returncode == 0, done.stderr
-    results = dict(each for line in done.stdout.splitlines() for each in json.loads(line).items())
+    results = dict(each for line in printed_objects(done.stdout) for each in line.items())
     assert {name: each["error"] for name, each in results.items() if "error" in each} == {}
     bare, whole = results.pop(""), results.pop("none")
     lines = {}

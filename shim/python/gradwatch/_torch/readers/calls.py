@@ -15,6 +15,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from gradwatch._core import Kind
@@ -46,6 +47,8 @@ _WATCHED = frozenset(
     )
 )
 
+_ASKS_FIRST = torch.__version__ < "2.11.0a0"  # An older compiler cannot look into that set.
+
 _Listener = Callable[[Any, Sequence[Any], dict[str, Any], Any], None]
 
 
@@ -65,7 +68,7 @@ class _Mode(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func not in _WATCHED or torch.compiler.is_dynamo_compiling():
+        if (_ASKS_FIRST and is_dynamo_compiling()) or func not in _WATCHED or is_dynamo_compiling():
             return func(*args, **kwargs)
         if func is F.multi_head_attention_forward and all(kind is Tensor for kind in kinds):
             return self._look_inside(func, args, kwargs)

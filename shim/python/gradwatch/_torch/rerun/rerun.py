@@ -21,6 +21,8 @@ from gradwatch._torch.rerun.tracer import Blame, Tracer
 from gradwatch._torch.vote.group import VoteGroup
 
 _NO_BLAME = 2**62
+# Errors that the closure would not raise by itself. PyTorch 2.6 cannot trace FlexAttention.
+_OF_TRACING = (torch.OutOfMemoryError, NotImplementedError)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -152,7 +154,7 @@ def rerun(
             with tracer.mode():
                 loss = closure()
             blame = tracer.verdict([local(tensor) for _, tensor in leaves(loss)])
-    if errors and len(group.ranks) == 1 and not isinstance(errors[0], torch.OutOfMemoryError):
+    if errors and len(group.ranks) == 1 and not isinstance(errors[0], _OF_TRACING):
         raise errors.pop()
     if any(row[0] for row in group.gather([len(errors)])):
         if errors:
