@@ -11,7 +11,7 @@ BIN := $(CURDIR)/.venv/bin
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo test-setup test test-gpu test-kit test-aarch64 test-versions sanitize fuzz
-.PHONY: test-histories benchmark packages gpu-kit dashboards lint format clean configure programs
+.PHONY: test-long test-histories benchmark packages gpu-kit dashboards lint format clean configure programs
 
 setup: configure
 	@if [ -e build/.for-demo ]; then \
@@ -45,7 +45,10 @@ test-setup: setup .venv/.frameworks
 # The GPU tests are rehearsed on the CPU.
 test: test-setup
 	ctest --preset default --parallel $$(nproc)
-	KIT_DEVICE=cpu "$(BIN)/python" -m pytest
+	KIT_DEVICE=cpu "$(BIN)/python" -m pytest -m "not long"
+
+test-long: test-setup
+	KIT_DEVICE=cpu "$(BIN)/python" -m pytest -m long
 
 # All that needs a real GPU. Without one, each part says that it was skipped.
 test-gpu: test-setup

@@ -115,6 +115,7 @@ def in_lightning(rank, layout):
 
 
 @pytest.mark.parametrize("layout", ["deepspeed", "fsdp", pytest.param("fsdp2", marks=needs_fsdp2)])
+@pytest.mark.long
 def test_through_lightning(daemon, layout):
     pytest.importorskip("lightning", None if layout == "deepspeed" else "2.5")  # For FSDP on CPUs.
     from test_lightning import Task

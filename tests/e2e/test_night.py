@@ -17,7 +17,10 @@ pytestmark = needs("jq")
 FRAMEWORKS = ["loop"] + [
     pytest.param(
         name,
-        marks=pytest.mark.skipif(not importlib.util.find_spec(package), reason=f"needs {package}"),
+        marks=[
+            pytest.mark.long,
+            pytest.mark.skipif(not importlib.util.find_spec(package), reason=f"needs {package}"),
+        ],
     )
     for name, package in (("trainer", "transformers"), ("lightning", "lightning"))
 ]

@@ -98,7 +98,9 @@ def local(tensor):
     return getattr(tensor, "_local_tensor", tensor)
 
 
-@pytest.mark.parametrize("layout", ["ddp", pytest.param("fsdp2", marks=needs_fsdp2)])
+@pytest.mark.parametrize(
+    "layout", ["ddp", pytest.param("fsdp2", marks=[needs_fsdp2, pytest.mark.long])]
+)
 def test_it_tells_the_data_the_model_and_the_machine_apart(daemon, layout):
     (found, weights), (others, _) = run_ranks(trials, 2, layout, True)
     (_, untouched), _ = run_ranks(trials, 2, layout, False)

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from harness import ROOT
 from harness.accelerator import DEVICE, ON_GPU, needs_device
 from harness.daemon import BINARY, gradwatch, strict_json
@@ -13,6 +15,7 @@ from harness.models import place
 pytestmark = needs_device
 
 
+@pytest.mark.long
 def test_the_demo_traces_its_nan_and_then_resumes_and_finishes(monkeypatch, folder):
     if not ON_GPU:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

@@ -134,6 +134,7 @@ def test_a_whole_step_with_the_guard(daemon, caplog):
     the_rest_needs_a_gpu("CUDA graphs")
 
 
+@pytest.mark.long
 def test_reduce_overhead(daemon, caplog):
     if reason := why_no_compile():
         pytest.skip(reason)

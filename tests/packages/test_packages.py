@@ -132,6 +132,7 @@ def test_the_wheels_from_the_source_distribution(folder, monkeypatch):
     assert_loads_in_a_later_python(stable, folder)
 
 
+@pytest.mark.long
 def test_pip_installs_from_a_git_url(folder, monkeypatch):
     # A repository of the files as they are now, committed or not.
     repository = folder / "repository"
