@@ -1,5 +1,6 @@
 """Loops that are not tidy: attaching is right about them, or says why it is not."""
 
+import re
 import textwrap
 
 import pytest
@@ -244,11 +245,11 @@ def test_the_loss_under_fsdp2_is_that_of_all_micro_batches(folder):
             (loss := loss_of(model)).backward()
             total += loss.detach() / 2
         dist.all_reduce(total)
-        rank or print(float(total))
+        rank or print("loss", float(total))
         optimizer.step()
         optimizer.zero_grad()
     """
     done = run(folder, script=START + TWO_RANKS.format(folder=folder, body=body))
-    true = list(map(float, done.stdout.split()))
+    true = list(map(float, re.findall(r"loss (\S+)", done.stdout)))
     assert len(true) == 4 and kinds(folder) == [], done.stderr
     assert [row["loss"] for row in steps(folder)] == pytest.approx(true, rel=1e-5)

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import gradwatch
+from harness.models import Unsized
 
 STEPS, ROWS, RANK = 200, 4, int(os.environ["RANK"])
 POISONED = 109 * 2 * ROWS + 5  # Row 2 of rank 1, in the 110th batch.
@@ -137,7 +138,8 @@ def in_lightning(net):
             return torch.optim.Adam(self.parameters(), 0.01)
 
         def train_dataloader(self):
-            return batches(torch.load(options.resume)["global_step"] if options.resume else 0)
+            first = torch.load(options.resume)["global_step"] if options.resume else 0
+            return Unsized(batches(first))
 
     callback = gradwatch.lightning.GradwatchCallback(stop_on="critical", log=False)
     saver = lightning.pytorch.callbacks.ModelCheckpoint(

@@ -54,7 +54,7 @@ def night(folder, framework, fault, once=False):
     done = subprocess.run(
         ["bash", "-c", "./launch.sh --skip ''" if once else loop],
         cwd=folder,
-        env=os.environ | {"PATH": path},
+        env=os.environ | {"PATH": path, "PYTHONPATH": f"{ROOT}/tests"},
         capture_output=True,
         text=True,
         timeout=600,

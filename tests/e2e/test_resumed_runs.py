@@ -10,6 +10,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 
 import gradwatch
 from harness.daemon import strict_json
+from harness.models import Unsized
 from harness.ranks import needs_fsdp2, run_ranks
 
 ROWS, STEPS = 12, 470
@@ -105,7 +106,7 @@ def in_lightning(out, first, last):
         enable_progress_bar=False,
     )
     path = out / f"step={first - 1}.ckpt" if first > 1 else None
-    trainer.fit(Task(), batches(first), ckpt_path=path)
+    trainer.fit(Task(), Unsized(batches(first)), ckpt_path=path)
 
 
 def under_fsdp2(rank, out, stretches):

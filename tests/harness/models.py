@@ -72,6 +72,16 @@ def batch(step, rank=0):
     return torch.randint(VOCABULARY, (4, 6), generator=generator)
 
 
+class Unsized:
+    """Lightning 2.2 repeats a batch if it resumes with a loader that has only the rest."""
+
+    def __init__(self, loader):
+        self._loader = loader
+
+    def __iter__(self):
+        return iter(self._loader)
+
+
 def token_losses(logits, tokens):
     """The task is to predict the next number, which the model learns in a few dozen steps."""
     logits = logits if logits.dtype == torch.float64 else logits.float()
