@@ -79,11 +79,9 @@ def test_it_reads_before_clipping_and_sees_the_nan_that_the_log_hides(daemon, fo
     log, _ = run_ranks(faulty, 2, folder)
     rows = daemon.steps()
     assert [row["step"] for row in rows] == [entry["step"] for entry in log]
-    # That release trains on the sum of the micro-batches' losses, and logs their mean.
-    parts = 2 if transformers.__version__.startswith("4.46.") else 1
     for row, entry in zip(rows[:3], log, strict=False):
         assert row["grad_norm"] == pytest.approx(entry["grad_norm"], rel=1e-5)
-        assert row["loss"] == pytest.approx(parts * entry["loss"], rel=1e-3)
+        assert row["loss"] == pytest.approx(entry["loss"], rel=1e-3)
     assert rows[3]["loss"] == "NaN" and math.isfinite(log[3]["loss"])
     assert place(daemon.incidents("critical")[0]) == (4, 1, "forward", "transformer.h.1")
 

@@ -96,7 +96,7 @@ class Callback(transformers.TrainerCallback):
         self.forgiving = False  # Where the script has not asked for gradwatch.
         self._put_off = False  # The last save.
         self._scalars: tuple[object, dict[str, float]] = None, {}  # For that row of the log.
-        self._in_train = self._saw_backward = self._epoch_has_ended = False
+        self._in_train = self._in_own_step = self._saw_backward = self._epoch_has_ended = False
         self._loaded: Any = None  # What `train` was told to resume from.
         self._refusals: Patches | None = None  # From a stop until the next run.
         self._between_epochs = contextlib.ExitStack()
@@ -170,24 +170,36 @@ class Callback(transformers.TrainerCallback):
         loop, accelerator = follower.session.loop, weakref.proxy(trainer.accelerator)
 
         def before_micro_batch(call: Call) -> None:
-            loop.is_open = self._saw_backward = False  # A subclass may clip each micro-batch.
+            loop.is_open = False  # A subclass may clip each micro-batch.
+            self._saw_backward = self._in_own_step = False
             run, args, kwargs = call.original, fresh(call.args), call.kwargs
             follower.add_pass(lambda: run(*fresh(args), **kwargs))
 
-        def after_backward(call: Call) -> None:
+        def read(loss: Any) -> None:
             self._saw_backward = True
-            # Before the Trainer filters NaN out of its log.
-            follower.watch.add_loss(
-                call.argument(0, "loss").detach() / accelerator.gradient_accumulation_steps
-            )
+            follower.watch.add_loss(loss)  # Before the Trainer filters NaN out of its log.
             if accelerator.sync_gradients:
                 follower.read()
+
+        # The Trainer's own method gives the loss as it is logged, and ends before a subclass clips.
+        def before_own(call: Call) -> None:
+            self._in_own_step |= call.args[0] is self._trainer()
+
+        def after_own(call: Call) -> None:
+            if call.args[0] is self._trainer():
+                self._in_own_step = False
+                read(call.result)
+
+        def after_backward(call: Call) -> None:
+            if not self._in_own_step:
+                read(call.argument(0, "loss").detach() / accelerator.gradient_accumulation_steps)
 
         def after_micro_batch(call: Call) -> None:
             if not self._saw_backward:  # A subclass has called backward itself.
                 follower.watch.add_loss(call.result)
             loop.is_open = True
 
+        follower.patch(transformers.Trainer, "training_step", before_own, after_own)
         follower.patch(trainer, "training_step", before_micro_batch, after_micro_batch)
         follower.patch(trainer.accelerator, "backward", after=after_backward)
         follower.end_steps_with(self._end_step)
