@@ -99,11 +99,11 @@ def test_one_file_patches():
 
 
 def test_one_file_names_what_is_private_to_pytorch():
-    """Ruff finds private attributes. These are imports, and names in strings."""
+    """Ruff finds private attributes. Of names in strings, three files have other frameworks'."""
     imported = r"(import|from) torch[\w.]*\._[a-zA-Z]|from torch\S* import .*\b_[a-zA-Z]"
     assert files_with(imported) == {"private.py"}
     in_strings = files_with(r"(attr|attrgetter|methodcaller)\(([\w.]+, )?\"_[a-zA-Z]")
-    assert in_strings - {"private.py"} == {"deepspeed.py", "pieces.py"}  # DeepSpeed's names.
+    assert in_strings - {"private.py"} == {"deepspeed.py", "pieces.py", "lightning_saves.py"}
 
 
 def test_the_loop_has_no_pytorch_in_it():
