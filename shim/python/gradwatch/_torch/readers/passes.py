@@ -28,6 +28,9 @@ _MAX_TENSORS_IN_VALUE = 16
 _MAX_LEAF_HOOKS = 4096
 _MODEL_INPUT = "input"
 _UNNAMED_MODEL = "model"
+_STEPS_TO_LEARN = 2  # One shows which inputs are shared, and the next which modules take them.
+
+_needs_entry = operator.attrgetter("needs_entry")
 
 
 class Branches(Reader):
@@ -78,7 +81,7 @@ class Passes(Reader):
         self.on_pass: Callable[[object, object], None] | None = None  # With its arguments.
         self._witnesses: list[Tensor] = []
         self._attached: dict[tuple[str, int], _Hooked] = {}
-        self._enters_all: bool | None = True  # Whether every module has its hook before it.
+        self._entries: object = None  # What decided which modules have a hook before them.
         self._leaf_hooks: dict[tuple[int, int], Any] = {}
         self._task = -1  # Autograd's id of the latest backward pass.
         self._first_module: str | None = None  # Of the current pass.
@@ -135,7 +138,8 @@ class Passes(Reader):
         self._unhook(roots)
         self._attached = attached
         self._output_ids = [each.site.value_id for each in attached.values()]
-        self._enters_all = None
+        self._sites = [each.site for each in attached.values()]
+        self._entries, self._steps_to_learn = None, _STEPS_TO_LEARN
         job.tell("follow", blocks, roots)
 
     def _unhook(self, roots: list[names.Branch]) -> None:
@@ -289,9 +293,10 @@ class Passes(Reader):
         self._first_module = self._first_gradient = None
         job.trains_in_eval_mode = not all(map(operator.attrgetter("training"), job.models))
         # Hooks that come and go would make a graph be compiled again.
-        enters_all = not job.is_placed or bool(job.visitors) or private.graphs_compiled() > 0
-        if enters_all is not self._enters_all:
-            self._enters_all = enters_all
+        enters_all = self._steps_to_learn > 0 or bool(job.visitors) or private.graphs_compiled() > 0
+        self._steps_to_learn -= 1
+        if (entries := (enters_all, sum(map(_needs_entry, self._sites)))) != self._entries:
+            self._entries = entries
             for each in self._attached.values():
                 each.switch_entry(enters_all or each.site.needs_entry)
 
