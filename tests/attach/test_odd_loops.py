@@ -253,3 +253,17 @@ def test_the_loss_under_fsdp2_is_that_of_all_micro_batches(folder):
     true = list(map(float, re.findall(r"loss (\S+)", done.stdout)))
     assert len(true) == 4 and kinds(folder) == [], done.stderr
     assert [row["loss"] for row in steps(folder)] == pytest.approx(true, rel=1e-5)
+
+
+def test_nobody_waits_for_a_rank_that_has_exited_before_its_first_pass(folder):
+    script = f"""{START}
+import os, sys, torch.distributed as dist
+rank = int(os.fork() == 0)
+dist.init_process_group("gloo", "file://{folder}/meeting", rank=rank, world_size=2)
+wrapped = nn.parallel.DistributedDataParallel(model)
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+rank and sys.exit(3)
+loss_of(wrapped).backward()
+"""
+    done = run(folder, script=script)
+    assert done.returncode == 1 and "rank 1 has exited" in done.stderr, done.stderr

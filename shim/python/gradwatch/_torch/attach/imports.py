@@ -22,6 +22,7 @@ from gradwatch._torch.attach.script import Script, say_attached
 from gradwatch._torch.model.tensors import parameters_of
 from gradwatch._torch.patches import Call, Patches
 from gradwatch._torch.trainers.follower import exit_for_stop, exiting
+from gradwatch._torch.vote.meeting import promise_to_come
 from gradwatch._watch import Watch
 
 _script = Script()
@@ -73,6 +74,11 @@ def _patch_sharded_saves(module: ModuleType) -> None:
         _patch(module, name, _refuse_after_stop)
 
 
+def _after_new_group() -> None:
+    mark_rank()
+    promise_to_come()
+
+
 def _before_join(call: Call) -> None:
     for each in call.argument(1, "joinables"):  # The vote must be among the hooks that it collects.
         if isinstance(each, nn.Module):
@@ -96,7 +102,7 @@ def _patch_torch(module: ModuleType) -> None:
         _patch(
             dist.distributed_c10d,
             "init_process_group",
-            after=lambda call: mark_rank(),
+            after=lambda call: _after_new_group(),
             aliases=[dist],
         )
         _patch(Join, "__init__", _before_join)

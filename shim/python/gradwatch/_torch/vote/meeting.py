@@ -1,6 +1,9 @@
 """Ranks finding each other through the job's store, before they have a channel."""
 
+import atexit
+import contextlib
 import hashlib
+import os
 import time
 import uuid
 from typing import Any
@@ -8,6 +11,7 @@ from typing import Any
 import torch.distributed as dist
 
 from gradwatch._log import warn
+from gradwatch._torch import private
 
 _HINT_AFTER = 5.0
 _ADVICE = (
@@ -18,6 +22,23 @@ _ADVICE = (
 
 def digest(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
+
+
+def _gone() -> str:
+    """The key of a rank that has exited before any meeting. A store outlives an elastic restart."""
+    return f"gradwatch/gone/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
+
+
+def _say_gone(process: int) -> None:
+    with contextlib.suppress(Exception):
+        if os.getpid() == process:
+            private.default_store().set(_gone(), str(dist.get_rank()))
+
+
+def promise_to_come() -> None:
+    """If this rank exits before its first meeting, the others then stop waiting."""
+    atexit.unregister(_say_gone)
+    atexit.register(_say_gone, os.getpid())
 
 
 def meet(root: Any, ranks: list[int], position: int, timeout: float) -> Any:
@@ -42,7 +63,10 @@ def meet(root: Any, ranks: list[int], position: int, timeout: float) -> Any:
         if position == 0 and arrived == size:
             store.set(f"{name}/open", "")
         if name and store.check([f"{name}/open"]):
+            atexit.unregister(_say_gone)
             return dist.PrefixStore(name, store)
+        if root.check([_gone()]) and (gone := int(root.get(_gone()))) in ranks:
+            raise RuntimeError(f"rank {gone} has exited")
 
         waited = time.monotonic() - started
         progress = (
