@@ -143,7 +143,6 @@ class FastLoop {
     run.Add(a, TakeTail(piece, whole, from + L::kCount), *chunk.weights, piece.first_weight + from);
   }
 
-  // No lambda: one that was not inlined would keep all the running totals in memory.
   HWY_INLINE VBits TakeTail(const Piece& piece, int64_t whole, int64_t at) {
     const DBits d;
     const auto* const data = static_cast<const Stored*>(piece.data);
