@@ -31,6 +31,7 @@ enum class Kind : uint8_t {
   kAttentionLogit,
   kExpertLoad,
   kLeftoverGrad,
+  kUsedGrad,
 };
 
 // Where in a step a tensor is read.
@@ -81,6 +82,7 @@ inline constexpr KindInfo kKinds[] = {
     {Kind::kAttentionLogit, "attention_logit", Pass::kForward, Role::kNone, 10},
     {Kind::kExpertLoad, "expert_load", Pass::kForward, Role::kNone, 10},
     {Kind::kLeftoverGrad, "leftover_grad", Pass::kBackward, Role::kNone, 10, kLeastStands},
+    {Kind::kUsedGrad, "used_grad", Pass::kAtVote, Role::kNone, 1, kInBadStep},
 };
 static_assert(InOrderOfKind(kKinds));
 

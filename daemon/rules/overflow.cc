@@ -1,6 +1,6 @@
 // overflow: a non-finite loss, gradient or parameter.
 //   info      while a loss scaler or the guard skips the step and training goes on
-//   warning   for a lone bad loss with finite gradients
+//   warning   for a lone bad loss with finite gradients, and for gradients that the job repairs
 //   critical  otherwise
 #include <algorithm>
 #include <utility>
@@ -56,6 +56,17 @@ bool OutgrewFp16(const ClosedStep& step) {
   });
 }
 
+// Whether the job made its bad gradients finite before the optimizer got them.
+bool Repaired(const ClosedStep& step) {
+  const auto is_bad = [&](const Observation& seen) {
+    return step.roster->tensors()[seen.tensor].kind == Kind::kUsedGrad &&
+           seen.summary.nonfinite() > 0;
+  };
+  return step.bad_gradient && step.Has(Kind::kUsedGrad) &&
+         std::ranges::none_of(step.tensors, is_bad) &&
+         std::ranges::none_of(step.ranks, [](auto& rank) { return rank.record.updated; });
+}
+
 class OverflowRule final : public Rule {
  public:
   std::string_view name() const override { return "overflow"; }
@@ -74,7 +85,8 @@ class OverflowRule final : public Rule {
       run_.reset();
     } else {
       // A step that was skipped did no harm, so damage after it is a story of its own.
-      if (!run_ || (step.bad_parameter && run_->harmless())) Begin(step);
+      const bool ends_repairs = run_ && run_->repaired && step.bad_gradient && !Repaired(step);
+      if (!run_ || ((step.bad_parameter || ends_repairs) && run_->harmless())) Begin(step);
       Extend(step);
     }
     if (!step.bad_parameter && step.ReadWeights()) {
@@ -108,6 +120,7 @@ class OverflowRule final : public Rule {
     bool bad_gradient = false;
     bool last_had_bad_gradient = false;
     bool bad_parameter = false;
+    bool repaired = false;
     bool dormant = false;  // A bad weight that has not reached the loss or the gradients.
     bool guarded = false;
     bool skips_by_hand = false;  // The loop has done so before, and is taken to do so again.
@@ -172,8 +185,10 @@ class OverflowRule final : public Rule {
     run.has_backed_off |= backing_off;
     run.skips_at_one_scale = backing_off || collapsed ? 1 : run.skips_at_one_scale + 1;
     run.loss_scale = step.loss_scale;
-    run.bad_gradient |= step.bad_gradient;
-    run.last_had_bad_gradient = step.bad_gradient;
+    const bool repaired = Repaired(step);
+    run.repaired |= repaired;
+    run.last_had_bad_gradient = step.bad_gradient && !repaired;
+    run.bad_gradient |= run.last_had_bad_gradient;
     run.bad_parameter |= step.bad_parameter;
     run.dormant = step.bad_parameter && !step.bad_gradient && !step.bad_loss;
     run.guarded = step.guarded;
@@ -202,7 +217,11 @@ class OverflowRule final : public Rule {
     }
     if (finding.harmful) return finding;
 
-    if (run.abandoned && !run.bad_gradient) {
+    if (run.repaired && !run.bad_gradient) {
+      if (run.steps < kHopelessSkips) finding.severity = Severity::kWarning;
+      finding.advice =
+          "the job repaired its gradients, so the weights are not harmed; find the cause";
+    } else if (run.abandoned && !run.bad_gradient) {
       finding.severity = Severity::kWarning;
       finding.advice = "this has not harmed the weights; check this batch";
     } else if (!run.bad_gradient) {

@@ -102,6 +102,35 @@ def test_a_norm_that_a_hook_has_clipped_is_never_reported(folder, hook, clips):
     assert kinds(folder) == ["unwatched"] * clips
 
 
+@pytest.mark.parametrize(
+    ("repair", "is_sound"),
+    [
+        ("each.grad.nan_to_num_(0, 0, 0)", True),
+        ("each.grad.data.nan_to_num_(0, 0, 0)", True),
+        ("each.grad = torch.where(each.grad.isfinite(), each.grad, 0)", True),
+        ("each.grad.clamp_(-1, 1)", False),
+        ("each is model.bias or each.grad.nan_to_num_(0, 0, 0)", False),
+    ],
+)
+def test_gradients_that_the_script_repairs_are_no_reason_to_stop(folder, repair, is_sound):
+    script = f"""
+import torch
+model = torch.nn.Linear(2, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+for step in range(12):
+    model(torch.full((2,), torch.nan if step == 5 else 1.0)).square().sum().backward()
+    for each in model.parameters():
+        {repair}
+    optimizer.step()
+    optimizer.zero_grad()
+print(all(each.isfinite().all() for each in model.parameters()))
+"""
+    done = run(folder, "--stop-on=critical", script=script)
+    assert (done.returncode, done.stdout) == ((0, "True\n") if is_sound else (93, ""))
+    found = [(each["kind"], each["severity"], each["first_step"]) for each in incidents(folder)]
+    assert found == [("overflow", "warning" if is_sound else "critical", 5)]
+
+
 def test_a_loss_has_the_weight_that_backward_was_given(folder):
     body = "loss = loss_of(model); loss.backward(torch.tensor(-2.0)); print(-2 * loss.item());"
     done = train(folder, body + "optimizer.step(); optimizer.zero_grad()", count=3)

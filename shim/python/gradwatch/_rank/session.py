@@ -26,7 +26,7 @@ from gradwatch._torch.model import devices, names
 from gradwatch._torch.model.layout import Layout, Placement
 from gradwatch._torch.model.movement import Movement
 from gradwatch._torch.model.pieces import Piece, find_pieces
-from gradwatch._torch.model.tensors import parameters_of
+from gradwatch._torch.model.tensors import all_finite, parameters_of
 from gradwatch._torch.model.updates import Updates
 from gradwatch._torch.patches import Call, Patches
 from gradwatch._torch.readers.gradients import Sums
@@ -256,7 +256,7 @@ class Session:
 
     def end(self, step: int | None, *, sums: bool = False) -> StepResult:
         """With `sums`, it waits for the device, and sets `gradient_sums` for each piece."""
-        tally, loss, blind = self.loop.reading
+        (tally, loss, blind), consumed = self.loop.reading, self.loop.updated_in_backward
         self._exits.note_progress()
         if self.rank.on and not self.rank.has_cast():  # A pass has come since the vote.
             self._cast(self.vote.new_ballot(), loss, votes=False)
@@ -268,11 +268,10 @@ class Session:
         )
         self._finish(tally, step)
         self.actions.act()
-        return StepResult(
-            tally,
-            self._result_device,
-            self.options.stop_on is not None and not self.updates.guarded,
-        )
+        stops = self.options.stop_on is not None and not self.updates.guarded
+        if stops and self.loop.ends_step and saw_nonfinite(tally):  # They may have been repaired.
+            stops = consumed or not all_finite(piece.grad() for piece in self.pieces)
+        return StepResult(tally, self._result_device, stops)
 
     def _finish(self, tally: Tensor, step: int | None) -> None:
         updated, previous = self.loop.updated_in_backward, Outcome.unknown

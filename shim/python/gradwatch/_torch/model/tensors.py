@@ -147,5 +147,11 @@ def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def all_finite(tensors: Iterable[Tensor | None]) -> bool:
+    """False if there are none. It waits for the device."""
+    norms = [each.norm(dtype=torch.float64) for each in tensors if each is not None]
+    return bool(norms) and all(norm.isfinite() for norm in norms)
+
+
 def any_gradient(parameters: Iterable[Tensor]) -> bool:
     return any(map(operator.is_not, map(gradient_of, parameters), itertools.repeat(None)))

@@ -3,10 +3,12 @@
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradwatch._core import SHED, Kind
+from gradwatch._core import SHED, Kind, Read
+from gradwatch._torch.model.devices import CPU
 from gradwatch._torch.model.tensors import Scale, parameters_of
 from gradwatch._torch.readers.reader import Reader
 from gradwatch._torch.vote import fallback
+from gradwatch._torch.vote.tally import saw_nonfinite
 
 # Of a gradient's elements: their number, how many are near zero, their sum, that of their squares.
 Sums = tuple[float, float, float, float]
@@ -69,6 +71,23 @@ class Gradients(Reader):
     def sums(self) -> list[Sums | None]:
         """What the vote found in each piece's gradient, unscaled. Waits for the device."""
         return list(map(self.rank.read_gradients().get, self._ids))
+
+
+class UsedGradients(Reader):
+    """A loop that is followed may repair bad gradients between their reading and their use."""
+
+    what = "repaired gradients"
+
+    def place(self) -> None:
+        self._ids: list[int] = []
+
+    def after_vote(self, tally: Tensor) -> None:
+        job, kind = self.job, Kind.used_grad
+        if job.loop.ends_step is None or job.updates.guarded or self.rank.at_vote(kind) is Read.no:
+            return
+        if job.is_placed and (job.device != CPU or saw_nonfinite(tally)):  # A GPU decides itself.
+            self._ids = self._ids or [self.rank.id_of(kind, p.name, at) for p, at in job.placed]
+            self.rank.stage(self._ids, [piece.grad() for piece in job.pieces])
 
 
 class ClippedGradients(Reader):

@@ -19,7 +19,7 @@ from gradwatch._torch.model.tensors import lies_ready, plain, why_opaque
 from gradwatch._torch.readers.buffers import Buffers
 from gradwatch._torch.readers.calls import Calls
 from gradwatch._torch.readers.dropped_batches import DroppedBatches
-from gradwatch._torch.readers.gradients import ClippedGradients, Gradients
+from gradwatch._torch.readers.gradients import ClippedGradients, Gradients, UsedGradients
 from gradwatch._torch.readers.inner import InnerOutputs
 from gradwatch._torch.readers.obstacles import Obstacles
 from gradwatch._torch.readers.optimizers import AdamUpdates
@@ -43,6 +43,7 @@ _READERS = (
     Branches,
     Weights,
     Buffers,
+    UsedGradients,
     OptimizerState,
 )
 
