@@ -40,7 +40,7 @@ def board(uid: str, title: str) -> dashboard.Dashboard:
         .uid(uid)
         .tags(["gradwatch"])
         .time("now-3h", "now")
-        .refresh("30s")
+        .refresh("10s")
         .tooltip(model.DashboardCursorSync.CROSSHAIR)
         .link(others.tags(["gradwatch"]).keep_time(True))
         .with_variable(
@@ -82,6 +82,16 @@ def yes_or_no(title: str, expression: str, *, alarm: str) -> stat.Panel:
     return number(title, expression, alarm=alarm).mappings([model.ValueMap(options=words)])
 
 
+def finite_or_not(title: str, expression: str) -> stat.Panel:
+    """The whole panel turns red at 1."""
+    words = {
+        "0": model.ValueMappingResult(text="finite", color="green"),
+        "1": model.ValueMappingResult(text="NaN or Inf", color="red"),
+    }
+    panel = number(title, expression).mappings([model.ValueMap(options=words)])
+    return panel.color_mode(common_model.BigValueColorMode.BACKGROUND)
+
+
 def verdict(expression: str) -> stat.Panel:
     panel = (
         number("Verdict", expression)
@@ -114,6 +124,27 @@ def curves(
     return panel
 
 
+def curves_with_band(
+    title: str, series: dict[str, str], band: str, *, log: bool = False
+) -> timeseries.Panel:
+    """It is red from bottom to top where the query `band` gives 1."""
+    name = "NaN or Inf"
+    style = {
+        "color": _colour("red"),
+        "min": 0,
+        "max": 1,
+        "custom.axisPlacement": "hidden",
+        "custom.scaleDistribution": {"type": "linear"},
+        "custom.lineInterpolation": "stepAfter",
+        "custom.lineWidth": 0,
+        "custom.fillOpacity": 40,
+        "custom.showPoints": "never",
+    }
+    return curves(title, {**series, name: band}, log=log).override_by_name(
+        name, [model.DynamicConfigValue(key, value) for key, value in style.items()]
+    )
+
+
 def heat_map(title: str, expression: str, row: str) -> heatmap.Panel:
     colours = heatmap.HeatmapColorOptions().mode(HeatmapColorMode.SCHEME).scheme("Viridis")
     return (
@@ -141,8 +172,10 @@ def rows(title: str, expression: str, value: str, *, span: int = 24) -> table.Pa
     link = {
         "title": "This job",
         "url": "/d/gradwatch-job?var-job=${__value.raw:percentencode}"
+        "&var-owner=${__data.fields.owner:percentencode}"
         "&${datasource:queryparam}&${__url_time_range}",
     }
+    page = {"title": "This attempt's page", "url": "${__value.raw}", "targetBlank": True}
     coloured = {name: model.ValueMappingResult(color=colour) for name, colour in _COLOURS.items()}
     return (
         table.Panel()
@@ -151,6 +184,10 @@ def rows(title: str, expression: str, value: str, *, span: int = 24) -> table.Pa
         .with_target(_query(expression).instant().format(PromQueryFormat.TABLE))
         .with_transformation(model.DataTransformerConfig(id_val="organize", options=columns))
         .override_by_name("training_job", [model.DynamicConfigValue("links", [link])])
+        # The job's link takes the owner as it is shown, so a missing one must not become a dash.
+        .override_by_name("owner", [model.DynamicConfigValue("noValue", "")])
+        .override_by_name("link", [model.DynamicConfigValue("links", [page])])
+        .override_by_regexp("details|path", [model.DynamicConfigValue("custom.inspect", True)])
         .override_by_regexp(
             "verdict|severity",
             [

@@ -6,4 +6,4 @@ datasources:
     access: proxy
     url: http://127.0.0.1:9090
     isDefault: true
-    jsonData: { timeInterval: 15s }
+    jsonData: { timeInterval: 5s }
