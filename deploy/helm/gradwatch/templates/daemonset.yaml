@@ -1,4 +1,4 @@
-{{- if .Values.daemonSet.enabled }}
+{{- if include "gradwatch.hasDaemonSet" . }}
 {{- $set := .Values.daemonSet }}
 {{- $image := printf "%s:%s" $set.image.repository ($set.image.tag | default .Chart.AppVersion | toString) }}
 apiVersion: v1
@@ -6,10 +6,22 @@ kind: ConfigMap
 {{ include "gradwatch.metadata" (list . "-config" dict) }}
 data:
   gradwatch.yml: {{ toYaml $set.config | quote }}
+{{- if $set.service.enabled }}
+---
+apiVersion: v1
+kind: Service
+{{ include "gradwatch.metadata" (list . "" dict $set.service.annotations) }}
+spec:
+  clusterIP: None
+  selector:
+    {{- include "gradwatch.selector" . | nindent 4 }}
+  ports:
+    - { name: gradwatch, port: 19470, targetPort: gradwatch }
+{{- end }}
 ---
 apiVersion: apps/v1
 kind: DaemonSet
-{{ include "gradwatch.metadata" (list . "" dict) }}
+{{ include "gradwatch.metadata" (list . "" dict $set.annotations) }}
 spec:
   selector:
     matchLabels:
@@ -22,12 +34,12 @@ spec:
         {{- include "gradwatch.selector" . | nindent 8 }}
       annotations:
         checksum/config: {{ toYaml $set.config | sha256sum | quote }}
+        {{- with $set.podAnnotations }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
     spec:
-      automountServiceAccountToken: false
-      enableServiceLinks: false
-      imagePullSecrets: {{ toJson $set.imagePullSecrets }}
-      nodeSelector: {{ toJson $set.nodeSelector }}
-      tolerations: {{ toJson $set.tolerations }}
+      {{- include "gradwatch.pod" $set | nindent 6 }}
+      terminationGracePeriodSeconds: 60 # It finishes the archive and its alerts.
       securityContext:
         seccompProfile: { type: RuntimeDefault }
       initContainers:
@@ -61,17 +73,28 @@ spec:
             {{- if $set.tlsSecret }}
             - --http-tls=/etc/gradwatch/tls
             {{- end }}
+            {{- if $set.archive }}
+            - {{ include "gradwatch.archive" (list . "daemonSet") }}
+            {{- end }}
             {{- range $set.alertmanagers }}
             - {{ printf "--alertmanager=%s" . | quote }}
             {{- end }}
             {{- range $set.extraArgs }}
             - {{ quote . }}
             {{- end }}
-          {{- with $set.webhookSecret }}
+          {{- with $set.s3Secret }}
+          envFrom: [{ secretRef: { name: {{ quote . }} } }]
+          {{- end }}
+          {{- if or $set.webhookSecret $set.env }}
           env:
+            {{- with $set.webhookSecret }}
             - name: GRADWATCH_WEBHOOK
               valueFrom:
                 secretKeyRef: { name: {{ quote . }}, key: url }
+            {{- end }}
+            {{- range $set.env }}
+            - {{ toJson . }}
+            {{- end }}
           {{- end }}
           ports:
             - { name: gradwatch, containerPort: 19470 }
@@ -97,6 +120,10 @@ spec:
             - { name: socket, mountPath: /run/gradwatch }
             - { name: data, mountPath: /var/lib/gradwatch }
             - { name: config, mountPath: /etc/gradwatch/config, readOnly: true }
+            - { name: tmp, mountPath: /tmp }
+            {{- if $set.claim }}
+            - { name: archive, mountPath: {{ quote $set.mountPath }} }
+            {{- end }}
             {{- if $set.tokenSecret }}
             - { name: token, mountPath: /etc/gradwatch/token, readOnly: true }
             {{- end }}
@@ -110,6 +137,10 @@ spec:
           hostPath: { path: {{ quote $set.dataFolder }}, type: DirectoryOrCreate }
         - name: config
           configMap: { name: {{ include "gradwatch.name" . }}-config }
+        - { name: tmp, emptyDir: {} }
+        {{- with $set.claim }}
+        - { name: archive, persistentVolumeClaim: { claimName: {{ quote . }} } }
+        {{- end }}
         {{- with $set.tokenSecret }}
         - { name: token, secret: { secretName: {{ quote . }} } }
         {{- end }}

@@ -1,4 +1,4 @@
-{{- if and .Values.podMonitor.enabled .Values.daemonSet.enabled }}
+{{- if and .Values.podMonitor.enabled (include "gradwatch.hasDaemonSet" .) }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor

@@ -1,6 +1,14 @@
 {{- if .Values.prometheusRule.enabled }}
-{{- $docs := printf "runbook_url: %s/" (trimSuffix "/" .Values.prometheusRule.docsUrl) }}
-{{- $alerts := .Files.Get "files/alerts.yml" | replace "runbook_url: docs/" $docs | fromYaml }}
+{{- $docs := trimSuffix "/" .Values.prometheusRule.docsUrl }}
+{{- $alerts := .Files.Get "files/alerts.yml" | fromYaml }}
+{{- range $alerts.groups }}
+  {{- range .rules }}
+    {{- $link := dig "annotations" "runbook_url" "" . }}
+    {{- if hasPrefix "docs/" $link }}
+      {{- $_ := set .annotations "runbook_url" (print $docs (trimPrefix "docs" $link)) }}
+    {{- end }}
+  {{- end }}
+{{- end }}
 {{- $recording := .Files.Get "files/recording.yml" | fromYaml }}
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
