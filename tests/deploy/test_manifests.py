@@ -1,42 +1,59 @@
 """The chart, the manifests and the other recipes, as far as they can be checked with no cluster."""
 
+import contextlib
 import json
 import re
+import shlex
+import socket
 import subprocess
+import sys
 from pathlib import Path
 
 import kubernetes_validate
 import pytest
 import yaml
-from cloudcoil.models.prometheus_operator import v1 as operator
+from cloudcoil.models.prometheus_operator import v1, v1alpha1
+from kubeflow_trainer_api.models import JobsetV1alpha2JobSet
 
 import gradwatch
 from harness import ROOT, monitoring, needs, run
 from harness.daemon import BINARY, Daemon
+from harness.kubernetes import free_ports, patiently
+from harness.manifests import (
+    CHART,
+    EVERYTHING,
+    IMAGE,
+    IN_A_FOLDER,
+    IN_S3,
+    POD_SETTINGS,
+    RECIPE_NAMES,
+    TRAINING_RECIPES,
+    VIEW,
+    chart,
+    containers_of,
+    job_of,
+    pods_in,
+    recipe,
+)
 
 DEPLOY = ROOT / "deploy"
-CHART = DEPLOY / "helm/gradwatch"
-EVERYTHING = {
-    "daemonSet": {
-        "image": {"repository": "team/gradwatch", "tag": 7},
-        "config": {"stall_after": "10m", "jobs": {"llama-*": {"silence": ["headroom"]}}},
-        "alertmanagers": ["http://127.0.0.1:9093"],
-        "webhookSecret": "hook",
-        "tokenSecret": "token",
-        "tlsSecret": "tls",
-        "extraArgs": ["--linger=1s"],
-        "nodeSelector": {"gpu": "true"},
-    },
-    "podMonitor": {"labels": {"release": "monitoring"}},
-    "prometheusRule": {"docsUrl": "https://wiki.example/gradwatch/"},
-}
+OPERATOR = {"monitoring.coreos.com/v1": v1, "monitoring.coreos.com/v1alpha1": v1alpha1}
 
 
 def validate(manifest, versions=("1.29", "1.37")):
-    if manifest["apiVersion"] == "monitoring.coreos.com/v1":
-        parsed = getattr(operator, manifest["kind"]).model_validate(manifest)
-        # The models drop the keys that they do not know.
+    # The models drop the keys that they do not know.
+    if models := OPERATOR.get(manifest["apiVersion"]):
+        parsed = getattr(models, manifest["kind"]).model_validate(manifest)
         assert parsed.model_dump(by_alias=True, exclude_unset=True)["spec"] == manifest["spec"]
+    elif manifest["kind"] == "JobSet":
+        (template,) = (each["template"] for each in manifest["spec"]["replicatedJobs"])
+        validate({"apiVersion": "batch/v1", "kind": "Job", **template})
+        outer = json.loads(json.dumps(manifest))
+        outer["spec"]["replicatedJobs"][0]["template"] = {}
+        assert JobsetV1alpha2JobSet.from_dict(outer).to_dict() == outer
+    elif manifest["kind"] == "RayJob":  # The rest needs its CRD: see test_kubernetes.py.
+        for pod in pods_in(manifest):
+            validate(pod)
     else:
         for version in versions:
             kubernetes_validate.validate(manifest, version, strict=True)
@@ -45,27 +62,29 @@ def validate(manifest, versions=("1.29", "1.37")):
 def render(folder, values):
     (folder / "values.json").write_text(json.dumps(values))
     run("helm", "lint", "--strict", CHART, "--values", folder / "values.json")
-    text = run("helm", "template", "watch", CHART, "--values", folder / "values.json")
-    manifests = list(filter(None, yaml.safe_load_all(text)))
+    manifests = chart(values)
     for manifest in manifests:
         validate(manifest)
     return {(each["kind"], each["metadata"]["name"]): each for each in manifests}
 
 
 def assert_flags_exist(words, command="serve"):
-    known = re.findall(r"--[a-z-]+", run(BINARY, command, "--help"))
+    usage = run(BINARY, command, "--help")
+    assert f"Usage: gradwatch {command}" in usage
+    known = re.findall(r"--[a-z-]+", usage)
     flags = [word.split("=")[0] for word in words if word.startswith("--")]
     assert flags and set(flags) <= set(known)
 
 
 @needs("helm", "promtool")
-@pytest.mark.parametrize("values", [{}, EVERYTHING], ids=["defaults", "everything"])
+@pytest.mark.parametrize(
+    "values", [{"daemonSet": {"image": IMAGE}}, EVERYTHING], ids=["plain", "everything"]
+)
 def test_the_chart_is_valid_and_carries_the_shipped_rules_and_dashboards(folder, values):
     made = render(folder, values)
     pod = made["DaemonSet", "watch-gradwatch"]["spec"]["template"]
     (container,) = pod["spec"]["containers"]
-    assert_flags_exist(container["args"])
-    assert ("--metrics-only" in container["args"]) == (not values)
+    assert ("--metrics-only" in container["args"]) == (values is not EVERYTHING)
     monitor = made["PodMonitor", "watch-gradwatch"]["spec"]
     assert monitor["selector"]["matchLabels"] == pod["metadata"]["labels"]
     assert monitor["podMetricsEndpoints"][0]["port"] == container["ports"][0]["name"]
@@ -73,7 +92,9 @@ def test_the_chart_is_valid_and_carries_the_shipped_rules_and_dashboards(folder,
     boards = {path.name: path.read_text() for path in (DEPLOY / "grafana/dashboards").iterdir()}
     assert made["ConfigMap", "watch-gradwatch-dashboards"]["data"] == boards
     rules = yaml.safe_dump(made["PrometheusRule", "watch-gradwatch"]["spec"])
-    assert ("https://wiki.example/gradwatch/runbook.md#stall" in rules) == bool(values)
+    links = re.findall(r"runbook_url: ['\"]?(\S+)", rules)
+    docs = "https://wiki.example/gradwatch/" if values is EVERYTHING else "docs/"
+    assert links and [link for link in links if not link.startswith(docs)] == []
     (folder / "rules.yml").write_text(rules.replace("https://wiki.example/gradwatch", "docs"))
     for name in ("alerts", "recording"):
         test = (monitoring.SHIPPED / f"{name}_test.yml").read_text()
@@ -87,17 +108,68 @@ def test_the_chart_is_valid_and_carries_the_shipped_rules_and_dashboards(folder,
 
 
 @needs("helm")
-def test_the_chart_serves_sidecars_without_a_daemon_set(folder):
-    made = render(folder, {"daemonSet": {"enabled": False}})
+@pytest.mark.parametrize("daemon_set", [{}, {"enabled": False, "image": IMAGE}])
+def test_the_chart_serves_the_recipes_without_a_daemon_set(folder, daemon_set):
+    made = render(folder, {"daemonSet": daemon_set})
     assert sorted(kind for kind, _ in made) == ["ConfigMap", "PodMonitor", "PrometheusRule"]
-    selector = made["PodMonitor", "watch-gradwatch-sidecars"]["spec"]["selector"]
-    assert selector["matchLabels"] == sidecar_job()["spec"]["template"]["metadata"]["labels"]
+    monitor = made["PodMonitor", "watch-gradwatch-sidecars"]["spec"]
+    for name in TRAINING_RECIPES:
+        pod = pods_in(recipe(name))[-1]
+        assert monitor["selector"]["matchLabels"] == pod["metadata"]["labels"]
+        (port,) = (port for each in containers_of(pod) for port in each.get("ports", []))
+        assert port["name"] == monitor["podMetricsEndpoints"][0]["port"]
+
+
+@needs("helm")
+@pytest.mark.parametrize("archive", [IN_A_FOLDER, IN_S3], ids=["folder", "s3"])
+def test_the_charts_settings_reach_both_workloads(folder, archive):
+    settings = {"image": IMAGE, **POD_SETTINGS, **archive}
+    made = render(folder, {"daemonSet": settings, "view": {**VIEW, **settings}})
+    every_pod = pods_in(list(made.values()))
+    for kind, name in [("DaemonSet", "watch-gradwatch"), ("Deployment", "watch-gradwatch-view")]:
+        (pod,), service = pods_in(made[kind, name]), made["Service", name]
+        marks = [each["metadata"]["annotations"]["on"] for each in (made[kind, name], pod, service)]
+        assert marks == ["workload", "pod", "service"]
+        for key in ("priorityClassName", "affinity", "nodeSelector"):
+            assert pod["spec"][key] == settings[key]
+        selector = service["spec"]["selector"].items()
+        assert [each for each in every_pod if selector <= each["metadata"]["labels"].items()] == [
+            pod
+        ]
+
+        (container,) = pod["spec"]["containers"]
+        assert service["spec"]["ports"][0]["targetPort"] == container["ports"][0]["name"]
+        assert container["env"] == settings["env"]
+        assert f"--archive={archive['archive']}" in container["args"]
+        if archive is IN_S3:
+            assert container["envFrom"] == [{"secretRef": {"name": archive["s3Secret"]}}]
+        else:
+            assert claim_at(pod, container, archive["archive"]) == archive["claim"]
+
+
+def claim_at(pod, container, path):
+    (name,) = (
+        m["name"] for m in container["volumeMounts"] if path.startswith(m["mountPath"] + "/")
+    )
+    (volume,) = (each for each in pod["spec"]["volumes"] if each["name"] == name)
+    return volume["persistentVolumeClaim"]["claimName"]
+
+
+@needs("helm")
+@pytest.mark.parametrize(
+    "values", [{"daemonSet": {"image": IMAGE}}, EVERYTHING], ids=["plain", "everything"]
+)
+def test_the_charts_flags_exist(values):
+    for pod in pods_in(chart(values)):
+        command, *flags = pod["spec"]["containers"][0]["args"]
+        assert_flags_exist(flags, command)
 
 
 @needs("helm")
 @pytest.mark.parametrize("size, time", [("1.5GiB", "1 hour"), ("2Gi", "1d12h"), (3 << 30, 90)])
 def test_the_daemon_takes_the_units_that_the_chart_takes(folder, size, time):
-    made = render(folder, {"daemonSet": {"maxSize": size, "config": {"stall_after": time}}})
+    settings = {"image": IMAGE, "maxSize": size, "config": {"stall_after": time}}
+    made = render(folder, {"daemonSet": settings})
     (container,) = made["DaemonSet", "watch-gradwatch"]["spec"]["template"]["spec"]["containers"]
     (flag,) = (word for word in container["args"] if word.startswith("--max-size"))
     config = folder / "config.yml"
@@ -118,40 +190,130 @@ def test_the_daemon_takes_the_units_that_the_chart_takes(folder, size, time):
         "daemonSet.config.jobs.llama.stall_after=1:30",
         "podMonitor.interval=1min",
         "podMonitor.interval=15",
+        "daemonset=x",
+        "daemonSet.maxsize=2GiB",
+        "daemonSet.image.repo=x",
+        "daemonSet.archive=gs://bucket",
+        "daemonSet.config.stall=1m",
+        "daemonSet.config.jobs.llama.stall=1m",
+        "daemonSet.resources.limit=x",
+        "view.token=x",
+        "view.service.port=80",
+        "view.runAsUser=0",
+        "podMonitor.label=x",
+        "prometheusRule.docsURL=x",
+        "dashboards.enable=true",
     ],
 )
-def test_the_chart_refuses_a_unit_that_is_not_understood(value):
+def test_the_chart_refuses_a_key_or_a_value_that_is_not_understood(value):
     command = ["helm", "template", CHART, "--set", value]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode != 0 and re.search(r"(\w+)=", value)[1] in done.stderr
 
 
-def sidecar_job():
-    service, job = yaml.safe_load_all((DEPLOY / "kubernetes/sidecar-job.yml").read_text())
-    validate(service)
-    validate(job)
-    return job
+@needs("helm")
+@pytest.mark.parametrize(
+    "change, named",
+    [
+        ({"tokenSecret": ""}, "view.tokenSecret"),
+        ({"image": {}}, "view.image.repository"),
+        ({"archive": ""}, "view.archive"),
+        ({"claim": ""}, "view.claim"),
+        ({"archive": "/shared-not/gradwatch"}, "view.mountPath"),
+        ({"archive": "s3://bucket"}, "view.s3Secret"),
+    ],
+)
+def test_the_chart_refuses_a_page_with_no_token_or_no_way_to_its_archive(change, named):
+    with pytest.raises(AssertionError, match=named):
+        chart({"view": {**VIEW, **IN_A_FOLDER, **change}})
+
+
+def test_the_chart_knows_the_daemons_settings():
+    keys = re.findall(r"^(?:# )?([a-z_]+): ", (DEPLOY / "gradwatch.yml").read_text(), re.MULTILINE)
+    schema = json.loads((CHART / "values.schema.json").read_text())
+    assert sorted(schema["definitions"]["setting"]["enum"]) == sorted(keys)
+
+
+@pytest.mark.parametrize("name", RECIPE_NAMES)
+def test_a_recipe_fits_its_schema_and_a_misspelt_one_does_not(name):
+    for manifest in recipe(name):
+        validate(manifest)
+    (pods_in(manifest)[0] if name == "rayjob" else manifest)["spec"]["misspelt"] = 1
+    with pytest.raises((AssertionError, kubernetes_validate.ValidationError)):
+        validate(manifest)
+
+
+def commands_in(name):
+    """Each gradwatch command of a recipe, as (pod, container, subcommand, flags)."""
+    manifests = recipe(name)
+    found = [
+        (pod, each, each.get("command", []))
+        for pod in pods_in(manifests)
+        for each in containers_of(pod)
+    ]
+    if entrypoint := manifests[-1]["spec"].get("entrypoint"):
+        (head,) = pods_in(manifests[-1]["spec"]["rayClusterSpec"]["headGroupSpec"])
+        found.append((head, head["spec"]["containers"][0], shlex.split(entrypoint)))
+    return [
+        (pod, container, words[1], words[2 : [*words, "--"].index("--")])
+        for pod, container, words in found
+        if words[:1] == ["gradwatch"]
+    ]
+
+
+@pytest.mark.parametrize("name", TRAINING_RECIPES)
+def test_a_recipes_flags_exist(name):
+    commands = commands_in(name)
+    assert commands
+    for _, _, command, flags in commands:
+        assert_flags_exist(flags, command)
+
+
+@pytest.mark.parametrize("name", TRAINING_RECIPES)
+def test_a_recipe_resumes_from_the_archive_that_its_pods_share(name):
+    archives, commands = set(), commands_in(name)
+    for pod, container, _, flags in commands:
+        (path,) = (flag.split("=")[1] for flag in flags if flag.startswith("--archive="))
+        archives.add((claim_at(pod, container, path), path))
+        (owner,) = (each for each in container["env"] if each["name"] == "GRADWATCH_OWNER")
+        assert owner["valueFrom"]["fieldRef"]["fieldPath"] == "metadata.namespace"
+    assert len(archives) == 1 and any("--resume" in flags for *_, flags in commands)
 
 
 def test_the_sidecar_has_no_probe_that_training_waits_for():
-    job = sidecar_job()
-    pod = job["spec"]["template"]["spec"]
-    (sidecar,) = pod["initContainers"]
+    (sidecar,) = pods_in(recipe("rayjob"))[-1]["spec"]["initContainers"]
     assert sidecar["restartPolicy"] == "Always"
     assert not {"startupProbe", "readinessProbe", "lifecycle"} & set(sidecar)
-    assert_flags_exist(sidecar["command"])
-
-    sidecar["livenesProbe"] = sidecar.pop("livenessProbe")
-    with pytest.raises(kubernetes_validate.ValidationError):
-        validate(job)
 
 
-def test_the_stopping_job_fails_at_once_on_the_stop_status():
-    job = yaml.safe_load((DEPLOY / "kubernetes/stopping-job.yml").read_text())
-    validate(job)
-    assert_flags_exist(job["spec"]["template"]["spec"]["containers"][0]["command"], "run")
-    (status,) = job["spec"]["podFailurePolicy"]["rules"][0]["onExitCodes"]["values"]
+@pytest.mark.parametrize("name", ["indexed-job", "jobset"])
+def test_a_job_fails_at_once_on_the_stop_status(name):
+    (status,) = job_of(name)["spec"]["podFailurePolicy"]["rules"][0]["onExitCodes"]["values"]
     assert f"exit with then [{status}]" in run(BINARY, "run", "--help")
+
+
+def test_a_new_pod_of_the_indexed_job_waits_for_the_others():
+    (wait,) = pods_in(recipe("indexed-job"))[0]["spec"]["initContainers"]
+    program, *words = wait["command"]
+    assert program == "torchrun"
+    (port,) = free_ports(1)
+    line = re.sub(r"(master-addr=)\S+", r"\g<1>127.0.0.1", " ".join(words))
+    line = re.sub(r"(master-port=)\S+", rf"\g<1>{port}", line)
+
+    with contextlib.ExitStack() as stack:
+
+        def start(index):
+            flags = line.replace("$(JOB_COMPLETION_INDEX)", str(index)).split()
+            command = [sys.executable, "-m", "torch.distributed.run", *flags]
+            process = stack.enter_context(subprocess.Popen(command))
+            stack.callback(process.kill)
+            return process
+
+        first = start(0)
+        patiently(lambda: socket.create_connection(("127.0.0.1", port))).close()
+        with pytest.raises(subprocess.TimeoutExpired):
+            first.wait(5)
+        assert [start(1).wait(120), first.wait(120)] == [0, 0]
 
 
 @needs("systemd-analyze")
