@@ -11,7 +11,7 @@ BIN := $(CURDIR)/.venv/bin
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo test-setup test test-gpu test-kit test-aarch64 test-versions sanitize fuzz
-.PHONY: test-long test-histories benchmark packages gpu-kit dashboards lint format clean configure programs
+.PHONY: test-long test-cluster test-histories benchmark packages gpu-kit dashboards lint format clean configure programs
 
 setup: configure
 	@if [ -e build/.for-demo ]; then \
@@ -45,10 +45,17 @@ test-setup: setup .venv/.frameworks
 # The GPU tests are rehearsed on the CPU.
 test: test-setup
 	ctest --preset default --parallel $$(nproc)
-	KIT_DEVICE=cpu "$(BIN)/python" -m pytest -m "not long"
+	KIT_DEVICE=cpu "$(BIN)/python" -m pytest -m "not long and not cluster"
 
 test-long: test-setup
 	KIT_DEVICE=cpu "$(BIN)/python" -m pytest -m long
+
+# Under a real Slurm, SeaweedFS's S3 and Kubernetes' API server. Slurm's tests need root.
+test-cluster: test-setup
+	@scripts/install-kubernetes
+	@scripts/install-slurm-and-s3
+	PATH="$(CURDIR)/.venv/kubernetes/bin:$(CURDIR)/.venv/seaweedfs/bin:$$PATH" \
+	  "$(BIN)/python" -m pytest --numprocesses=0 -m cluster tests/deploy
 
 # All that needs a real GPU. Without one, each part says that it was skipped.
 test-gpu: test-setup
@@ -94,6 +101,7 @@ dashboards: configure
 	"$(BIN)/python" deploy/grafana/generate.py deploy/grafana/dashboards
 
 benchmark: test-setup
+	@scripts/install-system-packages benchmark
 	"$(BIN)/python" benchmarks/run_all.py
 
 lint: test-setup

@@ -50,7 +50,7 @@ bool EnvironmentHasProxy() {
   return std::ranges::any_of(names, [](const char* name) { return !Variable(name).empty(); });
 }
 
-absl::Status StatusOf(CURLcode result, long code, const std::string& body, bool proxied) {
+absl::Status StatusOf(CURLcode result, long code, const std::string& answer, bool proxied) {
   if (result == CURLE_COULDNT_CONNECT) {
     return absl::UnavailableError(proxied ? "no connection, or none to the proxy"
                                           : "no connection");
@@ -63,9 +63,11 @@ absl::Status StatusOf(CURLcode result, long code, const std::string& body, bool 
   }
   if (code >= 200 && code < 300) return absl::OkStatus();
   constexpr size_t kQuoted = 200;
-  const std::string line = body.substr(0, std::min(body.find('\n'), kQuoted));
+  const std::string line = answer.substr(0, std::min(answer.find('\n'), kQuoted));
   const bool passing = code >= 500 || code == 407 || code == 408 || code == 429;
-  return {passing ? absl::StatusCode::kUnavailable : absl::StatusCode::kFailedPrecondition,
+  return {passing       ? absl::StatusCode::kUnavailable
+          : code == 404 ? absl::StatusCode::kNotFound
+                        : absl::StatusCode::kFailedPrecondition,
           absl::StrCat("HTTP status ", code, line.empty() ? "" : ": ", Printable(line))};
 }
 
@@ -86,6 +88,7 @@ struct HttpClient::State {
   std::atomic<bool> interrupted = false;
   std::string body;
   size_t max_bytes = 0;
+  curl_off_t retry_after = 0;
 
   template <class Value>
   void Set(CURLoption option, Value value) {
@@ -100,8 +103,29 @@ struct HttpClient::State {
     return state->interrupted ? 1 : 0;
   }
 
-  // A GET, unless there is `json` to post.
-  absl::StatusOr<std::string> Send(std::string_view path, const std::string* json, size_t limit) {
+  // Returns the list of headers, which must outlive the request.
+  curl_slist* Describe(const Request& request) {
+    if (std::string_view(request.method) != "GET") {
+      Set(CURLOPT_CUSTOMREQUEST, request.method);
+      Set(CURLOPT_POSTFIELDSIZE_LARGE, static_cast<curl_off_t>(request.body.size()));
+      Set(CURLOPT_POSTFIELDS, request.body.empty() ? "" : request.body.data());
+    }
+    if (request.login) {
+      Set(CURLOPT_AWS_SIGV4, ("aws:amz:" + request.aws_scope).c_str());
+      Set(CURLOPT_USERNAME, request.login->first.c_str());
+      Set(CURLOPT_PASSWORD, request.login->second.c_str());
+    }
+    if (!request.authorities.empty()) Set(CURLOPT_CAINFO, request.authorities.c_str());
+    curl_slist* headers = nullptr;
+    for (const std::string& each : request.headers) {
+      headers = curl_slist_append(headers, each.c_str());
+    }
+    Set(CURLOPT_HTTPHEADER, headers);
+    return headers;
+  }
+
+  absl::StatusOr<std::string> Send(const Request& request, size_t limit) {
+    std::string_view path = request.path;
     curl_easy_reset(curl.get());  // Its connection stays open.
     if (!path.empty() && url.ends_with('/')) path.remove_prefix(1);
     Set(CURLOPT_URL, (url + std::string(path)).c_str());
@@ -126,22 +150,19 @@ struct HttpClient::State {
       Set(CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
       Set(CURLOPT_XOAUTH2_BEARER, token.c_str());
     }
-    const auto headers =
-        Own<curl_slist_free_all>(curl_slist_append(nullptr, "Content-Type: application/json"));
-    if (json != nullptr) {
-      Set(CURLOPT_HTTPHEADER, headers.get());
-      Set(CURLOPT_POSTFIELDS, json->c_str());
-    }
+    const auto headers = Own<curl_slist_free_all>(Describe(request));
     max_bytes = limit;
     const CURLcode result = curl_easy_perform(curl.get());
     long code = 0;
     curl_easy_getinfo(curl.get(), CURLINFO_RESPONSE_CODE, &code);
+    curl_easy_getinfo(curl.get(), CURLINFO_RETRY_AFTER, &retry_after);
     std::string answer = std::exchange(body, {});
     long tunnel = 0;
     curl_easy_getinfo(curl.get(), CURLINFO_HTTP_CONNECTCODE, &tunnel);
     if (result != CURLE_OK && tunnel >= 300) {
       return absl::UnavailableError(absl::StrCat("the proxy answered with HTTP status ", tunnel));
     }
+    if (code >= 300 && request.quote != nullptr) answer = request.quote(answer);
     GW_RETURN_IF_ERROR(StatusOf(result, code, answer, proxied));
     return answer;
   }
@@ -171,13 +192,16 @@ absl::StatusOr<std::unique_ptr<HttpClient>> HttpClient::For(const std::string& u
 HttpClient::HttpClient(std::unique_ptr<State> state) : state_(std::move(state)) {}
 HttpClient::~HttpClient() = default;
 
-absl::StatusOr<std::string> HttpClient::Get(const std::string& path) {
-  return state_->Send(path, nullptr, kMaxResponseBytes);
+absl::StatusOr<std::string> HttpClient::Send(const Request& request) {
+  return state_->Send(request, kMaxResponseBytes);
 }
+
+double HttpClient::retry_after() const { return static_cast<double>(state_->retry_after); }
 
 absl::Status HttpClient::PostJson(const std::string& path, const std::string& body) {
   constexpr size_t kMaxReplyBytes = size_t{1} << 20;
-  return state_->Send(path, &body, kMaxReplyBytes).status();
+  return state_->Send({"POST", path, body, {"Content-Type: application/json"}}, kMaxReplyBytes)
+      .status();
 }
 
 void HttpClient::Interrupt() { state_->interrupted = true; }

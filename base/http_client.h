@@ -2,7 +2,11 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
 
 #include "absl/status/statusor.h"
 
@@ -14,7 +18,7 @@ std::string UrlEncoded(const std::string& text);
 // Requests to one http or https URL. It follows no redirect. SSL_CERT_FILE names other authorities
 // than the system's. One thread at a time makes requests.
 //
-// A failure is Unavailable if trying again may help.
+// A failure is Unavailable if trying again may help, and NotFound for the status 404.
 class HttpClient {
  public:
   static constexpr size_t kMaxResponseBytes = size_t{1} << 30;
@@ -28,15 +32,29 @@ class HttpClient {
     std::string query;
   };
 
+  struct Request {
+    const char* method = "GET";
+    std::string path;  // It follows the URL's own.
+    std::string_view body;
+    std::vector<std::string> headers;
+    std::string aws_scope;  // With a login, the request is signed for this, as "eu-west-1:s3".
+    std::optional<std::pair<std::string, std::string>> login;  // A key and its secret.
+    std::string authorities;  // A file to trust in place of the system's.
+    // What an error's message may quote of the answer. By default, its first line.
+    std::string (*quote)(const std::string& answer) = nullptr;
+  };
+
   // A user and a password in the URL are sent as basic authentication.
   static absl::StatusOr<std::unique_ptr<HttpClient>> For(const std::string& url,
                                                          const std::string& token = "",
                                                          Proxy proxy = Proxy::kNone);
   ~HttpClient();
 
-  // `path` follows the URL's own.
-  absl::StatusOr<std::string> Get(const std::string& path);
+  absl::StatusOr<std::string> Send(const Request& request);
   absl::Status PostJson(const std::string& path, const std::string& body);
+
+  // How many seconds the last answer asked to wait, or 0.
+  double retry_after() const;
 
   // From any thread: ends the request in flight, within a second, and all later ones.
   void Interrupt();

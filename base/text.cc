@@ -1,5 +1,8 @@
 #include "base/text.h"
 
+#include <pwd.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstdlib>
 
@@ -67,6 +70,17 @@ std::string Variable(const char* name) {
   const char* value =
       std::getenv(name);  // NOLINT(concurrency-mt-unsafe): nothing of ours sets one.
   return value == nullptr ? "" : value;
+}
+
+std::string OwnerName() {
+  if (const std::string given = Variable("GRADWATCH_OWNER"); !given.empty()) {
+    return Printable(Shortened(given));
+  }
+  std::string buffer(size_t{1} << 16, '\0');
+  passwd entry{};
+  passwd* found = nullptr;
+  getpwuid_r(geteuid(), &entry, buffer.data(), buffer.size(), &found);
+  return found == nullptr ? std::to_string(geteuid()) : Printable(Shortened(entry.pw_name));
 }
 
 uint64_t StableHash(std::string_view text) {

@@ -23,6 +23,9 @@ std::string ShellWord(const std::string& text);
 // An environment variable, or empty.
 std::string Variable(const char* name);
 
+// Whose job this is: GRADWATCH_OWNER, or else the user's name, or else the user's number.
+std::string OwnerName();
+
 // A hash that is the same in every process and release (FNV-1a).
 uint64_t StableHash(std::string_view text);
 

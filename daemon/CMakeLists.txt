@@ -17,7 +17,7 @@ file(GLOB sources CONFIGURE_DEPENDS */*.cc)
 list(FILTER sources EXCLUDE REGEX "cli/main.cc$")
 gradwatch_library_by_folder(gradwatch_daemon ${sources})
 target_link_libraries(gradwatch_daemon PUBLIC
-  gradwatch_http_client gradwatch_proto absl::cleanup absl::synchronization absl::time PkgConfig::YAML nlohmann_json::nlohmann_json PkgConfig::SQLITE
+  gradwatch_http_client gradwatch_archive_proto absl::cleanup absl::synchronization absl::time PkgConfig::YAML nlohmann_json::nlohmann_json PkgConfig::SQLITE
   PkgConfig::PROMETHEUS ${httplib} OpenSSL::SSL Threads::Threads)
 
 # The page's one template, with its style and scripts, becomes a string in the binary. So does the file

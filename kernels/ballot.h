@@ -29,6 +29,10 @@ enum VoteEntry : int {
   kStop,
   // The number of ranks that have declared a checkpoint since the last vote. The same.
   kSaved,
+  // The number of ranks that cannot reach their daemon. The same.
+  kUnheard,
+  // The sum, over the ranks that hold an origin, of the rank plus one.
+  kOriginRanks,
 };
 
 // Larger than the entries in use, so that releases can add one and still vote together.
@@ -44,6 +48,7 @@ struct Contribution {
   uint32_t data_parallel_check = 0;
   uint32_t other_copies_check = 0;
   uint32_t flags = 0;  // Bits numbered by VoteEntry.
+  uint32_t rank_plus_one = 0;
 
   GW_HOST_DEVICE void Add(const Row& row) {
     const Role::Use use = row.role.use;
@@ -52,9 +57,12 @@ struct Contribution {
     const uint32_t check = row.role.check_weight * summary.fingerprint;
     data_parallel_check += row.role.data_parallel ? check : 0;
     other_copies_check += row.role.data_parallel ? 0 : check;
+    if (use != Role::kGradient && use != Role::kNone) {
+      rank_plus_one = static_cast<uint32_t>(row.role.weight);
+    }
     if (use == Role::kGradient) {
       const double norm = Lesser(summary.norm(), kLargestVoted);
-      squared_norm += norm * norm * row.role.norm_weight;
+      squared_norm += norm * norm * row.role.weight;
       if (bad) flags |= 1U << kBadGradient;
     } else if (use == Role::kLoss && summary.count > 0) {
       flags |= 1U << kWithLoss | (bad ? 1U << kBadLoss | 1U << kHoldsOrigin : 0);
@@ -70,6 +78,7 @@ struct Contribution {
     data_parallel_check += other.data_parallel_check;
     other_copies_check += other.other_copies_check;
     flags |= other.flags;
+    rank_plus_one |= other.rank_plus_one;
   }
 
   GW_HOST_DEVICE void Write(double* ballot) const {
@@ -79,6 +88,7 @@ struct Contribution {
     ballot[kLossSum] = loss;
     ballot[kDataParallelCheck] = data_parallel_check;
     ballot[kOtherCopiesCheck] = other_copies_check;
+    ballot[kOriginRanks] = ballot[kHoldsOrigin] * rank_plus_one;
   }
 };
 

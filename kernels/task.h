@@ -62,7 +62,8 @@ struct Role {
     kActivation,  // An origin when NaN; it may hold infinities by design.
   };
 
-  double norm_weight = 0;     // One over the number of ranks that hold a copy.
+  // For a gradient, one over the number of ranks that hold a copy. Otherwise the rank, plus one.
+  double weight = 0;
   uint32_t check_weight = 0;  // Sums to zero, modulo 2^32, over those ranks.
   Use use = kNone;
   bool data_parallel = false;  // Whether the copies are data-parallel ones.

@@ -21,3 +21,13 @@ add_library(gradwatch_proto STATIC
 target_include_directories(gradwatch_proto SYSTEM PUBLIC "${CMAKE_CURRENT_BINARY_DIR}")
 target_link_libraries(gradwatch_proto PUBLIC
   gradwatch_base PkgConfig::GRPC protobuf::libprotobuf)
+
+# Apart, since only the daemon reads and writes it.
+set(archive "${CMAKE_CURRENT_BINARY_DIR}/gradwatch/v1/archive")
+add_custom_command(
+  OUTPUT ${archive}.pb.cc ${archive}.pb.h
+  COMMAND protobuf::protoc -I "${CMAKE_CURRENT_SOURCE_DIR}"
+          --cpp_out "${CMAKE_CURRENT_BINARY_DIR}" gradwatch/v1/archive.proto
+  DEPENDS gradwatch/v1/archive.proto)
+add_library(gradwatch_archive_proto STATIC ${archive}.pb.cc)
+target_link_libraries(gradwatch_archive_proto PUBLIC gradwatch_proto)

@@ -37,6 +37,7 @@ void EncodeHello(const Hello& hello, v1::Hello& out) {
   out.set_host(hello.host);
   out.set_device(hello.device);
   out.set_pid(hello.pid);
+  out.set_owner(hello.owner);
 }
 
 absl::StatusOr<Hello> DecodeHello(const v1::Hello& in) {
@@ -48,6 +49,7 @@ absl::StatusOr<Hello> DecodeHello(const v1::Hello& in) {
   absl::Status status = CheckName("job name", in.job());
   status.Update(CheckName("attempt", in.attempt()));
   status.Update(CheckName("key", in.key()));
+  status.Update(CheckName("owner", in.owner()));
   status.Update(CheckName("host name", in.host()));
   status.Update(CheckName("device name", in.device()));
   if (!status.ok()) return status;
@@ -68,7 +70,8 @@ absl::StatusOr<Hello> DecodeHello(const v1::Hello& in) {
                .local_ranks = in.local_ranks(),
                .host = Printable(in.host()),
                .device = Printable(in.device()),
-               .pid = in.pid()};
+               .pid = in.pid(),
+               .owner = Printable(in.owner())};
 }
 
 void EncodeTensors(std::span<const TensorInfo> tensors, v1::Batch& message) {
@@ -107,6 +110,7 @@ void EncodeGoodbye(const Goodbye& goodbye, v1::Goodbye& out) {
   crash.set_time(goodbye.crash->time);
   crash.set_sequence(goodbye.crash->sequence);
   crash.set_secondary(goodbye.crash->secondary);
+  if (goodbye.crash->first) crash.set_first(*goodbye.crash->first);
 }
 
 Goodbye DecodeGoodbye(const v1::Goodbye& in) {
@@ -118,6 +122,7 @@ Goodbye DecodeGoodbye(const v1::Goodbye& in) {
                      .time = std::isfinite(in.crash().time()) ? in.crash().time() : 0,
                      .sequence = std::min(in.crash().sequence(), kMaxSequence),
                      .secondary = in.crash().secondary()};
+    if (in.crash().has_first()) goodbye.crash->first = in.crash().first();
   }
   return goodbye;
 }

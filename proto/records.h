@@ -61,6 +61,7 @@ struct Hello {
   std::string host;
   std::string device;
   uint32_t pid = 0;
+  std::string owner;
 };
 
 // An entry of a rank's catalog, which lists the tensors that it reports. Its position is its id.
@@ -127,6 +128,9 @@ struct Vote {
   bool data_parallel_mismatch = false;
   bool other_copies_mismatch = false;
   uint32_t unchecked = 0;
+  uint32_t unheard = 0;
+  std::optional<uint32_t> origin_rank;
+  bool stops = false;
 
   bool nonfinite() const { return bad_gradient > 0 || bad_loss > 0; }
 
@@ -204,6 +208,7 @@ struct Crash {
   double time = 0;
   uint64_t sequence = 0;
   bool secondary = false;
+  std::optional<bool> first;
 };
 
 struct Goodbye {

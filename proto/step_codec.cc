@@ -145,6 +145,9 @@ void EncodeVote(const Vote& vote, v1::Vote& out) {
   out.set_holds_origin(vote.holds_origin);
   out.set_unmeasured(vote.unmeasured);
   out.set_unchecked(vote.unchecked);
+  out.set_unheard(vote.unheard);
+  out.set_stops(vote.stops);
+  if (vote.origin_rank) out.set_origin_rank(*vote.origin_rank);
   if (vote.grad_norm) out.set_grad_norm(*vote.grad_norm);
   if (vote.loss) out.set_loss(*vote.loss);
   out.set_data_parallel_mismatch(vote.data_parallel_mismatch);
@@ -166,7 +169,10 @@ Vote DecodeVote(const v1::Vote& in) {
           .loss = If(in.has_loss(), in.loss()),
           .data_parallel_mismatch = in.data_parallel_mismatch(),
           .other_copies_mismatch = in.other_copies_mismatch(),
-          .unchecked = in.unchecked()};
+          .unchecked = in.unchecked(),
+          .unheard = in.unheard(),
+          .origin_rank = If(in.has_origin_rank(), in.origin_rank()),
+          .stops = in.stops()};
 }
 
 void EncodeOrigin(const RankOrigin& origin, v1::Origin& out) {

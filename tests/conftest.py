@@ -27,7 +27,7 @@ def folder():
 @pytest.fixture(autouse=True)
 def _own_environment(monkeypatch, folder):
     """No test reaches the user's daemon or data."""
-    for name in [name for name in os.environ if name.startswith(("GRADWATCH_", "SLURM_"))]:
+    for name in [name for name in os.environ if name.startswith(("GRADWATCH_", "SLURM_", "AWS_"))]:
         if name != "GRADWATCH_BINARY":
             monkeypatch.delenv(name)
     monkeypatch.setenv("GRADWATCH_ADDRESS", f"unix:{folder}/socket")

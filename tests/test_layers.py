@@ -15,6 +15,7 @@ DAEMON = [
     "incidents",
     "rules",
     "store",
+    "archive",
     "replay",
     "views",
     "live",

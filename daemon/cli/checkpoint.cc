@@ -23,6 +23,14 @@ WhereToResume CannotTell(std::string why) {
 
 bool HasSaved(History* attempt) { return !attempt->saves().empty() || attempt->lost_saves(); }
 
+// Leaves this user's attempts. If there are only other users', returns the name of one.
+std::string KeepOwn(std::vector<History*>& attempts) {
+  const std::string other = attempts.empty() ? "" : attempts.back()->row().owner;
+  std::erase_if(attempts,
+                [own = OwnerName()](History* each) { return !each->row().MayBelongTo(own); });
+  return attempts.empty() ? other : "";
+}
+
 // Leaves the attempts of the job that `run` is about to start. False if that cannot be told.
 bool Narrow(std::vector<History*>& attempts, const JobHint& hint) {
   if (!hint.is_name && hint.owns_folder) return true;
@@ -43,7 +51,7 @@ const History* FindOtherJob(const Selected& selected, History& latest) {
   std::set<std::string_view> jobs = {latest.row().job};
   std::set<const History*> line;
   for (History* each = &latest; each != nullptr && line.insert(each).second;
-       each = selected.archive->lineage().ParentOf(*each)) {
+       each = selected.stores->lineage().ParentOf(*each)) {
     jobs.insert(each->row().job);
   }
   const auto other = std::ranges::find_if(selected.attempts, [&](History* each) {
@@ -98,7 +106,7 @@ WhereToResume AnswerFor(const Selected& selected, bool attached) {
     return CannotTell(absl::StrCat("the data has several jobs, such as ", job, " and ",
                                    other->row().job, "; choose one with --job or GRADWATCH_JOB"));
   }
-  const Choice choice = selected.archive->lineage().Choose(*latest);
+  const Choice choice = selected.stores->lineage().Choose(*latest);
   const std::string unheard = WhyUnheard(latest->row(), latest->MergedIncidents());
   const std::string suspect = WhySuspect(*latest);
   std::string doubt = WhyIncomplete(*latest);
@@ -113,7 +121,10 @@ WhereToResume AnswerFor(const Selected& selected, bool attached) {
                                       ? ""
                                       : "This checkpoint was not checked: it has no seal, or "
                                         "cannot be looked at from here. ";
-    return {Outcome::kFound, unchecked + suspect + unheard, choice.checkpoint->path};
+    return {
+        Outcome::kFound,
+        absl::StrCat(unchecked, suspect, unheard, unheard.empty() ? "" : " ", latest->WhichPart()),
+        choice.checkpoint->path};
   }
   if (latest->row().unheard() && !unheard.empty()) {
     return CannotTell("none is known to be, and the record is not whole. " + unheard);
@@ -123,15 +134,16 @@ WhereToResume AnswerFor(const Selected& selected, bool attached) {
                                              choice.passed_over, ". ", suspect)};
   }
   if (std::ranges::none_of(selected.attempts, HasSaved) &&
-      selected.archive->lineage().ParentOf(*latest) == nullptr) {
+      selected.stores->lineage().ParentOf(*latest) == nullptr) {
     // A trainer's adapter numbers the steps.
     if (attached && latest->start() && !latest->start()->numbered) {
       return CannotTell(
           "--attach does not see what a script's own loop saves; declare that with "
           "watch.checkpoint, or use an adapter");
     }
-    if (!latest->roster().ranks().contains(0)) {
-      return CannotTell("rank 0 alone may have declared them, and its node's store is not here");
+    if (!latest->HearsFirstRank()) {
+      return CannotTell(
+          "rank 0 alone may have declared them, and its node's record is not here, or not whole");
     }
     return {Outcome::kNothingSaved, absl::StrCat(job, " has declared no checkpoint")};
   }
@@ -143,22 +155,33 @@ WhereToResume AnswerFor(const Selected& selected, bool attached) {
 }  // namespace
 
 WhereToResume FindWhereToResume(const Selection& selection, const JobHint* hint) {
-  absl::StatusOr<Selected> selected = Select(selection);
+  absl::StatusOr<Selected> selected =
+      Select(selection, hint != nullptr && hint->is_name ? hint->launch : "");
+  // At a job's first start, neither the node nor the archive has anything.
+  const bool may_lack = hint != nullptr || (selection.from.empty() && selection.data.size() <= 1);
   if (!selected.ok()) {
-    std::string why(selected.status().message());
-    // With several sources, one that is missing leaves the others unread.
-    const bool nothing =
-        absl::IsNotFound(selected.status()) && selection.from.empty() && selection.data.size() <= 1;
-    return nothing ? WhereToResume{Outcome::kNothingSaved, why} : CannotTell(why);
+    const std::string why(selected.status().message());
+    return absl::IsNotFound(selected.status()) && may_lack
+               ? WhereToResume{Outcome::kNothingSaved, why}
+               : CannotTell(why);
+  }
+  if (const std::string other = selection.owner.empty() ? KeepOwn(selected->attempts) : "";
+      !other.empty()) {
+    return CannotTell(absl::StrCat("the data is ", other, "'s, and not ", OwnerName(),
+                                   "'s; to use it, set GRADWATCH_OWNER to ", ShellWord(other)));
   }
   WhereToResume answer =
       hint == nullptr || Narrow(selected->attempts, *hint)
           ? AnswerFor(*selected, hint != nullptr && hint->attached)
-          : CannotTell(
-                "the data folder is shared; name the job with GRADWATCH_JOB, or give --data");
+          : CannotTell("the data is shared by several jobs; name this one with GRADWATCH_JOB");
   absl::StripTrailingAsciiWhitespace(&answer.words);
-  const absl::Status read = selected->archive->TakeStatus();
-  return read.ok() ? answer : CannotTell(std::string(read.message()));
+  for (const auto& [why, dispensable] : selected->stores->Gaps()) {
+    if (hint != nullptr && absl::IsNotFound(why)) continue;
+    if (!dispensable) return CannotTell(std::string(why.message()));
+    absl::StrAppend(&answer.words, answer.words.empty() ? "" : " ",
+                    "This is partial: ", why.message(), ".");
+  }
+  return answer;
 }
 
 int PrintCheckpoint(const Selection& selection) {

@@ -28,7 +28,10 @@ Child started;  // For the signal handler.
   for (;;) {
     if (const std::optional<Child::Exit> exit = started.Poll()) _exit(exit->status());
     siginfo_t signal{};
-    if (sigtimedwait(&blocked, &signal, &kTick) > 0) started.Forward(signal);
+    if (sigtimedwait(&blocked, &signal, &kTick) > 0 && signal.si_signo != SIGCHLD &&
+        signal.si_code != SI_KERNEL) {
+      kill(started.pid(), signal.si_signo);
+    }
   }
 }
 
@@ -67,6 +70,11 @@ int Spawn(std::vector<std::string> command, char* const* environment, const sigs
   return error;
 }
 
+Child::Exit Child::Exit::From(int wait_status) {
+  return WIFSIGNALED(wait_status) ? Exit{.signal = WTERMSIG(wait_status)}
+                                  : Exit{.code = WEXITSTATUS(wait_status)};
+}
+
 std::string Child::Exit::Failure() const {
   if (signal != 0)
     // NOLINTNEXTLINE(concurrency-mt-unsafe): only the main thread comes here.
@@ -97,11 +105,6 @@ std::optional<Child::Exit> Child::Poll() const {
     return std::nullopt;
   }
   return info.si_code == CLD_EXITED ? Exit{.code = info.si_status} : Exit{.signal = info.si_status};
-}
-
-void Child::Forward(const siginfo_t& signal) const {
-  // What the terminal sends, the command has had already.
-  if (signal.si_signo != SIGCHLD && signal.si_code != SI_KERNEL) kill(pid_, signal.si_signo);
 }
 
 }  // namespace gradwatch::daemon

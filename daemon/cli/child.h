@@ -27,6 +27,7 @@ class Child {
     int code = 0;
     int signal = 0;  // That killed it, or 0.
 
+    static Exit From(int wait_status);
     int status() const { return signal == 0 ? code : 128 + signal; }  // As a shell gives it.
     std::string Failure() const;                                      // Empty if it succeeded.
   };
@@ -38,8 +39,6 @@ class Child {
 
   // Does not wait.
   std::optional<Exit> Poll() const;
-
-  void Forward(const siginfo_t& signal) const;
 
   pid_t pid() const { return pid_; }
 

@@ -31,10 +31,12 @@ struct ServeOptions {
   std::vector<std::string> alertmanagers;
   std::vector<std::string> webhooks;
   std::string page_url;
+  std::string docs_url;
   std::string on_incident;
   std::optional<Seconds> linger;
 
   std::string data;
+  std::string archive;
   std::string config;
   std::optional<Seconds> stall_after;
   uint64_t max_store_bytes = kDefaultStoreBytes;
@@ -55,6 +57,8 @@ struct Selection {
   std::vector<std::string> data;
   std::vector<std::string> from;
   std::string token_file;
+  std::string archive;
+  std::string owner;  // In an archive, the default is this user.
   std::string job;
   std::string attempt;
 };
@@ -99,6 +103,9 @@ absl::Status Serve(const ServeOptions& options);
 // Returns the command's exit status.
 absl::StatusOr<int> Run(ServeOptions options, const StopOptions& stop, const AttachOptions& attach,
                         bool resume, const std::vector<std::string>& command);
+
+// Of `options`, it takes those for HTTP.
+absl::Status View(const Selection& selection, const ServeOptions& options);
 
 absl::Status ListIncidents(const Selection& selection, bool json);
 absl::Status Explain(const Selection& selection, const std::string& id);

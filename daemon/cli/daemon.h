@@ -9,9 +9,11 @@
 #include "daemon/cli/terminal.h"
 #include "daemon/ingest/server.h"
 #include "daemon/live/announcer.h"
+#include "daemon/live/archiver.h"
 #include "daemon/live/main_loop.h"
 #include "daemon/live/node.h"
 #include "daemon/push/alertmanagers.h"
+#include "daemon/push/herald.h"
 #include "daemon/push/webhooks.h"
 #include "daemon/serve/http.h"
 
@@ -21,7 +23,7 @@ namespace gradwatch::daemon {
 // it ticking by waiting in it.
 class Daemon {
  public:
-  // Whether a default port or data folder that is in use gives way to another.
+  // Whether a default data folder that is in use gives way to another.
   enum class Defaults { kFixed, kYielding };
 
   // Blocks the signals that Wait returns, so it comes before any other thread starts.
@@ -36,11 +38,17 @@ class Daemon {
   enum class JobIs { kOver, kGoingOn };
   void StopIngest(JobIs job);
 
-  // After StopIngest: gives pushes a few seconds, --on-incident a minute, and Prometheus --linger
-  // for one more scrape. SIGINT cuts it short.
+  // After StopIngest: gives pushes a few seconds, the archive 20, --on-incident a minute, and
+  // Prometheus --linger for one more scrape. SIGINT cuts it short.
   void Linger();
 
-  Node& node() { return *node_; }
+  void NoteLaunch(const Launch& launch);
+
+  // Ticks until no first step waits for the archive.
+  void AwaitHeritage();
+
+  const Node& node() const { return *node_; }
+  pid_t hook_pid() const { return hook_ ? hook_->pid() : 0; }
   const Address& ingest_address() const { return ingest_->address(); }
   const std::string& url() const { return http_->url(); }
   const std::string& data_folder() const { return data_folder_; }
@@ -49,14 +57,19 @@ class Daemon {
  private:
   absl::StatusOr<std::unique_ptr<Store>> OpenStore(const ServeOptions& options, Defaults defaults);
   void Announce(Seconds now);
-  void RunHook(const Incident& incident);
+  absl::Status StartPushing(const ServeOptions& options);
+  absl::Status StartHttp(const ServeOptions& options, HttpServer::Options http, Defaults defaults);
+  void Report(Seconds now);
+  std::optional<Incident> Telling(const Incident& incident, const Attempt& attempt);
 
   MainLoop loop_;
   std::string data_folder_;
   Seconds linger_ = 0;
   std::optional<Terminal> terminal_;
   Announcer announcer_;
-  std::unique_ptr<Node> node_;
+  std::shared_ptr<Node> node_;
+  std::unique_ptr<Archiver> archiver_;  // May be null.
+  std::unique_ptr<Herald> herald_;
   std::unique_ptr<Alertmanagers> alertmanagers_;
   std::unique_ptr<Webhooks> webhooks_;
   std::unique_ptr<Hook> hook_;  // May be null.

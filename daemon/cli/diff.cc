@@ -21,7 +21,7 @@ struct Compared {
 absl::StatusOr<Compared> SelectRun(Selection selection, const std::string& name) {
   std::error_code ignored;
   if (std::filesystem::is_directory(name, ignored)) {
-    selection = {.data = {name}, .job = selection.job};
+    selection = {.data = {name}, .owner = selection.owner, .job = selection.job};
   } else {
     selection.attempt = name;
   }
@@ -37,7 +37,7 @@ absl::StatusOr<Compared> SelectRun(Selection selection, const std::string& name)
   History& shown = last == nullptr ? **latest : *last;
   const Descent end{
       shown.row().job, shown.row().name, {static_cast<int64_t>(shown.row().next_sequence)}};
-  std::vector<Lineage::Stretch> stretches = selected->archive->lineage().StretchesUpTo(end);
+  std::vector<Lineage::Stretch> stretches = selected->stores->lineage().StretchesUpTo(end);
   if (!selection.attempt.empty()) stretches.resize(1);
   return Compared{*std::move(selected), std::move(stretches)};
 }
@@ -121,8 +121,8 @@ absl::StatusOr<bool> Diff(const Selection& selection, const std::string& a, cons
                                                       ", so their tensors do not compare"));
   }
   const Comparison result = Compare(first->stretches, second->stretches);
-  GW_RETURN_IF_ERROR(first->selected.archive->TakeStatus());
-  GW_RETURN_IF_ERROR(second->selected.archive->TakeStatus());
+  GW_RETURN_IF_ERROR(first->selected.stores->status());
+  GW_RETURN_IF_ERROR(second->selected.stores->status());
   if (!result.difference && result.equal_steps == 0) {
     return absl::FailedPreconditionError(
         result.deleted_steps > 0

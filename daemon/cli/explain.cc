@@ -66,22 +66,22 @@ absl::Status Explain(const Selection& selection, const std::string& id) {
     if (selected->attempts.empty()) {
       terminal.Print("no data: no job has reported\n");
     } else {
-      terminal.PrintVerdict(selected->attempts.back()->row(), {});
+      terminal.PrintVerdict(*selected->attempts.back(), {});
     }
-    return selected->archive->TakeStatus();
+    return selected->Finish();
   }
   auto& [history, incident] = *found;
   const auto latest =
       std::find_if(selected->attempts.rbegin(), selected->attempts.rend(),
-                   [&job = incident.job](History* each) { return each->row().job == job; });
+                   [&own = history->row()](History* each) { return each->row().HasJobOf(own); });
   if (*latest != history) {
-    terminal.PrintVerdict((*latest)->row(), (*latest)->Incidents());
+    terminal.PrintVerdict(**latest, (*latest)->Incidents());
     terminal.Print("That is the job's latest attempt. What follows is about an earlier one.\n\n");
   }
-  terminal.PrintVerdict(history->row(), history->Incidents());
+  terminal.PrintVerdict(*history, history->Incidents());
   terminal.PrintIncident(incident);
   if (incident.may_need_checkpoint()) {
-    const Choice choice = selected->archive->lineage().Choose(*history, incident.safe.sequence);
+    const Choice choice = selected->stores->lineage().Choose(*history, incident.safe.sequence);
     if (!choice.passed_over.empty()) terminal.Print("  missing  " + choice.passed_over + "\n");
     if (!choice.doubt.empty()) terminal.Print("  unsure   " + choice.doubt + "\n");
   }
@@ -91,7 +91,7 @@ absl::Status Explain(const Selection& selection, const std::string& id) {
     terminal.Print("\n");
     terminal.PrintTable(table);
   }
-  return selected->archive->TakeStatus();
+  return selected->Finish();
 }
 
 }  // namespace gradwatch::daemon

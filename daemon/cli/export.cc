@@ -3,6 +3,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
+#include "base/log.h"
 #include "base/names.h"
 #include "base/status.h"
 #include "daemon/cli/commands.h"
@@ -10,6 +11,7 @@
 #include "daemon/cli/export_rows.h"
 #include "daemon/cli/output.h"
 #include "daemon/cli/selection.h"
+#include "daemon/incidents/wording.h"
 
 namespace gradwatch::daemon {
 namespace {
@@ -122,7 +124,21 @@ absl::Status Export(const Selection& selection, ExportOptions options) {
   GW_RETURN_IF_ERROR(CheckFilters(*selected, options));
   GW_RETURN_IF_ERROR(options.format == "tensorboard" ? ExportEvents(*selected, options)
                                                      : ExportText(*selected, options));
-  return selected->archive->TakeStatus();
+  for (History* history : selected->attempts) {
+    const AttemptRow& row = history->row();
+    std::vector<uint32_t> ranks = history->ranks();
+    if (options.tensors || options.histograms || options.updates) {
+      std::erase_if(ranks, [&](uint32_t number) {
+        const auto rank = history->roster().ranks().find(number);
+        return history->nodes() > 1 &&
+               (rank == history->roster().ranks().end() || rank->second.catalog.empty());
+      });
+    }
+    if (ranks.size() >= row.world_size || row.steps == 0) continue;
+    Log(absl::StrCat("attempt ", row.name, " of ", row.job, ": this covers ",
+                     Coverage(ranks, row.world_size)));
+  }
+  return selected->Finish();
 }
 
 }  // namespace gradwatch::daemon

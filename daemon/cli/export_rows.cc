@@ -47,11 +47,12 @@ void Attempts(History& history, const ExportOptions& /*options*/, const Write& w
   history.ForEachStep([&](const StepRow& step, Applied) { last = step.step; },
                       row.next_sequence - std::min<uint64_t>(row.next_sequence, 2));
   const SafeStep safe = history.Safe().value_or(SafeStep{last});
-  write({row.job, row.name, last ? Cell(*last) : Cell(), static_cast<int64_t>(row.steps),
-         int64_t{row.world_size}, row.started, NameOf(history.verdict()),
-         safe.step ? Cell(*safe.step) : Cell(),
-         !safe.step ? Cell()
-                    : Cell(std::string_view(safe.attempt.empty() ? row.name : safe.attempt))});
+  write(
+      {row.job, row.name, last ? Cell(*last) : Cell(), static_cast<int64_t>(row.steps),
+       int64_t{row.world_size}, row.started, NameOf(history.verdict()),
+       safe.step ? Cell(*safe.step) : Cell(),
+       !safe.step ? Cell() : Cell(std::string_view(safe.attempt.empty() ? row.name : safe.attempt)),
+       row.owner.empty() ? Cell() : Cell(std::string_view(row.owner))});
 }
 
 void StepSummaries(History& history, const ExportOptions& options, const Write& write) {
@@ -204,7 +205,7 @@ void Updates(History& history, const ExportOptions& options, const Write& write)
 ExportTable TableFor(const ExportOptions& options) {
   if (options.attempts) {
     return {{"job", "attempt", "step", "steps", "ranks", "started", "verdict", "safe_step",
-             "safe_attempt"},
+             "safe_attempt", "owner"},
             Attempts};
   }
   if (options.histograms)

@@ -7,7 +7,7 @@
 
 #include "daemon/cli/commands.h"
 #include "daemon/cli/table_writer.h"
-#include "daemon/store/archive.h"
+#include "daemon/store/stores.h"
 
 namespace gradwatch::daemon {
 

@@ -53,21 +53,6 @@ Hook::~Hook() {
   if (running_) Finish(*running_, "was still running when the daemon ended, and has been killed");
 }
 
-bool Hook::IsOurs(const Incident& incident, const Roster& roster) {
-  if (!roster.is_part()) return true;
-  const Origin& origin = incident.origin;
-  const bool has_first_rank = roster.ranks().contains(0);
-  const Family family = FamilyOf(incident.kind);
-  if (family == Family::kNonFinite) {
-    const bool alike = origin.job_holders == 0 || origin.job_holders == origin.voters;
-    return alike ? has_first_rank : origin.holders > 0;
-  }
-  // These follow from the loss, the norm or the scale, which are the same on all nodes.
-  const bool job_wide = family == Family::kInstability || family == Family::kIdle ||
-                        incident.kind == IncidentKind::kLossScaleCollapse;
-  return has_first_rank || !job_wide;
-}
-
 void Hook::Add(const Incident& incident) {
   if (waiting_.size() < kMaxWaiting) {
     waiting_.push_back(IncidentAsJson(incident));
@@ -88,10 +73,8 @@ void Hook::Tick(Seconds now) {
     }
     if (!ended && now < running_->deadline) return;
     if (ended) running_->pid = 0;
-    const Child::Exit exit = WIFSIGNALED(status) ? Child::Exit{.signal = WTERMSIG(status)}
-                                                 : Child::Exit{.code = WEXITSTATUS(status)};
     Finish(*running_, ended
-                          ? exit.Failure()
+                          ? Child::Exit::From(status).Failure()
                           : absl::StrCat("did not end in ", kPatience, " s, and has been killed"));
     running_.reset();
   }

@@ -12,7 +12,6 @@
 #include "absl/status/statusor.h"
 #include "base/clock.h"
 #include "daemon/incidents/incident.h"
-#include "daemon/merge/roster.h"
 
 namespace gradwatch::daemon {
 
@@ -29,12 +28,10 @@ class Hook {
                                                    const sigset_t& mask);
   ~Hook();
 
-  // Every node of a job raises most incidents. This says whether it is this node's turn to act.
-  static bool IsOurs(const Incident& incident, const Roster& roster);
-
   void Add(const Incident& incident);
   void Tick(Seconds now);
   bool idle() const { return !running_ && waiting_.empty(); }
+  pid_t pid() const { return running_ ? running_->pid : 0; }
 
  private:
   struct Running {

@@ -11,7 +11,9 @@ namespace gradwatch::daemon {
 absl::Status ListIncidents(const Selection& selection, bool json) {
   const absl::StatusOr<Selected> selected = Select(selection);
   if (!selected.ok()) return selected.status();
-  const Terminal terminal(stdout, FlagsOf(selection));
+  Home home;
+  PointTo(selection, home);
+  const Terminal terminal(stdout, home);
   std::vector<Incident> all;
   // An episode that goes on across a resume is listed once, with the attempt that has its end.
   std::set<std::string> carried_on;
@@ -31,7 +33,7 @@ absl::Status ListIncidents(const Selection& selection, bool json) {
     all.insert(all.end(), incidents.begin(), incidents.end());
     if (json) continue;
     if (history != selected->attempts.front()) terminal.Print("\n");
-    terminal.PrintVerdict(history->row(), incidents);
+    terminal.PrintVerdict(*history, incidents);
     for (const Incident& incident : incidents) terminal.PrintIncident(incident);
   }
   if (json) {
@@ -39,7 +41,7 @@ absl::Status ListIncidents(const Selection& selection, bool json) {
   } else if (selected->attempts.empty()) {
     terminal.Print("no data: no job has reported\n");
   }
-  return selected->archive->TakeStatus();
+  return selected->Finish();
 }
 
 }  // namespace gradwatch::daemon

@@ -17,16 +17,42 @@ CLI::App& AddCommand(CLI::App& app, const char* name, const char* description,
   return *app.add_subcommand(name, description)->footer("Examples:\n" + examples);
 }
 
+CLI::IsMember IsKind() {
+  return CLI::IsMember(std::vector<std::string>(std::begin(kKindNames) + 1, std::end(kKindNames)));
+}
+
+template <class T>
+T ValueOf(const char* flag, const absl::StatusOr<T>& parsed) {
+  if (parsed.ok()) return *parsed;
+  throw CLI::ValidationError(flag + (" takes " + std::string(parsed.status().message())));
+}
+
+void AddSize(CLI::App& command, const char* flag, uint64_t& bytes, const char* help) {
+  const auto set = [flag, &bytes](const std::string& text) {
+    bytes = ValueOf(flag, ParseBytes(text));
+  };
+  command.add_option_function<std::string>(flag, set, help)->type_name("SIZE");
+}
+
+void AddTime(CLI::App& command, const char* flag, std::optional<Seconds>& seconds,
+             const char* help) {
+  const auto set = [flag, &seconds](const std::string& text) {
+    seconds = ValueOf(flag, ParseSeconds(text));
+  };
+  command.add_option_function<std::string>(flag, set, help)->type_name("TIME");
+}
+
+CLI::Option* AddUrls(CLI::App& command, const char* flag, std::vector<std::string>& urls,
+                     const char* help) {
+  return command.add_option(flag, urls, help)->allow_extra_args(false)->type_name("URL");
+}
+
 void AddConfig(CLI::App& command, std::string& path) {
   command.add_option("--config", path, "Limits, severities and silencing")->type_name("FILE");
 }
 
 void AddOutput(CLI::App& command, std::string& path) {
   command.add_option("-o,--output", path, "Write here, not to standard output")->type_name("PATH");
-}
-
-CLI::IsMember IsKind() {
-  return CLI::IsMember(std::vector<std::string>(std::begin(kKindNames) + 1, std::end(kKindNames)));
 }
 
 void AddExportOptions(CLI::App& command, ExportOptions& options) {
@@ -105,30 +131,18 @@ void AddReplayOptions(CLI::App& command, ReplayOptions& options) {
   }
 }
 
-template <class T>
-T ValueOf(const char* flag, const absl::StatusOr<T>& parsed) {
-  if (parsed.ok()) return *parsed;
-  throw CLI::ValidationError(flag + (" takes " + std::string(parsed.status().message())));
-}
-
-void AddSize(CLI::App& command, const char* flag, uint64_t& bytes, const char* help) {
-  const auto set = [flag, &bytes](const std::string& text) {
-    bytes = ValueOf(flag, ParseBytes(text));
+void AddHttpOptions(CLI::App& command, ServeOptions& options) {
+  const auto add = [&](const char* flag, const char* type, std::string& value,
+                       const std::string& help) {
+    command.add_option(flag, value, help)->type_name(type);
   };
-  command.add_option_function<std::string>(flag, set, help)->type_name("SIZE");
-}
-
-void AddTime(CLI::App& command, const char* flag, std::optional<Seconds>& seconds,
-             const char* help) {
-  const auto set = [flag, &seconds](const std::string& text) {
-    seconds = ValueOf(flag, ParseSeconds(text));
-  };
-  command.add_option_function<std::string>(flag, set, help)->type_name("TIME");
-}
-
-CLI::Option* AddUrls(CLI::App& command, const char* flag, std::vector<std::string>& urls,
-                     const char* help) {
-  return command.add_option(flag, urls, help)->allow_extra_args(false)->type_name("URL");
+  command.option_defaults()->group("HTTP");
+  add("--http", "HOST:PORT", options.http,
+      std::string("Where to serve HTTP [") + kDefaultHttp + "]");
+  add("--http-tls", "DIR", options.http_tls, "HTTPS, with tls.crt and tls.key in this folder");
+  add("--token-file", "FILE", options.token_file, "Ask clients for the token in this file");
+  add("--page-url", "URL", options.page_url,
+      "Where readers find the page; alerts link to it [this one]");
 }
 
 void AddServeOptions(CLI::App& command, ServeOptions& options) {
@@ -137,6 +151,9 @@ void AddServeOptions(CLI::App& command, ServeOptions& options) {
     return command.add_option(flag, value, help)->type_name(type);
   };
   add("--data", "DIR", options.data, "The data folder [$XDG_STATE_HOME/gradwatch]");
+  add("--archive", "DIR|s3://BUCKET/PREFIX", options.archive,
+      "Also keep the evidence here, for all nodes")
+      ->envname("GRADWATCH_ARCHIVE");
   AddSize(command, "--max-size", options.max_store_bytes, "The cap on the stored data [2GiB]");
   AddConfig(command, options.config);
   AddTime(command, "--stall-after", options.stall_after,
@@ -152,11 +169,7 @@ void AddServeOptions(CLI::App& command, ServeOptions& options) {
   AddSize(command, "--max-rate", options.max_bytes_per_second,
           "What one job may send in a second [64MiB]");
 
-  command.option_defaults()->group("HTTP");
-  add("--http", "HOST:PORT", options.http,
-      std::string("Where to serve HTTP [") + kDefaultHttp + "]");
-  add("--http-tls", "DIR", options.http_tls, "HTTPS, with tls.crt and tls.key in this folder");
-  add("--token-file", "FILE", options.token_file, "Ask clients for the token in this file");
+  AddHttpOptions(command, options);
   command.add_flag("--metrics-only", options.metrics_only, "Serve neither the page nor --from");
 
   command.option_defaults()->group("Alerts");
@@ -167,7 +180,7 @@ void AddServeOptions(CLI::App& command, ServeOptions& options) {
       ->envname("GRADWATCH_WEBHOOK");
   add("--on-incident", "COMMAND", options.on_incident,
       "Run this, with no shell, and the incident's JSON as its input");
-  add("--page-url", "URL", options.page_url, "Where those posts link to [this daemon's page]");
+  add("--docs-url", "URL", options.docs_url, "Your copy of the docs, for links to the runbook");
   AddTime(command, "--linger", options.linger, "At the end, wait this long for one more scrape");
 }
 
@@ -182,15 +195,25 @@ void AddStopOptions(CLI::App& command, StopOptions& options) {
       ->needs(on);
 }
 
-void AddSelection(CLI::App& command, Selection& selection) {
+void AddData(CLI::App& command, Selection& selection) {
   command.add_option("--data", selection.data, "A data folder; repeat it to merge nodes")
       ->allow_extra_args(false)
       ->type_name("DIR");
+  command
+      .add_option("--archive", selection.archive,
+                  "An archive [$GRADWATCH_ARCHIVE, with no other data]")
+      ->type_name("DIR|s3://BUCKET/PREFIX");
+}
+
+void AddSelection(CLI::App& command, Selection& selection) {
+  AddData(command, selection);
   CLI::Option* from =
       AddUrls(command, "--from", selection.from, "A running daemon; repeat it to merge nodes");
   command.add_option("--token-file", selection.token_file, "The token that those daemons ask for")
       ->needs(from)
       ->type_name("FILE");
+  command.add_option("--owner", selection.owner, "Only this user's jobs [in an archive, yours]")
+      ->type_name("NAME");
   command.add_option("--job", selection.job, "Only this job")->type_name("NAME");
   command.add_option("--attempt", selection.attempt, "Only this attempt")->type_name("NAME");
 }
@@ -296,6 +319,11 @@ int Main(int argc, char** argv) {
   std::string report_path;
   AddOutput(report, report_path);
 
+  CLI::App& view = AddCommand(app, "view", "Serve the page of an archive or a data folder.",
+                              "  gradwatch view --archive s3://runs/gradwatch");
+  AddData(view, selection);
+  AddHttpOptions(view, serve_options);
+
   CLI::App& replay = AddCommand(app, "replay", "Run the rules over a log that you already have.",
                                 "  gradwatch replay checkpoint-500/trainer_state.json\n"
                                 "  gradwatch replay metrics.csv --loss train/ce --json");
@@ -321,12 +349,16 @@ int Main(int argc, char** argv) {
     return kUsageError;
   }
 
+  if (selection.data.empty() && selection.from.empty() && selection.archive.empty()) {
+    selection.archive = Variable("GRADWATCH_ARCHIVE");
+  }
   if (serve) return Report(Serve(serve_options));
   if (run) {
     const absl::StatusOr<int> status =
         Run(serve_options, stop_options, attach_options, resume, command);
     return status.ok() ? *status : Report(status.status());
   }
+  if (view) return Report(View(selection, serve_options));
   if (incidents) return Report(ListIncidents(selection, json));
   if (explain) return Report(Explain(selection, id));
   if (checkpoint) return PrintCheckpoint(selection);

@@ -1,13 +1,15 @@
 #include "daemon/cli/options.h"
 
+#include <unistd.h>
+
 #include <algorithm>
+#include <array>
 #include <charconv>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
 #include "base/text.h"
-#include "daemon/push/bodies.h"
 #include "daemon/store/mounts.h"
 #include "proto/tls.h"
 
@@ -19,13 +21,13 @@ absl::Status Wrong(const char* flag, const char* wanted, const std::string& give
 }
 
 // It goes into chat messages as it is, with a query after it.
-absl::Status CheckPageUrl(const std::string& url) {
-  if (url.empty() || (HttpClient::For(url).ok() && url.size() <= Home::kMaxPageBytes &&
+absl::Status CheckUrl(const char* flag, const std::string& url) {
+  if (url.empty() || (HttpClient::For(url).ok() && url.size() <= Home::kMaxUrlBytes &&
                       std::ranges::all_of(url, absl::ascii_isgraph) &&
                       url.find_first_of("?#&<>|") == std::string::npos)) {
     return absl::OkStatus();
   }
-  return Wrong("--page-url", "a URL with no query, such as https://node-7.example/", url);
+  return Wrong(flag, "a URL with no query, such as https://node-7.example/", url);
 }
 
 absl::Status CheckIngest(const ServeOptions& options, IngestServer::Options& ingest) {
@@ -47,20 +49,25 @@ absl::Status CheckIngest(const ServeOptions& options, IngestServer::Options& ing
   return Wrong("--socket-mode", "600, 660 or 666", mode);
 }
 
-absl::Status CheckHttp(const ServeOptions& options, HttpServer::Options& http) {
+}  // namespace
+
+absl::StatusOr<HttpServer::Options> HttpOptionsOf(const ServeOptions& options) {
   const auto address = Address::Parse(options.http.empty() ? kDefaultHttp : options.http);
   if (!address.ok() || address->is_unix()) return Wrong("--http", "HOST:PORT", options.http);
   const absl::StatusOr<std::string> token = ReadToken(options.token_file);
   if (!token.ok()) return token.status();
-  const absl::StatusOr<std::string> folder =
-      options.data.empty() ? DefaultDataFolder() : options.data;
-  if (!folder.ok()) return folder.status();
-  http = {*address, *token, options.metrics_only, *folder, options.page_url};
+  GW_RETURN_IF_ERROR(CheckUrl("--page-url", options.page_url));
+  GW_RETURN_IF_ERROR(CheckUrl("--docs-url", options.docs_url));
+  std::array<char, 256> host{};
+  gethostname(host.data(), host.size() - 1);
+  HttpServer::Options http{
+      .address = *address,
+      .token = *token,
+      .metrics_only = options.metrics_only,
+      .home = {.host = Printable(host.data()), .page = options.page_url, .docs = options.docs_url}};
   http.address.tls = options.http_tls;
-  return absl::OkStatus();
+  return http;
 }
-
-}  // namespace
 
 absl::StatusOr<std::string> DefaultDataFolder() {
   const std::string state = Variable("XDG_STATE_HOME");
@@ -92,13 +99,18 @@ absl::StatusOr<std::string> ReadToken(const std::string& path) {
 absl::StatusOr<CheckedOptions> CheckedOptions::From(const ServeOptions& options) {
   CheckedOptions checked;
   GW_RETURN_IF_ERROR(CheckIngest(options, checked.ingest));
-  GW_RETURN_IF_ERROR(CheckHttp(options, checked.http));
+  absl::StatusOr<HttpServer::Options> http = HttpOptionsOf(options);
+  if (!http.ok()) return http.status();
+  checked.http = *std::move(http);
+  const absl::StatusOr<std::string> folder =
+      options.data.empty() ? DefaultDataFolder() : options.data;
+  if (!folder.ok()) return folder.status();
+  checked.http.data_folder = *folder;
   absl::StatusOr<Config> config = Config::Load(options.config);
   if (!config.ok()) return config.status();
   checked.config = *std::move(config);
   if (options.stall_after) checked.config.SetForAllJobs("stall_after", *options.stall_after);
   checked.linger = options.linger.value_or(0);
-  GW_RETURN_IF_ERROR(CheckPageUrl(options.page_url));
   return checked;
 }
 

@@ -15,6 +15,9 @@ absl::StatusOr<std::string> DefaultDataFolder();
 // The token in a file, without the white space around it. With no path, none.
 absl::StatusOr<std::string> ReadToken(const std::string& path);
 
+// All but the data folder, and the flags that select it.
+absl::StatusOr<HttpServer::Options> HttpOptionsOf(const ServeOptions& options);
+
 // The daemon's flags, with their defaults filled in and their files read.
 struct CheckedOptions {
   IngestServer::Options ingest;

@@ -85,7 +85,7 @@ absl::Status Replay(const ReplayOptions& options, bool json) {
     all.insert(all.end(), incidents.begin(), incidents.end());
     if (json) continue;
     for (const Incident& incident : incidents) terminal.PrintIncident(incident);
-    terminal.PrintVerdict(row, incidents);
+    terminal.PrintVerdict(row, incidents, "");
   }
   if (json) terminal.Print(IncidentsAsJson(all));
   for (size_t i = 0; i < drawn.size(); ++i) {

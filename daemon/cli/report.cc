@@ -9,10 +9,10 @@ namespace gradwatch::daemon {
 absl::Status WriteReport(const Selection& selection, const std::string& output) {
   const absl::StatusOr<Selected> selected = Select(selection);
   if (!selected.ok()) return selected.status();
-  const std::string page =
-      RenderPage(selected->Latest().value_or(nullptr), selected->attempts, PageIs::kReport);
+  const std::string page = RenderPage(*selected->stores, selected->Latest().value_or(nullptr),
+                                      selected->attempts, PageIs::kReport);
   GW_RETURN_IF_ERROR(WritePage(page, output));
-  return selected->archive->TakeStatus();
+  return selected->Finish();
 }
 
 }  // namespace gradwatch::daemon

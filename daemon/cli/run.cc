@@ -14,7 +14,10 @@
 #include "daemon/cli/child.h"
 #include "daemon/cli/commands.h"
 #include "daemon/cli/daemon.h"
+#include "daemon/cli/options.h"
 #include "daemon/cli/stopper.h"
+#include "daemon/cli/supervisor.h"
+#include "daemon/incidents/wording.h"
 
 namespace gradwatch::daemon {
 namespace {
@@ -23,30 +26,47 @@ namespace {
 constexpr int kCannotExecute = 126;
 constexpr int kNotFound = 127;
 
+std::set<pid_t> RanksOf(const Node& node) {
+  std::set<pid_t> ranks;
+  node.Inspect([&](const Node::View& view) {
+    for (const auto& [name, job] : view.jobs) {
+      for (const auto& attempt : job.attempts()) {
+        for (const auto& [number, rank] : attempt->roster().ranks()) {
+          if (rank.pid != 0) ranks.insert(static_cast<pid_t>(rank.pid));
+        }
+      }
+    }
+  });
+  return ranks;
+}
+
 // Returns the command's status.
-int Supervise(const Child& child, Daemon& daemon, std::optional<Stopper>& stopper, Launch launch) {
+int Supervise(const Child& child, Supervisor& supervisor, Daemon& daemon,
+              std::optional<Stopper>& stopper, Launch launch) {
   for (;;) {
     const std::optional<siginfo_t> signal = daemon.Wait();
-    // A job may save a checkpoint at SIGUSR1, and go on.
-    if (signal && signal->si_signo != SIGCHLD && signal->si_signo != SIGUSR1 &&
-        signal->si_signo != SIGUSR2) {
+    if (MainLoop::Ends(signal)) {
       launch.told_to_stop = true;
-      daemon.node().NoteLaunch(launch, Now());
+      daemon.NoteLaunch(launch);
     }
-    if (stopper && !launch.stopped && stopper->Look(daemon.node(), Now()) && !child.Poll()) {
+    const std::optional<Child::Exit> exit =
+        signal || child.Poll() ? supervisor.Poll(RanksOf(daemon.node()), daemon.hook_pid())
+                               : std::nullopt;
+    if (stopper && !launch.stopped && stopper->Look(daemon.node(), Now()) && !exit) {
       launch.told_to_stop = launch.stopped = true;
-      daemon.node().NoteLaunch(launch, Now());
+      daemon.NoteLaunch(launch);
     }
-    if (stopper && launch.stopped && stopper->End(child.pid(), Now())) continue;
-    if (const std::optional<Child::Exit> exit = child.Poll()) {
+    if (stopper && launch.stopped && stopper->End(supervisor.roots(), Now())) continue;
+    if (exit) {
       launch.told_to_stop |= exit->status() == Child::Exit{.signal = SIGINT}.status();
+      daemon.AwaitHeritage();
       // A job that stops itself may do so by failing.
       if (stopper) stopper->Look(daemon.node(), Now());
       if (!stopper || !stopper->reason()) launch.failure = exit->Failure();
-      daemon.node().NoteLaunch(launch, Now());
+      daemon.NoteLaunch(launch);
       return exit->status();
     }
-    if (signal) child.Forward(*signal);
+    if (signal) supervisor.Pass(*signal, RanksOf(daemon.node()));
   }
 }
 
@@ -57,7 +77,12 @@ void PrintVerdicts(const Node& node, int status, bool attached) {
     for (const auto& [name, job] : view.jobs) {
       for (const auto& attempt : job.attempts()) {
         if (!attempt->began_here()) continue;
-        terminal.PrintVerdict(attempt->row(), attempt->incidents());
+        std::vector<uint32_t> ranks;
+        for (const auto& [number, rank] : attempt->roster().ranks()) ranks.push_back(number);
+        terminal.PrintVerdict(attempt->row(), attempt->incidents(),
+                              attempt->roster().is_part()
+                                  ? "Covers " + Coverage(ranks, attempt->row().world_size) + "."
+                                  : "");
         any = true;
       }
     }
@@ -83,7 +108,7 @@ JobHint HintFor(const ServeOptions& options, const AttachOptions& attach,
   std::error_code ignored;
   const std::string place = std::filesystem::current_path(ignored);
   return {absl::StrCat(StableHash(place + "\n" + absl::StrJoin(command, "\n"))), false,
-          !options.data.empty()};
+          !options.data.empty() && options.archive.empty()};
 }
 
 void Tell(const WhereToResume& answer) {
@@ -106,9 +131,10 @@ absl::StatusOr<int> Run(ServeOptions options, const StopOptions& stop, const Att
   hint.attached = attach.on;
   Launch launch{.name = hint.launch};
   if (resume) {
-    Selection selection;
-    if (!options.data.empty()) selection.data = {options.data};
-    const WhereToResume answer = FindWhereToResume(selection, &hint);
+    const auto data = options.data.empty() ? DefaultDataFolder() : options.data;
+    if (!data.ok()) return data.status();
+    const WhereToResume answer =
+        FindWhereToResume({.data = {*data}, .archive = options.archive}, &hint);
     Tell(answer);
     if (answer.outcome > WhereToResume::Outcome::kNothingSaved) return answer.status();
     launch.resume_from = answer.path;
@@ -136,10 +162,11 @@ absl::StatusOr<int> Run(ServeOptions options, const StopOptions& stop, const Att
   Daemon& daemon = **started;
   Log(absl::StrCat("page and /metrics at ", daemon.url(), "/; data in ", daemon.data_folder()));
 
-  daemon.node().NoteLaunch(launch, Now());
+  daemon.NoteLaunch(launch);
   if (resume) (*variables)["RESUME_FROM"] = launch.resume_from;
   (*variables)["GRADWATCH_ADDRESS"] = daemon.ingest_address().ToString();
   Child child;
+  Supervisor supervisor(child);
   if (const int error = child.Start(command, *variables, daemon.original_signal_mask());
       error != 0) {
     Log(absl::StrCat("cannot run ", command.front(), ": ", std::generic_category().message(error)));
@@ -147,7 +174,7 @@ absl::StatusOr<int> Run(ServeOptions options, const StopOptions& stop, const Att
   }
   std::optional<Stopper> stopper;
   if (const auto least = FromName<Severity>(kSeverityNames, stop.on)) stopper.emplace(*least);
-  const int status = Supervise(child, daemon, stopper, launch);
+  const int status = Supervise(child, supervisor, daemon, stopper, launch);
   daemon.StopIngest(Daemon::JobIs::kOver);
   PrintVerdicts(daemon.node(), status, attach.on);
   if (stopper) stopper->Look(daemon.node(), Now());

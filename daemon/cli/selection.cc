@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "base/log.h"
 #include "base/names.h"
 #include "base/status.h"
 #include "daemon/cli/options.h"
@@ -12,18 +13,25 @@
 #include "daemon/serve/store_api.h"
 
 namespace gradwatch::daemon {
-namespace {
 
-absl::StatusOr<std::unique_ptr<Archive>> OpenAll(const Selection& selection) {
+absl::StatusOr<std::shared_ptr<Archive>> ArchiveOf(const Selection& selection) {
+  if (selection.archive.empty()) return nullptr;
+  auto bucket = Bucket::At(selection.archive);
+  if (!bucket.ok()) return bucket.status();
+  return std::make_shared<Archive>(*std::move(bucket));
+}
+
+absl::StatusOr<std::unique_ptr<Stores>> OpenAll(const Selection& selection,
+                                                std::vector<Stores::Source> archived) {
   std::vector<std::string> folders = selection.data;
-  if (folders.empty() && selection.from.empty()) {
+  if (folders.empty() && selection.from.empty() && archived.empty()) {
     const absl::StatusOr<std::string> folder = DefaultDataFolder();
     if (!folder.ok()) return folder.status();
     folders = {*folder};
   }
   const absl::StatusOr<std::string> token = ReadToken(selection.token_file);
   if (!token.ok()) return token.status();
-  std::vector<Archive::Source> daemons;
+  std::vector<Stores::Source> daemons;
   for (const std::string& url : selection.from) {
     const auto daemon = HttpClient::For(url, *token);
     if (!daemon.ok()) {
@@ -37,25 +45,35 @@ absl::StatusOr<std::unique_ptr<Archive>> OpenAll(const Selection& selection) {
                          return SourceOf(*std::move(client));
                        }});
   }
-  return Archive::Open(folders, daemons);
+  std::ranges::move(archived, std::back_inserter(daemons));
+  return Stores::Open(folders, daemons);
 }
 
-}  // namespace
-
-absl::StatusOr<Selected> Select(const Selection& selection) {
-  auto archive = OpenAll(selection);
+absl::StatusOr<Selected> Select(const Selection& selection, const std::string& only_job) {
+  const auto archive = ArchiveOf(selection);
   if (!archive.ok()) return archive.status();
-  Selected selected{.archive = *std::move(archive)};
+  const Archive::Query query{selection.owner.empty() ? OwnerName() : selection.owner,
+                             selection.job.empty() ? only_job : selection.job, selection.attempt};
+  auto stores =
+      OpenAll(selection, *archive ? (*archive)->Find(query) : std::vector<Stores::Source>());
+  if (!stores.ok()) return stores.status();
+  Selected selected{.stores = *std::move(stores)};
   std::set<std::string_view> jobs;
   std::set<std::string_view> attempts;
-  for (const auto& history : selected.archive->attempts()) {
+  for (const auto& history : selected.stores->attempts()) {
     const AttemptRow& row = history->row();
+    if (!row.MayBelongTo(selection.owner)) continue;
     jobs.insert(row.job);
     if (!selection.job.empty() && row.job != selection.job) continue;
     attempts.insert(row.name);
     if (selection.attempt.empty() || row.name == selection.attempt) {
       selected.attempts.push_back(history.get());
     }
+  }
+  // It may be in what could not be read.
+  if (const absl::Status status = selected.stores->status();
+      selected.attempts.empty() && !status.ok() && !absl::IsNotFound(status)) {
+    return status;
   }
   if (!selection.job.empty() && attempts.empty())
     return absl::NotFoundError(NoSuch("job", selection.job, jobs));
@@ -76,8 +94,19 @@ History* Selected::LatestWithSteps() const {
   return found == attempts.rend() ? nullptr : *found;
 }
 
-std::string FlagsOf(const Selection& selection) {
-  std::string flags;
+absl::Status Selected::Finish() const {
+  constexpr size_t kMaxLines = 10;
+  const std::vector<Stores::Gap> gaps = stores->Gaps();
+  if (stores->IsBroken()) return gaps.front().why;
+  for (const Stores::Gap& gap : std::span(gaps).first(std::min(gaps.size(), kMaxLines))) {
+    Log(absl::StrCat("this answer is partial: ", gap.why.message()));
+  }
+  if (gaps.size() > kMaxLines) Log(absl::StrCat(gaps.size() - kMaxLines, " more cannot be read"));
+  return absl::OkStatus();
+}
+
+void PointTo(const Selection& selection, Home& home) {
+  std::string& flags = home.data_flags;
   const auto add = [&](const char* flag, const std::string& value) {
     absl::StrAppend(&flags, " ", flag, " ", ShellWord(Printable(value)));
   };
@@ -90,7 +119,10 @@ std::string FlagsOf(const Selection& selection) {
     if (const auto daemon = HttpClient::For(url); daemon.ok()) add("--from", (*daemon)->name());
   }
   if (!selection.token_file.empty()) add("--token-file", whole(selection.token_file));
-  return flags;
+  if (const auto archive = ArchiveOf(selection); archive.ok() && *archive) {
+    add("--archive", (*archive)->bucket().name());
+    home.archived = true;
+  }
 }
 
 }  // namespace gradwatch::daemon

@@ -3,22 +3,35 @@
 #include <memory>
 #include <vector>
 
+#include "daemon/archive/archive.h"
 #include "daemon/cli/commands.h"
-#include "daemon/store/archive.h"
+#include "daemon/views/home.h"
 
 namespace gradwatch::daemon {
 
 struct Selected {
-  std::unique_ptr<Archive> archive;
+  std::unique_ptr<Stores> stores;
   std::vector<History*> attempts;  // Oldest first.
 
   absl::StatusOr<History*> Latest() const;
   History* LatestWithSteps() const;  // Or null.
+
+  // For a command that has given its answer: says what could not be read, and fails if that is all.
+  absl::Status Finish() const;
 };
 
-absl::StatusOr<Selected> Select(const Selection& selection);
+// Null if `selection` names no archive.
+absl::StatusOr<std::shared_ptr<Archive>> ArchiveOf(const Selection& selection);
 
-// The flags that select the same data again, each after a space, for a command that can be pasted.
-std::string FlagsOf(const Selection& selection);
+// The data folders and daemons of `selection`, with `archived`. With none of those, the default
+// folder.
+absl::StatusOr<std::unique_ptr<Stores>> OpenAll(const Selection& selection,
+                                                std::vector<Stores::Source> archived);
+
+// In an archive, `only_job` narrows the search as `selection.job` would, but selects nothing.
+absl::StatusOr<Selected> Select(const Selection& selection, const std::string& only_job = "");
+
+// Makes the commands in `home` select the same data again, so that they can be pasted.
+void PointTo(const Selection& selection, Home& home);
 
 }  // namespace gradwatch::daemon

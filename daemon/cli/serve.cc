@@ -18,10 +18,7 @@ absl::Status Serve(const ServeOptions& options) {
   Daemon& daemon = **started;
   Log(absl::StrCat("ranks connect to ", daemon.ingest_address().ToString(), "; metrics at ",
                    daemon.url(), "/metrics; data in ", daemon.data_folder()));
-  for (;;) {
-    const std::optional<siginfo_t> signal = daemon.Wait();
-    const int number = signal ? signal->si_signo : 0;
-    if (number == SIGINT || number == SIGTERM || number == SIGHUP || number == SIGQUIT) break;
+  while (!MainLoop::Ends(daemon.Wait())) {
   }
   daemon.StopIngest(Daemon::JobIs::kGoingOn);
   daemon.Linger();

@@ -210,11 +210,15 @@ absl::Status Show(const Selection& selection, const ShowOptions& options) {
   const absl::StatusOr<Named> tensors = TensorsOf(*step, options.rank);
   GW_RETURN_IF_ERROR(tensors.status());
 
+  const uint32_t world_size = history.row().world_size;
+  std::vector<uint32_t> ranks;
+  for (const RankStep& each : step->ranks) ranks.push_back(each.rank->number);
   Table table{
-      absl::StrCat(
-          options.kind, " at step ",
-          PassOf(kind) == Pass::kAfterVote ? history.StepBefore(*step) : step->step,
-          options.rank ? absl::StrCat(" on rank ", *options.rank) : ", all ranks together"),
+      absl::StrCat(options.kind, " at step ",
+                   PassOf(kind) == Pass::kAfterVote ? history.StepBefore(*step) : step->step,
+                   options.rank                       ? absl::StrCat(" on rank ", *options.rank)
+                   : step->ranks.size() >= world_size ? ", all ranks together"
+                                                      : ", from " + Coverage(ranks, world_size)),
       {"name", "count", "norm", "rms", "mean", "std", "abs max", "near zero", "NaN", "Inf"}};
   Filter filter(options.globs);
   if (kind == Kind::kUpdate) {
@@ -228,9 +232,9 @@ absl::Status Show(const Selection& selection, const ShowOptions& options) {
   }
   GW_RETURN_IF_ERROR(filter.status());
   const Terminal terminal(stdout);
-  terminal.PrintVerdict(history.row(), history.Incidents());
+  terminal.PrintVerdict(history, history.Incidents());
   terminal.PrintTable(table);
-  return selected->archive->TakeStatus();
+  return selected->Finish();
 }
 
 }  // namespace gradwatch::daemon

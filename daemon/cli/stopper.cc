@@ -2,48 +2,12 @@
 
 #include <algorithm>
 #include <csignal>
-#include <filesystem>
-#include <fstream>
 #include <utility>
-#include <vector>
 
-#include "absl/strings/numbers.h"
-#include "absl/strings/str_split.h"
+#include "daemon/cli/processes.h"
 #include "daemon/incidents/wording.h"
 
 namespace gradwatch::daemon {
-namespace {
-
-struct Process {
-  pid_t parent = 0;
-  std::string started;
-};
-
-std::map<pid_t, Process> LiveProcesses() {
-  constexpr size_t kState = 0;  // Of the fields after the name.
-  constexpr size_t kParent = 1;
-  constexpr size_t kStartTime = 19;
-  std::map<pid_t, Process> all;
-  std::error_code ignored;
-  for (const auto& entry : std::filesystem::directory_iterator("/proc", ignored)) {
-    pid_t pid = 0;
-    std::string line;
-    if (!absl::SimpleAtoi(entry.path().filename().string(), &pid) ||
-        !std::getline(std::ifstream(entry.path() / "stat"), line)) {
-      continue;
-    }
-    const std::vector<std::string> fields =
-        absl::StrSplit(line.substr(line.rfind(')') + 1), ' ', absl::SkipEmpty());
-    pid_t parent = 0;
-    if (fields.size() > kStartTime && fields[kState] != "Z" &&
-        absl::SimpleAtoi(fields[kParent], &parent)) {
-      all[pid] = {parent, fields[kStartTime]};
-    }
-  }
-  return all;
-}
-
-}  // namespace
 
 bool Stopper::Look(const Node& node, Seconds now) {
   bool patient = false;
@@ -60,6 +24,11 @@ bool Stopper::Look(const Node& node, Seconds now) {
           for (const auto& [number, rank] : attempt->roster().ranks())
             harmed_.insert(static_cast<pid_t>(rank.pid));
         }
+        // Every node must end with the same status, for the scheduler may go by any one's.
+        if (attempt->votes_to_stop() && attempt->has_other_nodes() && !reason_) {
+          since_ = now;
+          reason_ = "an incident that another node has found";
+        }
         patient |= std::ranges::any_of(attempt->roster().ranks(), [](const auto& entry) {
           return entry.second.heartbeat && entry.second.heartbeat->stops_itself;
         });
@@ -69,20 +38,16 @@ bool Stopper::Look(const Node& node, Seconds now) {
   return reason_ && now - since_ >= (patient ? kForItself : kDelay);
 }
 
-bool Stopper::End(pid_t command, Seconds now) {
+bool Stopper::End(std::set<pid_t> roots, Seconds now) {
   // A launcher gives each rank a session of its own, and a shell passes no signal on.
-  const std::map<pid_t, Process> live = LiveProcesses();
-  if (const auto own = live.find(command); own != live.end())
-    processes_[command] = own->second.started;
-  std::erase_if(processes_, [&](const auto& entry) {
-    const auto found = live.find(entry.first);
-    return found == live.end() || found->second.started != entry.second;
-  });
-  for (size_t known = 0; known != processes_.size();) {
-    known = processes_.size();
-    for (const auto& [pid, process] : live) {
-      if (processes_.contains(process.parent)) processes_[pid] = process.started;
-    }
+  const Processes now_running;
+  for (const auto& [pid, started] : std::exchange(processes_, {})) {
+    const auto found = now_running.all().find(pid);
+    if (found != now_running.all().end() && found->second.started == started) roots.insert(pid);
+  }
+  for (const pid_t pid : now_running.Under(roots)) {
+    const Processes::Process& process = now_running.all().at(pid);
+    if (!process.is_zombie) processes_[pid] = process.started;
   }
   if (!told_at_ || now - *told_at_ > kForTerm) {
     for (const pid_t pid : harmed_) {

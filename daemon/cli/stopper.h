@@ -29,7 +29,7 @@ class Stopper {
   const std::optional<std::string>& reason() const { return reason_; }
 
   // Call it at each tick from then on. Returns whether any of the processes is left.
-  bool End(pid_t command, Seconds now);
+  bool End(std::set<pid_t> roots, Seconds now);
 
  private:
   const Severity least_;

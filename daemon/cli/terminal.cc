@@ -23,10 +23,10 @@ constexpr const char* kSeverityColours[] = {"1;36", "1;33", "1;31"};
 
 }  // namespace
 
-Terminal::Terminal(std::FILE* file, std::optional<std::string> data_flags)
+Terminal::Terminal(std::FILE* file, std::optional<Home> home)
     : file_(file),
       colour_(isatty(fileno(file)) != 0 && Variable("NO_COLOR").empty()),
-      data_flags_(std::move(data_flags)) {}
+      home_(std::move(home)) {}
 
 std::string Terminal::Styled(const char* code, const std::string& text) const {
   return colour_ ? absl::StrCat("\033[", code, "m", text, "\033[0m") : text;
@@ -51,9 +51,7 @@ void Terminal::PrintIncident(const Incident& incident) const {
                                         : absl::StrCat(", until step ", incident.last.step),
       "\n");
   std::vector<Remark> story = LinesOf(incident);
-  if (data_flags_) {
-    story.back().text += "; details: gradwatch explain " + incident.id.substr(0, 6) + *data_flags_;
-  }
+  if (home_) story.back().text += "; details: " + home_->Command(incident, /*is_short=*/true);
   for (const auto& [label, words] : story) text += line(label, words);
   Print(text);
 }
@@ -84,7 +82,8 @@ void Terminal::PrintTable(const Table& table) const {
   Print(text);
 }
 
-void Terminal::PrintVerdict(const AttemptRow& attempt, std::span<const Incident> incidents) const {
+void Terminal::PrintVerdict(const AttemptRow& attempt, std::span<const Incident> incidents,
+                            const std::string& part) const {
   std::vector<std::string> counts;
   for (const Severity severity : {Severity::kCritical, Severity::kWarning, Severity::kInfo}) {
     const auto count = std::count_if(incidents.begin(), incidents.end(),
@@ -99,6 +98,7 @@ void Terminal::PrintVerdict(const AttemptRow& attempt, std::span<const Incident>
                      "; ", counts.empty() ? "no incidents" : absl::StrJoin(counts, ", "),
                      "; attempt ", attempt.name, ")\n"));
   if (const std::string why = WhyUnheard(attempt, incidents); !why.empty()) Print(why + "\n");
+  if (!part.empty()) Print(part + "\n");
 }
 
 }  // namespace gradwatch::daemon

@@ -377,8 +377,13 @@ size_t Engine::Begin(const Rule& rule, const Finding& finding, const StepRow& at
 }
 
 size_t Engine::Add(Incident incident, const StepRow& at) {
-  incident.id = IncidentId(absl::StrCat(subject_.job, "\n", subject_.attempt, "\n", subject_.node,
-                                        "\n", incidents_.size(), "\n", incident.first.sequence));
+  // Nodes that see the same thing give it the same id, so any node's id finds it in the archive.
+  incident.id = absl::StrCat(subject_.job, "\n", subject_.attempt, "\n", incident.rule, "\n",
+                             incident.first.sequence);
+  do {
+    incident.id = IncidentId(incident.id);
+  } while (std::ranges::count(incidents_, incident.id, &Incident::id) > 0);
+  incident.owner = subject_.owner;
   incident.job = subject_.job;
   incident.attempt = subject_.attempt;
   incident.relative = at.relative;

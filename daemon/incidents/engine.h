@@ -33,7 +33,7 @@ class Engine {
   struct Subject {
     std::string job;
     std::string attempt;
-    std::string node;  // Tells this daemon's incidents from other nodes' for the same attempt.
+    std::string owner;
     PastSource past;
     CheckpointSource checkpoints = nullptr;
   };

@@ -32,4 +32,9 @@ double Precedence(const Incident& incident) {
   return (basis * kBase + order) * kBase + (named ? origin.ranks.front() : kBase - 1);
 }
 
+int64_t WholePrecedence(const Incident& incident) {
+  const double precedence = Precedence(incident) * (incident.ends_job() ? 1000 : 1);
+  return precedence > 0 ? static_cast<int64_t>(std::min(precedence, 1e17)) : 0;
+}
+
 }  // namespace gradwatch::daemon

@@ -124,9 +124,13 @@ struct Incident : Finding {
   // Whether its advice speaks of a restart.
   bool may_need_checkpoint() const { return after_harm || (!healed && (needs_restart || harmful)); }
 
+  // Whether it says that the job has died, and not only that it waits.
+  bool ends_job() const { return InfoOf(kind).claim == Claim::kFirstToRaise; }
+
   bool awaits_rerun() const { return rerun && rerun->outcome == Rerun::Outcome::kPending; }
 
   // These are not stored.
+  std::string owner;                  // Its attempt's.
   SafeStep safe;                      // From MarkSafeSteps. Every view and message gives this.
   bool after_harm = false;            // The same: an earlier incident calls for a restart.
   std::vector<Precursor> precursors;  // The same.
@@ -143,5 +147,8 @@ std::string IncidentId(const std::string& text);
 // Of the incidents that a job's nodes raise for one episode, the one with the lowest has the best
 // claim to the origin.
 double Precedence(const Incident& incident);
+
+// The same order, as a number that is not negative and can be part of a name.
+int64_t WholePrecedence(const Incident& incident);
 
 }  // namespace gradwatch::daemon

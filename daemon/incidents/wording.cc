@@ -9,6 +9,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/time/time.h"
+#include "base/rank_ranges.h"
 
 namespace gradwatch::daemon {
 namespace {
@@ -134,6 +135,24 @@ std::string RankList(std::span<const uint32_t> ranks) {
       cut ? absl::StrCat(ranks.size() - (kListed - 1), " more") : absl::StrCat(ranks.back()));
 }
 
+std::string RankRanges(std::span<const uint32_t> ranks) {
+  constexpr size_t kListed = 12;
+  const std::vector<std::string> ranges = RangesOf(ranks);
+  const size_t listed = std::min(ranges.size(), kListed);
+  return absl::StrCat(absl::StrJoin(std::span(ranges).first(listed), ", "),
+                      listed < ranges.size() ? ", ..." : "");
+}
+
+std::string Coverage(std::span<const uint32_t> ranks, uint32_t world_size) {
+  std::vector<uint32_t> missing;
+  for (uint32_t rank = 0; rank < world_size; ++rank) {
+    if (!std::ranges::binary_search(ranks, rank)) missing.push_back(rank);
+  }
+  return missing.empty() ? "all " + Counted(world_size, "rank")
+                         : absl::StrCat(world_size - missing.size(), " of ", world_size,
+                                        " ranks; missing: ", RankRanges(missing));
+}
+
 std::string Headline(const Incident& incident) {
   const bool at_once = incident.raised.sequence <= incident.first.sequence;
   std::vector<std::string> remarks;
@@ -152,7 +171,10 @@ std::string Began(const Incident& incident) {
   if (!incident.began.empty()) return incident.began;
   if (incident.origin.heard == 0) return "unknown: a log has no layers or ranks";
   if (incident.origin.elsewhere()) {
-    return "on a rank that this daemon has not heard from; the ranks here only received it";
+    const std::optional<uint32_t> rank = incident.origin.voted_rank;
+    return absl::StrCat(rank ? absl::StrCat("rank ", *rank, ", whose node knows the layer")
+                             : "on a rank that this daemon has not heard from",
+                        "; the ranks here only received it");
   }
   const Origin origin = incident.origin.Named();
   if (origin.basis == Basis::kUnknown) return "unknown: none of the observed tensors shows it";

@@ -26,6 +26,12 @@ std::string Counted(uint64_t count, std::string_view noun);
 // "rank 3", "ranks 0, 2 and 5", "ranks 0, 1, 2, 3 and 60 more".
 std::string RankList(std::span<const uint32_t> ranks);
 
+// "0-7, 12".
+std::string RankRanges(std::span<const uint32_t> ranks);
+
+// "all 16 ranks", or "8 of 16 ranks; missing: 8-15". `ranks` rise.
+std::string Coverage(std::span<const uint32_t> ranks, uint32_t world_size);
+
 // "overflow in llama-7b at step 4120", or
 // "divergence in llama-7b from step 269 (raised at step 484, 03:12:09 UTC)".
 std::string Headline(const Incident& incident);

@@ -3,6 +3,8 @@
 #include <map>
 #include <mutex>
 #include <string>
+#include <utility>
+#include <vector>
 
 #include "base/clock.h"
 #include "daemon/incidents/incident.h"
@@ -29,7 +31,26 @@ class Announcer {
                incident.severity > (said == said_.end() ? Severity::kInfo : said->second)) {
       due_.emplace(incident.id, Due{incident, now + kSettle});
     }
+    if (incident.healed && incident.severity != Severity::kInfo && healed_.size() < kMaxKnown) {
+      healed_.push_back(incident);
+    }
     if (!incident.open && !incident.recurs()) said_.erase(incident.id);
+  }
+
+  bool IsDue(const Incident& incident) {
+    const std::lock_guard lock(mutex_);
+    return due_.contains(incident.id);
+  }
+
+  // The warnings and critical incidents that have healed since the last call.
+  std::vector<Incident> TakeHealed() {
+    const std::lock_guard lock(mutex_);
+    return std::exchange(healed_, {});
+  }
+
+  void PutBack(Incident healed) {
+    const std::lock_guard lock(mutex_);
+    healed_.push_back(std::move(healed));
   }
 
   // By sequence.
@@ -63,6 +84,7 @@ class Announcer {
   std::mutex mutex_;
   std::map<std::string, Due> due_;
   std::map<std::string, Severity> said_;
+  std::vector<Incident> healed_;
 };
 
 }  // namespace gradwatch::daemon

@@ -36,6 +36,7 @@ Attempt::Attempt(AttemptRow row, const Context& context, const Settings& setting
       store_(context.store),
       inspector_(context.inspector),
       launch_(context.launch),
+      heritage_(context.heritage),
       settings_(settings),
       began_here_(row_.id == 0),
       resting_(!began_here_),
@@ -57,7 +58,7 @@ void Attempt::RenewEngine(std::vector<Incident> incidents) {
   };
   const auto choose = [this](int64_t limit) { return Choose(limit); };
   engine_ = std::make_unique<Engine>(
-      MakeEngine({row_.job, row_.name, row_.node, past, choose}, settings_));
+      MakeEngine({row_.job, row_.name, row_.owner, past, choose}, settings_));
   engine_->Restore(std::move(incidents));
 }
 
@@ -148,7 +149,7 @@ bool Attempt::HasOpenStep() const {
 }
 
 bool Attempt::CanRest(Seconds now) const {
-  if (resting_ || HasOpenStep()) return false;
+  if (resting_ || HasOpenStep() || awaits_heritage()) return false;
   // A lost rank may come back, and a failing store could not give its baselines back.
   return row_.ended() ||
          (store_.healthy() && std::ranges::all_of(roster_.ranks(), [&](auto& entry) {
@@ -210,6 +211,7 @@ absl::Status Attempt::Join(const Hello& hello, uint64_t stream, Seconds now) {
         absl::StrCat("a daemon takes at most ", kMaxLocalRanks, " ranks of a job"));
   }
   if (resting_) Wake(now);
+  was_joined_ = true;
   Rank& rank = roster_.Join(hello.rank);
   rank.host = hello.host;
   rank.device = hello.device;
@@ -229,8 +231,14 @@ void Attempt::Leave(uint32_t number, Seconds now) {
   Rank& rank = roster_.ranks().at(number);
   rank.stream = 0;
   rank.last_heard = now;
-  if (!roster_.launch().stopped || rank.goodbye) return;
-  rank.goodbye = Goodbye{.interrupted = true};  // It was killed on purpose, so it is not lost.
+  held_until_ = std::min(held_until_, now + kForHeritageInTrouble);
+  ExcuseIfStopped(rank);
+}
+
+// It was ended on purpose, so it is not lost.
+void Attempt::ExcuseIfStopped(Rank& rank) {
+  if (!roster_.launch().told_to_stop || rank.goodbye || rank.stream != 0) return;
+  rank.goodbye = Goodbye{.interrupted = true};
   changed_ranks_.insert(&rank);
   row_changed_ = true;
 }
@@ -283,6 +291,10 @@ void Attempt::Receive(uint32_t number, const Batch& batch, std::vector<StepRecor
     rank.next_sequence = sequence + 1;
     NoteProgress(rank, now);
     store_.PutRecord(row_.id, sequence, rank.number, batch.steps[i]);
+    if (const std::optional<Vote>& vote = steps[i].vote) {
+      latest_vote_ = *vote;
+      if (vote->nonfinite()) held_until_ = std::min(held_until_, now + kForHeritageInTrouble);
+    }
     store_.Put(row_.id, sequence, rank.number, StepHash::Of(rank, steps[i]));
     bytes_per_record_ = batch.steps[i].size();
     if (sequence >= merger_.next_sequence()) {
@@ -315,7 +327,7 @@ void Attempt::Advance(Seconds now) {
     Wake(last_heard_);
     now = std::numeric_limits<Seconds>::infinity();
   }
-  while (std::optional<ClosedStep> step = merger_.CloseNext(now)) {
+  while (std::optional<ClosedStep> step = NextStep(now)) {
     NoteClosed(*step);
     engine_->OnStep(*step);
     if (const std::optional<int64_t> suspect = engine_->Suspect();
@@ -372,7 +384,7 @@ void Attempt::EndIfAllLeft() {
   const bool all_left = std::all_of(ranks.begin(), ranks.end(), [&](const auto& entry) {
     return entry.second.goodbye && entry.second.next_sequence <= merger_.next_sequence();
   });
-  if (row_.ended() || ranks.empty() || !all_left) return;
+  if (row_.ended() || ranks.empty() || !all_left || awaits_heritage()) return;
   const bool clean =
       std::ranges::all_of(ranks, [](const auto& entry) { return entry.second.goodbye->clean(); });
   row_.end = clean ? End::kClean : End::kCutShort;
@@ -382,58 +394,16 @@ void Attempt::EndIfAllLeft() {
   saved_lately_ = true;  // Every rank has now left its last save.
 }
 
-void Attempt::NoteLaunch(Launch launch) {
+void Attempt::NoteLaunch(Launch launch, Seconds now) {
   const bool failed = !launch.failure.empty();
   roster_.set_launch(std::move(launch));
+  for (auto& [number, rank] : roster_.ranks()) {
+    if (!rank.Lost(now)) ExcuseIfStopped(rank);  // A scheduler may signal the ranks first.
+  }
   if (!failed || !row_.ended()) return;
   row_.end = End::kCutShort;
   row_changed_ = true;
   CheckTime(last_heard_);
-}
-
-std::vector<Attempt::Change> Attempt::Save(Seconds now) {
-  std::vector<Change> changed;
-  if (std::exchange(saved_lately_, false)) engine_->ReviewCheckpoints();
-  for (const size_t position : engine_->Settle()) {
-    const Incident& incident = incidents()[position];
-    const bool is_new = !changed_at_.contains(position);
-    changed.push_back({&incident, is_new});
-    changed_incidents_.insert(position);
-    // Closing is no news that a scrape could miss, unless it marks the end of a wait.
-    if (incident.open || is_new || (incident.healed && FamilyOf(incident.kind) == Family::kHalt)) {
-      changed_at_[position] = now;
-    }
-  }
-  revision_ += changed.empty() ? 0 : 1;
-  if (row_.id == 0 || !changed_incidents_.empty()) store_.Put(row_);
-  for (const size_t position : changed_incidents_) store_.Put(row_.id, incidents()[position]);
-  if (start_ && start_changed_) store_.Put(row_.id, *start_);
-  saves_.Save(store_);
-  for (const Rank* rank : changed_ranks_) store_.Put(row_.id, *rank);
-  for (const Rank* rank : changed_catalogs_) store_.PutCatalog(row_.id, *rank);
-  if (row_changed_) {
-    thinned_to_ = store_.Thin(row_, thinned_to_, bytes_per_record_ * roster_.ranks().size());
-    row_.updated = WallTime();
-    store_.Put(row_);
-  }
-  return changed;
-}
-
-void Attempt::OnCommit(bool stored) {
-  if (!stored) {
-    if (!row_stored_) row_.id = 0;
-    thinned_to_ = 0;
-  }
-  saves_.OnCommit(stored, store_);
-  if (!stored) return;
-  // A rank says goodbye only when all of its checkpoints have been delivered.
-  if (row_changed_ && row_.end == End::kClean) std::remove(unheard_file().c_str());
-  row_stored_ = true;
-  row_changed_ = false;
-  changed_ranks_.clear();
-  changed_catalogs_.clear();
-  changed_incidents_.clear();
-  start_changed_ = false;
 }
 
 std::optional<Seconds> Attempt::changed_at(size_t incident) const {

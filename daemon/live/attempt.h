@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <memory>
 #include <optional>
 #include <set>
@@ -12,6 +13,7 @@
 #include "daemon/incidents/engine.h"
 #include "daemon/live/detail.h"
 #include "daemon/live/gauges.h"
+#include "daemon/live/heritage.h"
 #include "daemon/live/inspector.h"
 #include "daemon/live/saves.h"
 #include "daemon/merge/merger.h"
@@ -29,12 +31,15 @@ namespace gradwatch::daemon {
 class Attempt {
  public:
   static constexpr size_t kMaxLocalRanks = 256;
+  static constexpr Seconds kForHeritage = 10;
+  static constexpr Seconds kForHeritageInTrouble = 1;  // After an overflow, or a rank's end.
 
   // What the Node shares with its attempts.
   struct Context {
     Store& store;
     Inspector& inspector;
     const Launch& launch;
+    Heritage& heritage;
   };
 
   // Carries on from whatever the store has for `row`, at rest.
@@ -53,7 +58,13 @@ class Attempt {
   // Closes the steps that can be closed.
   void Advance(Seconds now);
 
-  void CheckTime(Seconds now) { engine_->OnTime(roster_, now, WallTime()); }
+  void CheckTime(Seconds now) {
+    if (!awaits_heritage()) engine_->OnTime(roster_, now, WallTime());
+  }
+
+  // The first step waits while the archive is read, since the rules must know the line before it.
+  bool awaits_heritage() const { return held_step_.has_value(); }
+  void StopAwaitingHeritage() { held_until_ = std::numeric_limits<Seconds>::lowest(); }
 
   // Forgets how long the ranks have been quiet.
   void ResetClocks(Seconds now);
@@ -64,7 +75,7 @@ class Attempt {
   // A later attempt of the job has begun.
   void Supersede();
 
-  void NoteLaunch(Launch launch);
+  void NoteLaunch(Launch launch, Seconds now);
 
   // Looks again at the checkpoints that incidents name. Returns whether Save has news.
   bool ReviewCheckpoints(Seconds now);
@@ -97,6 +108,14 @@ class Attempt {
   std::string unheard_file() const;
   const Roster& roster() const { return roster_; }
   const Gauges& gauges() const { return gauges_; }
+  // On rank 0's node, the newest that is safe.
+  const std::optional<NamedCheckpoint>& safe_checkpoint() const { return safe_checkpoint_; }
+  bool has_other_nodes() const { return roster_.is_part() && row_.local_ranks < row_.world_size; }
+  // By the latest vote: whether some ranks could not reach their daemons or read their tensors,
+  // whether some took no part in it, and whether some asked to stop.
+  bool has_unheard_peers() const { return latest_vote_.unheard + latest_vote_.unchecked > 0; }
+  bool votes_in_part() const { return latest_vote_.voters < row_.world_size; }
+  bool votes_to_stop() const { return latest_vote_.stops; }
   std::span<const Incident> incidents() const { return engine_->incidents(); }
   std::vector<Measure> measures() const { return engine_->measures(); }
   // Rises whenever an incident has changed.
@@ -113,6 +132,7 @@ class Attempt {
   bool unsaved() const { return row_changed_ || !changed_incidents_.empty(); }
   // Whether it was new to the store when it came to this daemon.
   bool began_here() const { return began_here_; }
+  bool was_joined() const { return was_joined_; }  // By a rank, under this daemon.
 
  private:
   void Restore(Seconds now);
@@ -122,14 +142,17 @@ class Attempt {
   void KeepIfFinite(ClosedStep step);
   bool HasOpenStep() const;
   void LogReadError();
+  void ExcuseIfStopped(Rank& rank);
   void EndIfAllLeft();
   void NoteClosed(ClosedStep& step);
 
   // These are in attempt_line.cc.
+  std::optional<ClosedStep> NextStep(Seconds now);
+  std::pair<Start, Snapshot> StartAt(const ClosedStep& first) const;
   void Begin(const ClosedStep& first);
   void Inherit(const Snapshot& first, int64_t steps);
   void ReadHeritage();
-  std::shared_ptr<Archive> OpenArchive();
+  std::shared_ptr<Stores> OpenStores();
   const Line& CurrentLine();
   Choice Choose(int64_t limit);
   void NoteCheckpoint(const Rank& rank, Checkpoint checkpoint);
@@ -138,8 +161,10 @@ class Attempt {
   Store& store_;
   Inspector& inspector_;
   const Launch& launch_;
+  Heritage& heritage_;
   const Settings& settings_;
   const bool began_here_;
+  bool was_joined_ = false;
   bool resting_;
   bool brief_ = false;
   Roster roster_;
@@ -148,6 +173,12 @@ class Attempt {
   Saves saves_{row_};
   std::vector<std::pair<const Rank*, Checkpoint>> early_checkpoints_;  // They wait for `start_`.
   std::optional<Line> line_;  // Once it has been asked for. Its first link is that of `saves_`.
+  std::optional<ClosedStep> held_step_;
+  std::shared_ptr<const std::atomic<bool>> has_heritage_;
+  Seconds held_until_ = std::numeric_limits<Seconds>::infinity();
+  std::optional<NamedCheckpoint> safe_checkpoint_;
+  Seconds chosen_at_ = 0;
+  Vote latest_vote_;
   Seconds reviewed_at_ = 0;
   bool saved_lately_ = false;  // Since incidents were last given their checkpoints.
   std::unique_ptr<Engine> engine_;

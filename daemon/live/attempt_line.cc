@@ -1,5 +1,6 @@
 // The part of an Attempt that ties it to the attempts before it, and to its checkpoints.
 #include <algorithm>
+#include <cmath>
 
 #include "absl/strings/str_cat.h"
 #include "base/log.h"
@@ -10,19 +11,41 @@
 
 namespace gradwatch::daemon {
 
-std::shared_ptr<Archive> Attempt::OpenArchive() {
-  auto archive = store_.OpenArchive([&inspector = inspector_](const Checkpoint& checkpoint) {
-    return inspector.Look(checkpoint);
-  });
-  if (archive.ok()) return *archive;
+std::shared_ptr<Stores> Attempt::OpenStores() {
+  auto stores =
+      store_.OpenStores([&inspector = inspector_](
+                            const Checkpoint& checkpoint) { return inspector.Look(checkpoint); },
+                        heritage_.SourcesFor(row_));
+  if (stores.ok()) return *stores;
   if (store_.healthy()) {
     Log(absl::StrCat("the earlier attempts of ", row_.job,
-                     " are not known: ", archive.status().message()));
+                     " are not known: ", stores.status().message()));
   }
   return nullptr;
 }
 
-void Attempt::Begin(const ClosedStep& first) {
+std::optional<ClosedStep> Attempt::NextStep(Seconds now) {
+  std::optional<ClosedStep> step =
+      held_step_ ? std::exchange(held_step_, {}) : merger_.CloseNext(now);
+  if (!step || start_ || !step->finished) return step;
+  if (!has_heritage_ && std::isfinite(now)) {
+    auto [start, snapshot] = StartAt(*step);
+    std::vector<uint32_t> ranks;
+    for (const auto& [number, rank] : roster_.ranks()) ranks.push_back(number);
+    has_heritage_ = heritage_.Fetch({row_, start, std::move(snapshot), launch_.resume_from, ranks});
+    held_until_ = std::min(held_until_, now + kForHeritage);
+  }
+  if (!has_heritage_ || *has_heritage_) return step;
+  if (now >= held_until_ || merger_.is_full()) {
+    Log(absl::StrCat("the archive is slow, so ", row_.job,
+                     " is watched here without what it has of earlier attempts"));
+    return step;
+  }
+  held_step_ = std::move(step);
+  return std::nullopt;
+}
+
+std::pair<Start, Snapshot> Attempt::StartAt(const ClosedStep& first) const {
   const Snapshot snapshot = first.sequence == 0 ? Snapshot::Of(first) : Snapshot();
   Start start{.first_step = first.step - first.sequence,
               .numbered = !first.relative,
@@ -32,8 +55,13 @@ void Attempt::Begin(const ClosedStep& first) {
   for (const RankStep& each : first.ranks) {
     if (start.loaded.empty()) start.loaded = each.record.resumed_from;
   }
-  const std::shared_ptr<Archive> archive = OpenArchive();
-  if (archive) start.descent = archive->lineage().Trace(row_, start, snapshot, launch_.resume_from);
+  return {start, snapshot};
+}
+
+void Attempt::Begin(const ClosedStep& first) {
+  auto [start, snapshot] = StartAt(first);
+  const std::shared_ptr<Stores> stores = OpenStores();
+  if (stores) start.descent = stores->lineage().Trace(row_, start, snapshot, launch_.resume_from);
   if (!start.numbered && start.descent && start.descent->goes_on) {
     start.first_step = start.step_offset = start.descent->at.step + 1;
   }
@@ -50,10 +78,10 @@ void Attempt::Begin(const ClosedStep& first) {
 
 void Attempt::Inherit(const Snapshot& first, int64_t steps) {
   if (!start_ || !start_->descent) return;
-  const std::shared_ptr<Archive> archive = OpenArchive();
-  if (!archive) return;
+  const std::shared_ptr<Stores> stores = OpenStores();
+  if (!stores) return;
   engine_->Inherit();
-  PassOnBaselines(archive->lineage(), *start_->descent, first, row_.world_size, steps, roster_,
+  PassOnBaselines(stores->lineage(), *start_->descent, first, row_.world_size, steps, roster_,
                   *engine_);
 }
 
@@ -61,9 +89,9 @@ void Attempt::ReadHeritage() {
   if (line_) return;
   line_.emplace();
   Link& own = *saves_.link();
-  if (const auto archive = start_ && start_->descent ? OpenArchive() : nullptr) {
-    line_ = archive->lineage().LineAfter(*start_->descent);
-    own.past = archive->lineage().PastAfter(*start_->descent);
+  if (const auto stores = start_ && start_->descent ? OpenStores() : nullptr) {
+    line_ = stores->lineage().LineAfter(*start_->descent);
+    own.past = stores->lineage().PastAfter(*start_->descent);
     own.resumed_after = start_->descent->at.sequence;
   }
   line_->links.insert(line_->links.begin(), saves_.link());
@@ -97,6 +125,13 @@ bool Attempt::ReviewCheckpoints(Seconds now) {
            (shown && each.may_need_checkpoint() && std::fabs(now - reviewed_at_) >= kReviewEvery);
   }
   if (due) reviewed_at_ = now;
+  constexpr Seconds kChooseEvery = 2;
+  if (start_ && roster_.ranks().contains(0) &&
+      (due || (chosen_at_ <= last_heard_ && now - chosen_at_ >= kChooseEvery))) {
+    chosen_at_ = now;
+    if (const Choice choice = Choose(INT64_MAX); !choice.pending)
+      safe_checkpoint_ = choice.checkpoint;
+  }
   return due && engine_->ReviewCheckpoints();
 }
 

@@ -16,6 +16,11 @@ struct Counters {
   Count pushes = 0;
   Count push_failures = 0;
   Count pushes_dropped = 0;
+  Count archive_writes = 0;
+  Count archive_failures = 0;
+  std::atomic<bool> has_archive = false;
+  std::atomic<bool> archive_fails = false;
+  std::atomic<bool> reaches_alertmanager = false;
 };
 
 }  // namespace gradwatch::daemon

@@ -41,10 +41,12 @@ struct Gauges {
   std::optional<double> loss_scale;
   std::optional<double> learning_rate;
   Peak grad_norm_peak;
+  bool overflow = false;  // In the last step.
 
   void Show(const StepRow& row, Seconds now) {
     step = static_cast<double>(row.step);
     step_time = row.time;
+    overflow = row.overflow();
     for (const auto& [gauge, value] : {std::pair{&loss, row.loss},
                                        {&grad_norm, row.grad_norm},
                                        {&loss_scale, row.loss_scale},

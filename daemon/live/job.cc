@@ -29,6 +29,12 @@ void Job::Forget(const std::function<bool(const Attempt&)>& unwanted) {
   });
 }
 
+const Attempt* Job::Find(const std::string& name) const {
+  const auto found =
+      std::ranges::find_if(attempts_, [&](const auto& each) { return each->row().name == name; });
+  return found == attempts_.end() ? nullptr : found->get();
+}
+
 Job::Totals Job::totals() const {
   Totals totals = forgotten_;
   for (const auto& attempt : attempts_) totals.Add(*attempt);

@@ -12,7 +12,7 @@ namespace gradwatch::daemon {
 // An incident stays active this long after its last finding, so that no scrape can miss it.
 inline constexpr Seconds kIncidentHold = 5 * 60;
 
-// A job's attempts that are in memory. The Node's lock guards it.
+// One owner's job, with those of its attempts that are in memory. The Node's lock guards it.
 class Job {
  public:
   struct Totals {
@@ -24,11 +24,17 @@ class Job {
     void Add(const Attempt& attempt);
   };
 
+  // What tells it from other jobs. A name has no line break.
+  static std::string KeyOf(const std::string& name, const std::string& owner) {
+    return owner.empty() ? name : name + "\n" + owner;
+  }
+
   Attempt& Add(std::unique_ptr<Attempt> attempt);
   void Forget(const std::function<bool(const Attempt&)>& unwanted);
 
   // Oldest first.
   const std::vector<std::unique_ptr<Attempt>>& attempts() const { return attempts_; }
+  const Attempt* Find(const std::string& name) const;  // Or null.
 
   // With those of the attempts that have been forgotten.
   Totals totals() const;

@@ -17,6 +17,12 @@ class MainLoop {
   // Waits a fraction of a second for SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2 or SIGCHLD.
   std::optional<siginfo_t> AwaitSignal();
 
+  // Whether it asks the process to end. A job may save a checkpoint at SIGUSR1, and go on.
+  static bool Ends(const std::optional<siginfo_t>& signal) {
+    return signal && signal->si_signo != SIGCHLD && signal->si_signo != SIGUSR1 &&
+           signal->si_signo != SIGUSR2;
+  }
+
   // Call it after each wait. Returns the time.
   Seconds Tick(Node& node);
 

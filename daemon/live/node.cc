@@ -20,8 +20,10 @@ bool IsCurrent(const Node::Connection& connection) {
 
 }  // namespace
 
-Node::Node(std::unique_ptr<Store> store, Config config, Listener listener, Seconds now)
+Node::Node(std::unique_ptr<Store> store, Config config, Listener listener, Seconds now,
+           std::string archive)
     : store_(std::move(store)),
+      heritage_(std::move(archive), store_->folder()),
       config_(std::move(config)),
       listener_(std::move(listener)),
       last_tick_(now) {
@@ -29,13 +31,13 @@ Node::Node(std::unique_ptr<Store> store, Config config, Listener listener, Secon
   std::vector<AttemptRow> rows = store_->reader().Attempts();
   store_->reader().TakeStatus().IgnoreError();  // The first commit meets the same damage, and logs.
   // Held, so that the attempts do not each open it to read their lines.
-  const auto archive =
-      store_->OpenArchive([this](const Checkpoint& each) { return inspector_.Look(each); });
+  const auto stores =
+      store_->OpenStores([this](const Checkpoint& each) { return inspector_.Look(each); });
   const double wall = WallTime();
   std::erase_if(rows, [&](const AttemptRow& row) { return wall - row.updated > kForgetAfter; });
   for (size_t i = rows.size() - std::min(rows.size(), kMaxAttempts); i < rows.size(); ++i) {
     if (std::optional<AttemptRow> row = store_->FindAttempt(rows[i].job, rows[i].name)) {
-      jobs_[rows[i].job].Add(
+      jobs_[Job::KeyOf(rows[i].job, rows[i].owner)].Add(
           std::make_unique<Attempt>(*std::move(row), context_, config_.For(rows[i].job), now));
     }
   }
@@ -69,7 +71,7 @@ absl::StatusOr<Attempt*> Node::FindOrAdd(const Hello& hello, Seconds now) {
   size_t attempts = 0;
   for (const auto& [name, job] : jobs_) {
     for (const auto& attempt : job.attempts()) {
-      if (name == hello.job && attempt->row().name == hello.attempt) {
+      if (attempt->row().job == hello.job && attempt->row().name == hello.attempt) {
         if (attempt->row().key_hash != key_hash) return wrong_key;
         return attempt.get();
       }
@@ -90,7 +92,6 @@ absl::StatusOr<Attempt*> Node::FindOrAdd(const Hello& hello, Seconds now) {
     Forget(now, [&](const Attempt& attempt) { return &attempt == oldest; });
   }
 
-  Job& job = jobs_[hello.job];
   if (!row) {
     row = {.job = hello.job,
            .name = hello.attempt,
@@ -98,16 +99,21 @@ absl::StatusOr<Attempt*> Node::FindOrAdd(const Hello& hello, Seconds now) {
            .node = absl::StrCat(hello.host, "/", hello.rank),
            .world_size = hello.world_size,
            .local_ranks = hello.local_ranks,
-           .started = WallTime()};
-    SupersedeAttemptsOf(hello.job, now);
+           .started = WallTime(),
+           .owner = hello.owner};
+    SupersedeAttemptsOf(*row, now);
   }
+  Job& job = jobs_[Job::KeyOf(row->job, row->owner)];
   return &job.Add(
       std::make_unique<Attempt>(*std::move(row), context_, config_.For(hello.job), now));
 }
 
-void Node::SupersedeAttemptsOf(const std::string& name, Seconds now) {
+void Node::SupersedeAttemptsOf(const AttemptRow& next, Seconds now) {
+  const std::string& name = next.job;
   std::vector<AttemptRow> forgotten = store_->UnsettledAttempts(name);
-  for (const auto& earlier : jobs_[name].attempts()) {
+  std::erase_if(forgotten, [&](const AttemptRow& row) { return !row.HasJobOf(next); });
+  for (Attempt* const earlier : Attempts()) {
+    if (!earlier->row().HasJobOf(next)) continue;
     std::erase_if(forgotten,
                   [&](const AttemptRow& row) { return row.name == earlier->row().name; });
     if (earlier->connected()) {
@@ -118,6 +124,7 @@ void Node::SupersedeAttemptsOf(const std::string& name, Seconds now) {
     }
     Transact(*earlier, now, [&] {
       // A quick restart must not hide that ranks were lost.
+      earlier->StopAwaitingHeritage();
       earlier->Advance(now + Merger::kDeadline);
       if (!earlier->row().ended()) earlier->CheckTime(now + 2 * Rank::kLostAfterClose);
       earlier->Supersede();
@@ -176,6 +183,11 @@ bool Node::AwaitsRanks() const {
     }
   }
   return false;
+}
+
+bool Node::AwaitsHeritage() const {
+  const std::lock_guard lock(mutex_);
+  return std::ranges::any_of(Attempts(), &Attempt::awaits_heritage);
 }
 
 void Node::Tick(Seconds now) {
@@ -241,7 +253,7 @@ void Node::NoteLaunch(const Launch& launch, Seconds now) {
   std::ranges::sort(launched, {}, &Attempt::last_heard);
   for (Attempt* const attempt : launched) {
     if (attempt->row().ended() && attempt != launched.back()) continue;
-    Transact(*attempt, now, [&] { attempt->NoteLaunch(launch); });
+    Transact(*attempt, now, [&] { attempt->NoteLaunch(launch, now); });
   }
 }
 

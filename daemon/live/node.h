@@ -35,15 +35,17 @@ class Node {
   };
 
   struct View {
-    const std::map<std::string, Job>& jobs;
+    const std::map<std::string, Job>& jobs;  // By Job::KeyOf.
     const Store& store;
   };
 
   // Called, under the lock, with each incident that is new or has changed.
   using Listener = std::function<void(const Incident&, bool is_new)>;
 
-  // Takes up the attempts that were running when the store was last written.
-  Node(std::unique_ptr<Store> store, Config config, Listener listener, Seconds now);
+  // Takes up the attempts that were running when the store was last written. New ones
+  // look for their ancestors in `archive` too.
+  Node(std::unique_ptr<Store> store, Config config, Listener listener, Seconds now,
+       std::string archive = "");
 
   absl::StatusOr<Connection> Open(const Hello& hello, Seconds now);
 
@@ -55,6 +57,9 @@ class Node {
 
   // Whether a rank's stream has just ended, and it is too early to call the rank lost.
   bool AwaitsRanks() const;
+
+  // Whether an attempt's first step waits for what the archive has of its line.
+  bool AwaitsHeritage() const;
 
   // Lets time pass: deadlines fall, and idle attempts rest and are later forgotten.
   void Tick(Seconds now);
@@ -78,13 +83,14 @@ class Node {
 
   void Inspect(const std::function<void(const View&)>& inspect) const;
 
-  // These two need no lock.
+  // These three need no lock.
+  const std::string& store_path() const { return store_->path(); }
   Condition Look(const Checkpoint& checkpoint) const { return inspector_.Look(checkpoint); }
   Counters& counters() const { return counters_; }
 
  private:
   absl::StatusOr<Attempt*> FindOrAdd(const Hello& hello, Seconds now);
-  void SupersedeAttemptsOf(const std::string& name, Seconds now);
+  void SupersedeAttemptsOf(const AttemptRow& next, Seconds now);
   void Excuse(Seconds from, Seconds to);
   void LetIdleAttemptsRest(Seconds now);
   void DropOldDetail();
@@ -96,7 +102,8 @@ class Node {
   const std::unique_ptr<Store> store_;
   mutable Inspector inspector_;
   Launch launch_;
-  const Attempt::Context context_{*store_, inspector_, launch_};
+  Heritage heritage_;
+  const Attempt::Context context_{*store_, inspector_, launch_, heritage_};
   const Config config_;
   const Listener listener_;
   std::map<std::string, Job> jobs_;

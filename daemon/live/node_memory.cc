@@ -71,6 +71,13 @@ bool Node::AskInMemory(const Question& question, const StoreSource::Arguments& a
   } else if (&question == &kAskStarts) {
     stored(visit);
     for (const Attempt* const each : known) VisitStart(*each, visit);
+  } else if (&question == &kAskOwners) {
+    stored(visit);
+    for (const Attempt* const each : known) visit(RowOf(IdOf(*each), each->row().owner));
+  } else if (&question == &kAskRanks && asked != known.end() && arguments.limit != 0) {
+    for (const auto& [number, rank] : (*asked)->roster().ranks()) {
+      visit(RowOf(number, rank.host, rank.device, rank.next_sequence, rank.dropped, EndOf(rank)));
+    }
   } else if (&question == &kAskIncidents && asked != known.end()) {
     for (const Incident& each : (*asked)->incidents()) visit(RowOf(EncodeIncident(each)));
   } else if (&question == &kAskSaves && asked != known.end()) {

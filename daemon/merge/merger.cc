@@ -27,7 +27,7 @@ std::optional<ClosedStep> Merger::CloseNext(Seconds now) {
   if (waiting_.empty()) return std::nullopt;
   auto& [sequence, waiting] = *waiting_.begin();
   if (!AllHeard(sequence)) {
-    if (now < waiting.deadline && waiting_bytes_ <= kMaxWaitingBytes) return std::nullopt;
+    if (now < waiting.deadline && !is_full()) return std::nullopt;
     ranks_missing_ = true;
   }
   ClosedStep step = MergeRanks(roster_, std::move(waiting.ranks));

@@ -29,6 +29,7 @@ class Merger {
 
   // Steps before this have closed.
   uint64_t next_sequence() const { return next_sequence_; }
+  bool is_full() const { return waiting_bytes_ > kMaxWaitingBytes; }
 
  private:
   struct Waiting {

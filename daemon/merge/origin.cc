@@ -21,6 +21,7 @@ Origin Origin::Of(const StepRecord& record, uint32_t rank, const std::string& ho
     origin.voters = record.vote->voters;
     // A rank that observes nothing cannot say that it is not the origin.
     origin.job_holders = record.vote->holds_origin + record.vote->unchecked;
+    origin.voted_rank = record.vote->origin_rank;
   }
   if (!record.origin) return origin;
   origin.ranks = {rank};
@@ -79,6 +80,7 @@ Origin Combine(const Origin& a, const Origin& b) {
   out.holders = a.holders + b.holders;
   out.voters = std::max(a.voters, b.voters);
   out.job_holders = std::max(a.job_holders, b.job_holders);
+  out.voted_rank = a.voted_rank ? a.voted_rank : b.voted_rank;
   return out;
 }
 

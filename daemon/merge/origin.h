@@ -26,6 +26,7 @@ struct Origin {
   uint32_t holders = 0;  // and those of them that had more than a reduced gradient to show.
   uint32_t voters = 0;   // The same two for the whole job, from the vote.
   uint32_t job_holders = 0;
+  std::optional<uint32_t> voted_rank;  // The one rank that the vote shows to hold an origin.
 
   BatchPlace batch;  // On the first of its ranks.
 

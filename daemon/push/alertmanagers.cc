@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "daemon/push/alerts.h"
-
 namespace gradwatch::daemon {
 
 absl::StatusOr<std::unique_ptr<Alertmanagers>> Alertmanagers::Open(
@@ -20,7 +18,8 @@ absl::StatusOr<std::unique_ptr<Alertmanagers>> Alertmanagers::Open(
 
 void Alertmanagers::Tick(Seconds now) {
   if (pushers_.empty()) return;
-  Alerts alerts = AlertsOf(node_, now);
+  node_.counters().reaches_alertmanager = !std::ranges::all_of(pushers_, &Pusher::is_failing);
+  Alerts alerts = AlertsOf(node_, tell_, home_, now);
   if (alerts.identity == sent_identity_ && now - sent_at_ < kRepeatEvery) return;
   sent_identity_ = std::move(alerts.identity);
   sent_at_ = now;

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "daemon/live/node.h"
+#include "daemon/push/alerts.h"
 #include "daemon/push/pusher.h"
 
 namespace gradwatch::daemon {
@@ -23,6 +23,11 @@ class Alertmanagers {
 
   explicit Alertmanagers(const Node& node) : node_(node) {}
 
+  void Start(Telling tell, Home home) {
+    tell_ = std::move(tell);
+    home_ = std::move(home);
+  }
+
   void Tick(Seconds now);
 
   // Sends what is active once more, and retries without pause from then on.
@@ -31,6 +36,8 @@ class Alertmanagers {
 
  private:
   const Node& node_;
+  Telling tell_;
+  Home home_;
   std::list<Pusher> pushers_;
   std::string sent_identity_;
   Seconds sent_at_ = 0;

@@ -5,6 +5,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "daemon/incidents/wording.h"
 #include "daemon/views/labels.h"
 
@@ -24,11 +25,11 @@ std::string AlertName(const std::string& kind) {
 
 // It has no times, so it lapses by Alertmanager's resolve_timeout. One node must not resolve an
 // alert that another still holds.
-Json AlertOf(const Incident& incident) {
+Json AlertOf(const Incident& incident, const Home& home) {
   const std::string kind(NameOf(incident.kind));
-  Json labels = {{"alertname", AlertName(kind)},
-                 {"training_job", incident.job},
-                 {"namespace", "gradwatch/" + incident.job}};
+  Json labels = {{"alertname", AlertName(kind)}, {"training_job", incident.job}};
+  // The Prometheus Operator gives a team the alerts that have its namespace.
+  if (!incident.owner.empty()) labels["namespace"] = labels["owner"] = incident.owner;
   for (const auto& [name, value] : LabelsOf(incident)) {
     if (!value.empty()) labels[name] = value;
   }
@@ -38,21 +39,33 @@ Json AlertOf(const Incident& incident) {
     if (labels.contains(name)) absl::StrAppend(&summary, lead, labels[name].get<std::string>());
   }
   if (incident.checkpoint) summary += "; safe checkpoint " + Printable(incident.checkpoint->path);
-  return {{"labels", labels},
-          {"annotations",
-           {{"summary", summary},
-            {"description", Message(incident)},
-            {"runbook_url", "docs/runbook.md#" + kind}}}};
+  Json alert = {{"labels", labels},
+                {"annotations",
+                 {{"summary", summary},
+                  {"description", Message(incident)},
+                  {"id", incident.id},
+                  {"details", home.Details(incident)}}}};
+  if (const std::string link = home.Link(incident); !link.empty()) {
+    alert["generatorURL"] = alert["annotations"]["link"] = link;
+  }
+  if (!home.docs.empty()) {
+    alert["annotations"]["runbook_url"] =
+        absl::StrCat(absl::StripSuffix(home.docs, "/"), "/runbook.md#", kind);
+  }
+  return alert;
 }
 
 }  // namespace
 
-Alerts AlertsOf(const Node& node, Seconds now) {
+Alerts AlertsOf(const Node& node, const Telling& tell, const Home& home, Seconds now) {
   Json alerts = Json::array();
   node.Inspect([&](const Node::View& view) {
     for (const auto& [name, job] : view.jobs) {
       for (const Incident* incident : job.ActiveIncidents(now)) {
-        if (incident->severity != Severity::kInfo) alerts.push_back(AlertOf(*incident));
+        if (incident->severity == Severity::kInfo) continue;
+        if (const auto told = tell(*incident, *job.Find(incident->attempt))) {
+          alerts.push_back(AlertOf(*told, home));
+        }
       }
     }
   });

@@ -1,9 +1,12 @@
 // The active incidents, as Alertmanager takes them.
 #pragma once
 
+#include <functional>
+#include <optional>
 #include <string>
 
 #include "daemon/live/node.h"
+#include "daemon/views/home.h"
 
 namespace gradwatch::daemon {
 
@@ -12,8 +15,11 @@ struct Alerts {
   std::string identity;  // Changes only when the set of alerts does. Empty if there is none.
 };
 
-// The labels are those that deploy/prometheus/alerts.yml gives, so that Alertmanager takes the
-// pushed alert and the scraped one as the same.
-Alerts AlertsOf(const Node& node, Seconds now);
+// An active incident as this node is to tell it, or nothing if it is not to. It runs under the
+// Node's lock.
+using Telling = std::function<std::optional<Incident>(const Incident&, const Attempt&)>;
+
+// The labels are those that deploy/prometheus/alerts.yml gives.
+Alerts AlertsOf(const Node& node, const Telling& tell, const Home& home, Seconds now);
 
 }  // namespace gradwatch::daemon

@@ -22,7 +22,6 @@ using Json = nlohmann::json;
 // Discord's content and 4,096 in its embed, and 1,024 in PagerDuty's summary.
 constexpr size_t kMaxTitleBytes = 300;
 constexpr size_t kMaxLineBytes = 580;
-constexpr size_t kMaxLinkBytes = 1000;
 
 constexpr char kLinkText[] = "Open the page";
 
@@ -46,16 +45,6 @@ std::string Cut(const std::string& text, size_t bytes) {
                       text.substr(start_of(text.size() - half)));
 }
 
-std::string LinkTo(const Incident& incident, const std::string& page) {
-  if (page.empty()) return "";
-  const std::string attempt = "attempt=" + UrlEncoded(incident.attempt);
-  const std::string both = absl::StrCat("job=", UrlEncoded(incident.job), "&", attempt);
-  for (const std::string& query : {both, attempt}) {
-    if (page.size() + query.size() < kMaxLinkBytes) return absl::StrCat(page, "?", query);
-  }
-  return page;
-}
-
 Note NoteOf(const Incident& incident, const Home& home) {
   const std::vector<Remark> story = LinesOf(incident);
   const size_t room = kMaxLineBytes * 3 / std::max<size_t>(story.size(), 3);
@@ -67,12 +56,11 @@ Note NoteOf(const Incident& incident, const Home& home) {
   std::vector<std::string> lines;
   lines.reserve(story.size() + 1);
   for (const auto& [label, text] : story) lines.push_back(line(label, text));
-  lines.push_back(line("details", absl::StrCat("gradwatch explain ", incident.id, home.data_flags,
-                                               " # on ", home.host)));
+  lines.push_back(Cut("Details: " + home.Details(incident), kMaxLineBytes));
   return {.critical = incident.severity == Severity::kCritical,
           .title = Cut(absl::StrCat(severity, " ", Headline(incident)), kMaxTitleBytes),
           .lines = lines,
-          .link = LinkTo(incident, home.page)};
+          .link = home.Link(incident)};
 }
 
 std::string WithEntities(const std::string& text) {
@@ -159,22 +147,16 @@ Json ForGoogleChat(const Note& note) {
 }
 
 Json ForPagerDuty(const Note& note, const Incident& incident, const std::string& routing_key,
-                  const std::string& host) {
-  // Alike on all of a job's nodes, so that they make one alert. An escalation makes another, since
-  // an alert that someone has acknowledged pages no more.
-  const std::string key = absl::StrFormat(
-      "gradwatch-%016x-%s-%d-%s", StableHash(absl::StrCat(incident.job, "\n", incident.attempt)),
-      std::string(NameOf(incident.kind)), incident.first.sequence,
-      std::string(NameOf(incident.severity)));
-  Json details = Json::parse(WebhookJson(incident));
+                  const Home& home) {
+  Json details = Json::parse(WebhookJson(incident, home));
   details.erase("text");
   Json event = {{"routing_key", routing_key},
                 {"event_action", "trigger"},
-                {"dedup_key", key},
+                {"dedup_key", PagerKeyOf(incident)},
                 {"client", "gradwatch"},
                 {"payload",
                  {{"summary", absl::StrCat(note.title, ". ", note.lines.front())},
-                  {"source", host},
+                  {"source", home.host},
                   {"severity", NameOf(incident.severity)},
                   {"group", Cut(incident.job, kMaxTitleBytes / 2)},
                   {"class", NameOf(incident.kind)},
@@ -189,6 +171,20 @@ std::string Text(const Json& json) {
 
 }  // namespace
 
+// Alike on all of a job's nodes, in case several post. An escalation makes another alert, since one
+// that someone has acknowledged pages no more.
+std::string PagerKeyOf(const Incident& incident) {
+  return absl::StrFormat("gradwatch-%016x-%s-%d-%s",
+                         StableHash(absl::StrCat(incident.job, "\n", incident.attempt)),
+                         std::string(NameOf(incident.kind)), incident.first.sequence,
+                         std::string(NameOf(incident.severity)));
+}
+
+std::string Resolution(const Service& service, const std::string& key) {
+  return Text(
+      {{"routing_key", service.routing_key}, {"event_action", "resolve"}, {"dedup_key", key}});
+}
+
 std::string BodyFor(const Service& service, const Incident& incident, const Home& home) {
   const Note note = NoteOf(incident, home);
   switch (service.name) {
@@ -199,18 +195,18 @@ std::string BodyFor(const Service& service, const Incident& incident, const Home
     case Service::Name::kTeams:
       return Text(ForTeams(note));
     case Service::Name::kPowerAutomate: {
-      Json both = Json::parse(WebhookJson(incident));
+      Json both = Json::parse(WebhookJson(incident, home));
       both.update(ForTeams(note));
       return Text(both);
     }
     case Service::Name::kGoogleChat:
       return Text(ForGoogleChat(note));
     case Service::Name::kPagerDuty:
-      return Text(ForPagerDuty(note, incident, service.routing_key, home.host));
+      return Text(ForPagerDuty(note, incident, service.routing_key, home));
     case Service::Name::kOther:
       break;
   }
-  return WebhookJson(incident);
+  return WebhookJson(incident, home);
 }
 
 }  // namespace gradwatch::daemon

@@ -6,18 +6,14 @@
 
 #include "daemon/incidents/incident.h"
 #include "daemon/push/service.h"
+#include "daemon/views/home.h"
 
 namespace gradwatch::daemon {
 
-// Where a reader finds out more.
-struct Home {
-  static constexpr size_t kMaxPageBytes = 512;
-
-  std::string host;        // The daemon's.
-  std::string page;        // A URL with no query. Empty if there is no page.
-  std::string data_flags;  // For `gradwatch explain` on that host.
-};
-
 std::string BodyFor(const Service& service, const Incident& incident, const Home& home);
+
+// PagerDuty's name for the alert of an incident, and the event that resolves such an alert.
+std::string PagerKeyOf(const Incident& incident);
+std::string Resolution(const Service& service, const std::string& key);
 
 }  // namespace gradwatch::daemon

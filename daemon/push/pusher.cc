@@ -53,9 +53,10 @@ bool Pusher::idle() const {
 
 void Pusher::Run() {
   std::unique_lock lock(mutex_);
-  for (Seconds retry = 0;;) {
+  for (Seconds retry = 0, asked = 0;;) {
+    changed_.wait_for(lock, std::chrono::duration<double>(asked), [&] { return stopped_; });
     const bool was_hurried = hurried_;
-    changed_.wait_for(lock, std::chrono::duration<double>(retry),
+    changed_.wait_for(lock, std::chrono::duration<double>(retry - asked),
                       [&] { return stopped_ || hurried_ != was_hurried; });
     changed_.wait(lock, [&] { return stopped_ || !queue_.empty(); });
     if (stopped_) return;
@@ -66,6 +67,8 @@ void Pusher::Run() {
     lock.unlock();
     const absl::Status status = client_->PostJson(path_, post.body);
     const bool again = absl::IsUnavailable(status);
+    asked = again ? std::min(client_->retry_after(), kLongestRetryAfter) : 0;
+    is_failing_ = !status.ok();
     if (!again && post.answered) post.answered();
     ++(status.ok() ? counters_.pushes : counters_.push_failures);
     if (!status.ok()) {

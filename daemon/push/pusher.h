@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <deque>
 #include <functional>
@@ -20,6 +21,7 @@ class Pusher {
  public:
   static constexpr Seconds kFirstRetry = 0.25;
   static constexpr Seconds kLongestRetry = 30;
+  static constexpr Seconds kLongestRetryAfter = 600;  // That a server may ask for.
 
   // Of the bodies that wait, the oldest gives way when there are more than `capacity`. With a
   // capacity of one, each body outdates the last, which is no loss.
@@ -32,6 +34,7 @@ class Pusher {
   // From now on it tries often, for the daemon is ending.
   void Hurry();
   bool idle() const;
+  bool is_failing() const { return is_failing_; }  // At its last try.
 
  private:
   struct Post {
@@ -47,6 +50,7 @@ class Pusher {
   const size_t capacity_;
   Counters& counters_;
   RareLog failures_{60};
+  std::atomic<bool> is_failing_ = false;
 
   mutable std::mutex mutex_;
   std::condition_variable changed_;

@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <utility>
 
-#include "daemon/store/archive.h"
+#include "daemon/store/stores.h"
 
 namespace gradwatch::daemon {
 namespace {
@@ -13,10 +13,10 @@ namespace {
 // since a Node takes up only the attempts of its last minutes.
 std::vector<Incident> RecentIncidents(const std::string& store) {
   constexpr Seconds kLongestSilence = 7 * Webhooks::kNewsFor;
-  const auto archive = Archive::Open({}, {{store, [&] { return OpenFileSource(store); }}});
-  if (!archive.ok()) return {};  // The Node meets the same damage, and logs it.
+  const auto stores = Stores::Open({}, {{store, [&] { return OpenFileSource(store); }}});
+  if (!stores.ok()) return {};  // The Node meets the same damage, and logs it.
   std::vector<Incident> recent;
-  for (const auto& attempt : (*archive)->attempts()) {
+  for (const auto& attempt : (*stores)->attempts()) {
     if (WallTime() - attempt->row().updated > kLongestSilence) continue;
     for (Incident& incident : attempt->Incidents()) {
       if (incident.severity != Severity::kInfo) recent.push_back(std::move(incident));
@@ -62,7 +62,10 @@ absl::StatusOr<std::unique_ptr<Webhooks>> Webhooks::Open(const std::vector<std::
 void Webhooks::Reconcile(Webhook& webhook, const std::vector<Incident>& stored) {
   for (auto incident = stored.rbegin(); incident != stored.rend(); ++incident) {
     const Ledger::Post post(webhook.name, *incident);
-    if (ledger_.Has(post)) continue;
+    if (ledger_.Has(post)) {
+      if (!incident->healed) NotePaged(webhook, *incident);
+      continue;
+    }
     if (ledger_.Knew(webhook.name) && !ledger_.MayHaveForgotten(post) &&
         WallTime() - post.raised < kNewsFor && webhook.owed.size() < kMaxWaitingPosts) {
       webhook.owed.push_back(*incident);
@@ -78,6 +81,7 @@ void Webhooks::Start(Home home) {
   for (Webhook& webhook : webhooks_) {
     for (const Incident& incident : std::exchange(webhook.owed, {})) {
       Post(webhook, incident);
+      if (incident.healed) Resolve(webhook, incident.id);
       webhook.resumed.insert(Ledger::Post(webhook.name, incident).key);
     }
   }
@@ -89,11 +93,40 @@ void Webhooks::Announce(const Incident& incident) {
 
 void Webhooks::Post(Webhook& webhook, const Incident& incident) {
   const Ledger::Post post(webhook.name, incident);
-  if (ledger_.Has(post) || webhook.resumed.contains(post.key)) return;
+  const bool was_left = webhook.left.erase(post.key) > 0;
+  if ((ledger_.Has(post) && !was_left) || webhook.resumed.contains(post.key)) return;
   webhook.pusher->Push(BodyFor(webhook.service, incident, home_), [this, post] {
     ledger_.Add(post);
     Save();
   });
+  NotePaged(webhook, incident);
+}
+
+void Webhooks::NotePaged(Webhook& webhook, const Incident& incident) {
+  if (webhook.service.name != Service::Name::kPagerDuty) return;
+  if (webhook.paged.size() >= kMaxWaitingPosts) webhook.paged.erase(webhook.paged.begin());
+  webhook.paged.emplace(incident.id, PagerKeyOf(incident));
+}
+
+void Webhooks::LeaveToOthers(const Incident& incident) {
+  for (Webhook& webhook : webhooks_) {
+    const Ledger::Post post(webhook.name, incident);
+    if (ledger_.Has(post)) continue;
+    if (webhook.left.size() >= kMaxWaitingPosts) webhook.left.clear();
+    webhook.left.insert(post.key);
+    ledger_.Add(post);
+  }
+  if (!webhooks_.empty()) Save();
+}
+
+void Webhooks::Resolve(const Incident& incident) {
+  for (Webhook& webhook : webhooks_) Resolve(webhook, incident.id);
+}
+
+void Webhooks::Resolve(Webhook& webhook, const std::string& id) {
+  while (const auto alert = webhook.paged.extract(id)) {
+    webhook.pusher->Push(Resolution(webhook.service, alert.mapped()));
+  }
 }
 
 void Webhooks::Save() {

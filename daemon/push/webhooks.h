@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <set>
 #include <string>
@@ -34,6 +35,12 @@ class Webhooks {
 
   void Announce(const Incident& incident);
 
+  // Another node posts it, so no later daemon here owes it.
+  void LeaveToOthers(const Incident& incident);
+
+  // Ends the pager's alerts for an incident that has healed, if this node has raised any.
+  void Resolve(const Incident& incident);
+
   // From now on they try often, for the daemon is ending.
   void Hurry();
   bool idle() const;
@@ -45,10 +52,14 @@ class Webhooks {
     std::unique_ptr<Pusher> pusher;
     std::vector<Incident> owed;     // Until Start.
     std::set<std::string> resumed;  // The keys of those, which may come again while they wait.
+    std::set<std::string> left;     // The keys of the posts that were left to other nodes.
+    std::multimap<std::string, std::string> paged;  // By incident, the pager's open alerts.
   };
 
   void Reconcile(Webhook& webhook, const std::vector<Incident>& stored);
   void Post(Webhook& webhook, const Incident& incident);
+  static void NotePaged(Webhook& webhook, const Incident& incident);
+  static void Resolve(Webhook& webhook, const std::string& id);
   void Save();
 
   const Node& node_;

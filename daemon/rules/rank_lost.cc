@@ -1,6 +1,5 @@
-// rank_lost: ranks ended without a goodbye. It is critical, or a warning if the job was stopped
-// from outside, as on preemption: all of several ranks ended together, or `gradwatch run` was
-// signalled.
+// rank_lost: ranks ended without a goodbye. It is critical, or a warning if all of several ranks
+// ended together, as on preemption.
 #include <algorithm>
 #include <vector>
 
@@ -30,7 +29,7 @@ class RankLostRule final : public Rule {
 
     // A launcher stops the others when one rank raises.
     for (const auto& [number, rank] : roster.ranks()) {
-      if (rank.crash() != nullptr && !rank.crash()->secondary && !roster.launch().told_to_stop &&
+      if (rank.crash() != nullptr && !rank.crash()->secondary &&
           rank.last_heard <= first->last_heard + kTogether) {
         return Unknown{};
       }
@@ -50,9 +49,7 @@ class RankLostRule final : public Rule {
     const size_t lost = finding.origin.ranks.size();
     finding.began = absl::StrCat(RankList(finding.origin.ranks), " on ", first->host);
     finding.severity = Severity::kWarning;
-    if (roster.launch().told_to_stop) {
-      finding.evidence = "the job was sent a signal to stop, as on preemption";
-    } else if (lost > 1 && lost == roster.ranks().size()) {
+    if (lost > 1 && lost == roster.ranks().size()) {
       finding.evidence =
           "every rank here ended at once without closing its Watch: the job was stopped from "
           "outside, or one rank was killed and its launcher stopped the rest";

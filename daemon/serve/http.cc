@@ -16,7 +16,10 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
+#include "base/log.h"
 #include "base/status.h"
+#include "daemon/live/own_source.h"
 #include "daemon/serve/metrics.h"
 #include "daemon/serve/peer.h"
 #include "daemon/serve/store_api.h"
@@ -64,34 +67,10 @@ std::string HostIn(std::string text) {
 bool NamesThisMachine(const Request& request, const HttpServer::Options& options) {
   const std::string host = HostIn(request.get_header_value("Host"));
   const auto address = Address::Parse(host + ":1");
-  return (address.ok() && address->is_loopback()) || host == HostIn(options.page_url);
+  return (address.ok() && address->is_loopback()) || host == HostIn(options.home.page);
 }
 
-// The daemon's own store, through a connection of its own, so that reading never holds up ingest.
-// Once the store has stopped, the daemon's memory answers.
-class OwnSource final : public StoreSource {
- public:
-  OwnSource(const Node& node, std::string path) : node_(node), path_(std::move(path)) {}
-
-  absl::Status Ask(const Question& question, const Arguments& arguments,
-                   const Visit& visit) override {
-    if (node_.AskInMemory(question, arguments, visit)) return absl::OkStatus();
-    if (!file_) {
-      auto opened = OpenFileSource(path_);
-      if (!opened.ok()) return opened.status();
-      file_ = *std::move(opened);
-    }
-    return file_->Ask(question, arguments, visit);
-  }
-
- private:
-  const Node& node_;
-  const std::string path_;
-  std::unique_ptr<StoreSource> file_;
-};
-
-void ServePage(const std::string& data_folder, const Archive::Source& own, const Inspect& inspect,
-               const Request& request, Response& response) {
+void ServePage(const HttpServer::Lender& lend, const Request& request, Response& response) {
   Stretch stretch;
   const uint64_t most_columns = stretch.columns;
   for (const auto& [key, number] : {std::pair{"first", &stretch.first},
@@ -103,24 +82,27 @@ void ServePage(const std::string& data_folder, const Archive::Source& own, const
     }
   }
   stretch.columns = std::min(stretch.columns, most_columns);
-  const auto archive = Archive::OpenAround(data_folder, own, inspect);
-  if (!archive.ok()) return Reply(response, 503, std::string(archive.status().message()));
-  History* shown = nullptr;
-  std::vector<History*> all;
-  for (const auto& history : (*archive)->attempts()) {
-    const auto wanted = [&](const char* key, const std::string& value) {
-      return !request.has_param(key) || request.get_param_value(key) == value;
-    };
-    all.push_back(history.get());
-    if (wanted("job", history->row().job) && wanted("attempt", history->row().name))
-      shown = history.get();
-  }
-  if (request.path == "/") {
-    response.set_content(RenderPage(shown, all, PageIs::kLive), "text/html; charset=utf-8");
-  } else {
-    // As JSON, the library would compress it, which takes longer than all the rest.
-    response.set_content(RenderPageData(shown, all, stretch), "application/octet-stream");
-  }
+  const HttpServer::Wanted wanted{request.get_param_value("owner"), request.get_param_value("job"),
+                                  request.get_param_value("attempt")};
+  const absl::Status status = lend(wanted, [&](Stores& stores) {
+    History* shown = nullptr;
+    std::vector<History*> all;
+    for (const auto& history : stores.attempts()) {
+      const AttemptRow& row = all.emplace_back(history.get())->row();
+      if (row.MayBelongTo(wanted.owner) && (wanted.job.empty() || wanted.job == row.job) &&
+          (wanted.attempt.empty() || wanted.attempt == row.name)) {
+        shown = history.get();
+      }
+    }
+    if (request.path == "/") {
+      response.set_content(RenderPage(stores, shown, all, PageIs::kLive),
+                           "text/html; charset=utf-8");
+    } else {
+      // As JSON, the library would compress it, which takes longer than all the rest.
+      response.set_content(RenderPageData(stores, shown, all, stretch), "application/octet-stream");
+    }
+  });
+  if (!status.ok()) Reply(response, 503, std::string(status.message()));
 }
 
 void ServeQuestion(OwnSource source, const Question& question, const Request& request,
@@ -150,7 +132,8 @@ struct HttpServer::State {
   std::atomic<Seconds> last_scrape = 0;
 
   absl::Status Create();
-  void Route(const Node& node);
+  void Route(const Lender& lend);
+  void RouteToNode(const Node& node);
   void RouteToStore(const std::string& path, httplib::Server::Handler handler);
   bool IsForOwner(const Request& request, Response& response) const;  // If not, it says so.
   absl::Status Bind();
@@ -189,7 +172,7 @@ absl::Status HttpServer::State::Create() {
   return absl::OkStatus();
 }
 
-void HttpServer::State::Route(const Node& node) {
+void HttpServer::State::Route(const Lender& lend) {
   server->set_pre_routing_handler([this](const Request& request, Response& response) {
     if (request.method != "GET" && request.method != "HEAD") {
       Reply(response, 405, "this server only reads");
@@ -202,29 +185,27 @@ void HttpServer::State::Route(const Node& node) {
     }
     return httplib::Server::HandlerResponse::Handled;
   });
-  server->Get("/metrics", [this, &node](const Request&, Response& response) {
-    const Seconds now = Now();
-    response.set_content(RenderMetrics(node, now), "text/plain; version=0.0.4; charset=utf-8");
-    last_scrape = now;
-  });
   server->Get("/-/healthy", [](const Request&, Response& r) { Reply(r, 200, "healthy"); });
   // This server starts last, so whenever it answers, ranks can connect.
   server->Get("/-/ready", [](const Request&, Response& r) { Reply(r, 200, "ready"); });
-
-  std::string path;
-  node.Inspect([&](const Node::View& view) { path = view.store.path(); });
-  const Archive::Source own{path,
-                            [&node, path] { return std::make_unique<OwnSource>(node, path); }};
-  const Inspect inspect = [&node](const Checkpoint& each) { return node.Look(each); };
   for (const char* route : {"/", "/_page"}) {
-    RouteToStore(route, [this, own, inspect](const Request& request, Response& response) {
-      ServePage(options.data_folder, own, inspect, request, response);
+    RouteToStore(route, [lend](const Request& request, Response& response) {
+      ServePage(lend, request, response);
     });
   }
+}
+
+void HttpServer::State::RouteToNode(const Node& node) {
+  server->Get("/metrics", [this, &node](const Request&, Response& response) {
+    const Seconds now = Now();
+    response.set_content(RenderMetrics(node, now, options.home),
+                         "text/plain; version=0.0.4; charset=utf-8");
+    last_scrape = now;
+  });
   for (const Question* question : kQuestions) {
     RouteToStore(kStoreRoute + std::string(question->name),
-                 [&node, path, question](const Request& request, Response& response) {
-                   ServeQuestion({node, path}, *question, request, response);
+                 [&node, question](const Request& request, Response& response) {
+                   ServeQuestion(OwnSource(node), *question, request, response);
                  });
   }
 }
@@ -262,22 +243,50 @@ absl::Status HttpServer::State::Bind() {
   }
   if (address.port < 0) {
     const int error = errno;
-    return absl::UnavailableError(absl::StrCat(
-        "cannot serve HTTP on ", options.address.ToString(), ": ",
-        error == 0 ? "no such host" : std::generic_category().message(error), "; change --http"));
+    return absl::Status(
+        error == EADDRINUSE ? absl::StatusCode::kAlreadyExists : absl::StatusCode::kUnavailable,
+        absl::StrCat("cannot serve HTTP on ", options.address.ToString(), ": ",
+                     error == 0 ? "no such host" : std::generic_category().message(error),
+                     "; change --http"));
   }
   port = address.port;
   listen(socket, SOMAXCONN);  // The library's backlog is 5.
   url = absl::StrCat(address.tls.empty() ? "http://" : "https://", address.ToString());
+  if (options.home.page.empty() && !options.metrics_only) {
+    const std::string named = absl::StrCat("//", UrlEncoded(options.home.host), ":");
+    options.home.page = absl::StrReplaceAll(url, {{"//0.0.0.0:", named}, {"//[::]:", named}}) + "/";
+  }
   return absl::OkStatus();
 }
 
 absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(const Options& options,
                                                               const Node& node) {
+  const auto lend = [&node, folder = options.data_folder](const Wanted&, const auto& use) {
+    const auto stores = Stores::OpenAround(
+        folder, OwnSource::Of(node), [&node](const Checkpoint& each) { return node.Look(each); });
+    if (stores.ok()) use(**stores);
+    return stores.status();
+  };
+  return Start(options, lend, &node);
+}
+
+absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(const Options& options,
+                                                              const Lender& lend) {
+  return Start(options, lend, nullptr);
+}
+
+absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(const Options& options,
+                                                              const Lender& lend,
+                                                              const Node* node) {
   std::unique_ptr<State> state(new State{options});
   GW_RETURN_IF_ERROR(state->Create());
-  state->Route(node);
+  state->Route(lend);
+  if (node != nullptr) state->RouteToNode(*node);
   GW_RETURN_IF_ERROR(state->Bind());
+  if (!options.address.is_loopback() && options.token.empty() && !options.metrics_only) {
+    Log("whoever reaches " + state->url + " can read all stored data; see --token-file" +
+        (node == nullptr ? "" : " and --metrics-only"));
+  }
   state->thread = std::thread([state = state.get()] {
     state->server->listen_after_bind();
     state->ended = true;
@@ -295,6 +304,8 @@ HttpServer::~HttpServer() {
 }
 
 const std::string& HttpServer::url() const { return state_->url; }
+
+const Home& HttpServer::home() const { return state_->options.home; }
 
 Seconds HttpServer::last_scrape() const { return state_->last_scrape; }
 

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 
 #include "absl/status/statusor.h"
 #include "daemon/live/node.h"
+#include "daemon/views/home.h"
 #include "proto/address.h"
 
 namespace gradwatch::daemon {
@@ -18,15 +20,32 @@ class HttpServer {
     std::string token;
     bool metrics_only = false;
     std::string data_folder;
-    std::string page_url;  // Its host is a name of this server.
+    // The host of its page is a name of this server. With no page, it gets this server's.
+    Home home;
   };
 
+  // What a request for the page asks for. An empty name matches all.
+  struct Wanted {
+    std::string owner, job, attempt;
+
+    bool operator==(const Wanted&) const = default;
+  };
+  // Calls `use` with stores that have it, if any do. Several threads may call at once.
+  using Lender =
+      std::function<absl::Status(const Wanted&, const std::function<void(Stores&)>& use)>;
+
+  // Only the page and the probes.
+  static absl::StatusOr<std::unique_ptr<HttpServer>> Start(const Options& options,
+                                                           const Lender& lend);
+
+  // AlreadyExists if the port is taken.
   static absl::StatusOr<std::unique_ptr<HttpServer>> Start(const Options& options,
                                                            const Node& node);
   ~HttpServer();
 
   // With the port that was chosen, if the one asked for was 0.
   const std::string& url() const;
+  const Home& home() const;
 
   // When the latest scrape that has been answered began.
   Seconds last_scrape() const;
@@ -34,6 +53,8 @@ class HttpServer {
  private:
   struct State;
   explicit HttpServer(std::unique_ptr<State> state);
+  static absl::StatusOr<std::unique_ptr<HttpServer>> Start(const Options& options,
+                                                           const Lender& lend, const Node* node);
 
   std::unique_ptr<State> state_;
 };

@@ -25,7 +25,10 @@ using Labels = std::vector<prometheus::ClientMetric::Label>;
 class Scrape {
  public:
   // The samples that follow are this job's.
-  void SetJob(const std::string& job) { labels_ = {{"training_job", job}}; }
+  void SetJob(const AttemptRow& attempt) {
+    labels_ = {{"training_job", attempt.job}};
+    if (!attempt.owner.empty()) labels_.push_back({"owner", attempt.owner});
+  }
 
   void Counter(const char* name, const char* help, double value) {
     Add(name, help, prometheus::MetricType::Counter, {}).counter.value = value;
@@ -80,6 +83,11 @@ void AddGauges(Scrape& scrape, const Attempt& attempt) {
   scrape.Gauge("world_size", "Ranks in the whole job.", attempt.row().world_size);
   scrape.Gauge("step", "The number of the last step.", gauges.step);
   scrape.Gauge("last_step_timestamp_seconds", "When the last step ended.", gauges.step_time);
+  if (gauges.step) {
+    scrape.Gauge("step_overflow",
+                 "1 if the last step had a non-finite loss, gradient or parameter.",
+                 gauges.overflow ? 1 : 0);
+  }
   scrape.Gauge("loss", "The last finite loss, averaged over the job's ranks.", gauges.loss);
   scrape.Gauge("grad_norm", "The last finite job-wide gradient norm, unscaled and unclipped.",
                gauges.grad_norm);
@@ -140,8 +148,9 @@ void AddDetail(Scrape& scrape, const Attempt& attempt) {
                detail->lost_observations);
 }
 
-void AddIncidents(Scrape& scrape, const Job& job, Seconds now) {
-  const bool brief = job.attempts().back()->brief();
+void AddIncidents(Scrape& scrape, const Job& job, const Home& home, Seconds now) {
+  const Attempt& latest = *job.attempts().back();
+  const bool brief = latest.brief();
   const std::vector<const Incident*> active = job.ActiveIncidents(now);
   for (const std::string_view kind : kIncidentKindNames) {
     for (const std::string_view severity : kSeverityNames) {
@@ -154,21 +163,23 @@ void AddIncidents(Scrape& scrape, const Job& job, Seconds now) {
     }
   }
   const auto restart = std::ranges::find_if(active, [&](const Incident* incident) {
-    return incident->checkpoint && incident->attempt == job.attempts().back()->row().name;
+    return incident->checkpoint && incident->attempt == latest.row().name;
   });
-  if (restart != active.end()) {
-    scrape.Gauge("safe_checkpoint_step",
-                 "The newest safe checkpoint, while an incident may call for one.",
-                 (*restart)->checkpoint->step, {{"path", Printable((*restart)->checkpoint->path)}});
+  if (const auto& safe =
+          restart == active.end() ? latest.safe_checkpoint() : (*restart)->checkpoint) {
+    scrape.Gauge("safe_checkpoint_step", "The newest safe checkpoint.", safe->step,
+                 {{"path", Printable(safe->path)}, {"attempt", latest.row().name}});
   }
   for (const Incident* incident : active) {
     Labels labels = {{"id", incident->id}};
     for (const auto& [name, value] : LabelsOf(*incident)) labels.push_back({name, value});
+    scrape.Gauge("incident_precedence", "Of a job's nodes, the one with the lowest has the origin.",
+                 Precedence(*incident), labels);
+    labels.push_back({"details", home.Details(*incident)});
+    labels.push_back({"link", home.Link(*incident)});
     scrape.Gauge("incident_first_step",
                  "Where an active incident began; the labels give its origin.",
                  incident->first.step, labels);
-    scrape.Gauge("incident_precedence", "Of a job's nodes, the one with the lowest has the origin.",
-                 Precedence(*incident), labels);
   }
 }
 
@@ -183,6 +194,13 @@ void AddOwnCounters(Scrape& scrape, const Counters& counters) {
   scrape.Counter("push_failures_total", "Tries at a post that failed.", counters.push_failures);
   scrape.Counter("pushes_dropped_total", "Posts that were rejected, or had no room to wait.",
                  counters.pushes_dropped);
+  if (!counters.has_archive) return;
+  scrape.Gauge("archive_healthy", "1 unless the last try at the archive failed.",
+               counters.archive_fails ? 0 : 1);
+  scrape.Counter("archive_writes_total", "Times that an attempt was brought up to date there.",
+                 counters.archive_writes);
+  scrape.Counter("archive_failures_total", "Tries at that which failed.",
+                 counters.archive_failures);
 }
 
 void AddProcess(Scrape& scrape) {
@@ -198,7 +216,7 @@ void AddProcess(Scrape& scrape) {
 
 }  // namespace
 
-std::string RenderMetrics(const Node& node, Seconds now) {
+std::string RenderMetrics(const Node& node, Seconds now, const Home& home) {
   Scrape scrape;
   AddProcess(scrape);
   AddOwnCounters(scrape, node.counters());
@@ -207,13 +225,15 @@ std::string RenderMetrics(const Node& node, Seconds now) {
     scrape.Gauge("store_bytes", "The size of the stored data.", view.store.bytes());
     scrape.Gauge("store_max_bytes", "The cap on that.", view.store.max_bytes());
     for (const auto& [name, job] : view.jobs) {
-      scrape.SetJob(name);
       const Attempt& latest = *job.attempts().back();
+      scrape.SetJob(latest.row());
       AddCounters(scrape, job);
       AddGauges(scrape, latest);
       AddVerdict(scrape, job);
       if (!latest.brief()) AddDetail(scrape, latest);
-      AddIncidents(scrape, job, now);
+      AddIncidents(scrape, job, home, now);
+      scrape.Gauge("alerts_pushed", "1 if this daemon takes its alerts to Alertmanager itself.",
+                   node.counters().reaches_alertmanager ? 1 : 0);
     }
   });
   return std::move(scrape).Text();

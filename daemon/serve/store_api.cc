@@ -33,11 +33,12 @@ class RemoteSource final : public StoreSource {
 
   absl::Status Ask(const Question& question, const Arguments& arguments,
                    const Visit& visit) override {
-    const absl::StatusOr<std::string> body = daemon_->Get(
-        absl::StrCat(kStoreRoute, std::string(question.name), "?attempt=", arguments.attempt,
-                     "&sequence=", arguments.sequence, "&limit=", arguments.limit));
-    if (question.later != nullptr && absl::IsFailedPrecondition(body.status()))
-      return absl::OkStatus();
+    const absl::StatusOr<std::string> body =
+        daemon_->Send({.path = absl::StrCat(
+                           kStoreRoute, std::string(question.name), "?attempt=", arguments.attempt,
+                           "&sequence=", arguments.sequence, "&limit=", arguments.limit)});
+    if (question.later != nullptr && absl::IsNotFound(body.status())) return absl::OkStatus();
+    if (absl::IsNotFound(body.status())) return absl::UnavailableError(body.status().message());
     if (!body.ok()) return body.status();
     try {
       const Json answer = Json::from_cbor(*body);

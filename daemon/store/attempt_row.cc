@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/clock.h"
 #include "daemon/incidents/wording.h"
 
 namespace gradwatch::daemon {
@@ -20,9 +21,8 @@ std::string WhyUnheard(const AttemptRow& attempt, std::span<const Incident> inci
   if (attempt.writer == Writer::kFromMemory) {
     return "The daemon's store has stopped, so steps are missing here; see the daemon's log.";
   }
-  const bool seen_to_die = std::ranges::any_of(incidents, [](const Incident& each) {
-    return !each.healed && InfoOf(each.kind).claim == Claim::kFirstToRaise;
-  });
+  const bool seen_to_die = std::ranges::any_of(
+      incidents, [](const Incident& each) { return !each.healed && each.ends_job(); });
   if (!attempt.unheard() || seen_to_die) return "";
   return "Last heard at " + Date(attempt.updated) +
          (attempt.writer == Writer::kStopped

@@ -35,11 +35,26 @@ struct AttemptRow {
   Applied last_applied = Applied::kUnknown;
   uint64_t stride = 1;
   Writer writer = Writer::kStoring;  // This is not stored.
+  std::string owner;  // From the owners table. Empty if the ranks are of an older release.
 
   // A daemon renews `updated` this often, for as long as a rank is connected.
   static constexpr double kRenewedEvery = 30;
+  // So two nodes that both run were last heard at most this far apart, also in the archive.
+  static constexpr double kHeardTogether = 2.5 * kRenewedEvery;
+
+  // In a row of kAskAttempts.
+  static constexpr size_t kEndColumn = 12;
+  static constexpr size_t kWriterColumn = 15;
 
   bool ended() const { return end != End::kNotYet; }
+
+  // An owner that is not known may be anyone.
+  bool MayBelongTo(const std::string& user) const {
+    return owner.empty() || user.empty() || owner == user;
+  }
+  bool HasJobOf(const AttemptRow& other) const {
+    return job == other.job && MayBelongTo(other.owner);
+  }
 
   // Whether it may have gone on, or ended, without this row knowing.
   bool unheard() const;

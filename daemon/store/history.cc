@@ -1,7 +1,6 @@
 #include "daemon/store/history.h"
 
 #include <algorithm>
-#include <cmath>
 #include <utility>
 
 #include "daemon/store/lineage.h"
@@ -10,55 +9,6 @@
 
 namespace gradwatch::daemon {
 namespace {
-
-bool SameEpisode(const Incident& a, const Incident& b) {
-  // Ranks that die together may have delivered different steps last.
-  constexpr double kLostTogether = 120;
-  if (a.rule != b.rule) return false;
-  return (a.first.sequence <= b.last.sequence && b.first.sequence <= a.last.sequence) ||
-         (InfoOf(a.kind).claim == Claim::kFirstToRaise &&
-          std::fabs(a.time - b.time) < kLostTogether);
-}
-
-// The node that knows most speaks for both.
-void Absorb(Incident& into, Incident other) {
-  const bool same_step = FamilyOf(into.kind) == Family::kNonFinite && into.first == other.first;
-  const Origin origin = Combine(into.origin, other.origin);
-  const auto standing = [&](const Incident& incident) {
-    const int64_t onset = FamilyOf(incident.kind) == Family::kHalt ? 0 : incident.first.sequence;
-    return std::tuple(incident.severity, -onset, -Precedence(incident));
-  };
-  if (standing(other) > standing(into)) std::swap(into, other);
-  if (same_step) into.origin = origin;
-  if (same_step && other.rerun && (!into.rerun || into.awaits_rerun())) into.rerun = other.rerun;
-  if (other.last.sequence > into.last.sequence) {
-    into.last = other.last;
-    into.last_time = other.last_time;
-    into.open = other.open;
-    into.healed = other.healed;
-  }
-  // One node's ranks may have applied an update that another's skipped.
-  if (other.harmful && !std::exchange(into.harmful, true)) {
-    into.before = other.before;
-    into.needs_restart = other.needs_restart;
-    into.advice = other.advice;
-  }
-  if (into.continues.empty()) into.continues = other.continues;
-  into.other_ids.push_back(other.id);
-  into.other_ids.insert(into.other_ids.end(), other.other_ids.begin(), other.other_ids.end());
-}
-
-// A launcher stops the other nodes' ranks, and their daemons cannot know why.
-void DropRanksStoppedAfterCrash(std::vector<Incident>& incidents) {
-  const auto crash = std::ranges::find_if(incidents, [](const Incident& incident) {
-    return incident.kind == IncidentKind::kCrash && !incident.origin.ranks.empty();
-  });
-  const auto lost = std::ranges::find(incidents, IncidentKind::kRankLost, &Incident::kind);
-  if (crash == incidents.end() || lost == incidents.end() || lost->time < crash->time) return;
-  crash->other_ids.push_back(lost->id);
-  crash->other_ids.insert(crash->other_ids.end(), lost->other_ids.begin(), lost->other_ids.end());
-  incidents.erase(lost);
-}
 
 Snapshot Joined(const std::map<uint32_t, Snapshot>& by_rank) {
   std::vector<Snapshot> parts;
@@ -75,7 +25,19 @@ void History::AddPart(Part part) {
   const auto standing = [](const AttemptRow& row) { return std::pair(row.steps, !row.unheard()); };
   if (parts_.empty() || standing(part.row) > standing(row_)) row_ = part.row;
   row_.end = end;
-  parts_.push_back(std::move(part));
+  // A node's own store stands in for what it has archived, unless that is newer.
+  const auto twin = std::ranges::find_if(parts_, [&](const Part& other) {
+    return other.archived != part.archived && other.row.node == part.row.node &&
+           other.row.started == part.row.started;
+  });
+  if (twin == parts_.end()) return parts_.push_back(std::move(part));
+  if (part.peers.empty()) part.peers = twin->peers;
+  twin->peers = part.peers;
+  const bool is_read = twin < parts_.begin() + static_cast<ptrdiff_t>(parts_read_);
+  if (!is_read &&
+      std::pair(part.row.updated, !part.archived) > std::pair(twin->row.updated, !twin->archived)) {
+    *twin = std::move(part);
+  }
 }
 
 std::span<const History::Part> History::FirstParts() const {
@@ -107,6 +69,7 @@ std::vector<Incident> History::WithInheritedHarm() {
     Incident& carried =
         *incidents.insert(incidents.begin(), CarriedOn(harm, {0, start()->first_step}));
     carried.id = IncidentId(row_.name + harm.id);
+    carried.owner = row_.owner;
     carried.job = row_.job;
     carried.attempt = row_.name;
   }
@@ -136,6 +99,9 @@ const std::optional<Start>& History::start() {
   };
   for (const Part& part : parts_) {
     if (part.start && (!best || standing(*part.start) > standing(*best))) best = part.start;
+  }
+  for (const Part& part : parts_) {
+    if (part.start && part.row.steps == row_.steps) best->suspect = part.start->suspect;
   }
   if (best || row_.steps == 0) return best;
   // An older release has stored it, and its oldest steps may be gone.
@@ -172,7 +138,8 @@ const std::vector<Save>& History::saves() {
       // A rank does not know the numbers that its daemon gives the steps.
       if (start() && !start()->numbered) each.step = start()->first_step + *each.sequence;
       AddUnheardReading(each);
-      all.Add(each).declarers += each.declarers;
+      const bool by_all = each.declarers >= part.row.local_ranks;
+      all.Add(each).declarers += each.declarers + (by_all ? part.peers.size() : 0);
     }
   }
   return saves_.emplace(std::move(all.saves));
@@ -229,25 +196,6 @@ Reader::Hashes History::Hashes(uint64_t sequence) {
   return hashes;
 }
 
-void History::ReadIncidents() {
-  for (; parts_read_ < parts_.size(); ++parts_read_) {
-    const Part& part = parts_[parts_read_];
-    const auto others = static_cast<ptrdiff_t>(incidents_.size());
-    for (Incident& incident : part.reader->Incidents(part.row)) {
-      if (!incident_ids_.insert(incident.id).second) continue;  // From a copy of a store.
-      for (const uint32_t rank : incident.origin.ranks) part_of_rank_.emplace(rank, parts_read_);
-      const auto same =
-          std::find_if(incidents_.begin(), incidents_.begin() + others,
-                       [&](const Incident& other) { return SameEpisode(incident, other); });
-      if (same == incidents_.begin() + others) {
-        incidents_.push_back(std::move(incident));
-      } else {
-        Absorb(*same, std::move(incident));
-      }
-    }
-  }
-}
-
 // A daemon closes an attempt's incidents when the next one begins, but only if that reports to it.
 void History::NoteNextAttempt(const History& next) {
   std::set<const Reader*> told;
@@ -266,7 +214,8 @@ History& History::Sample(const std::vector<uint32_t>& ranks) {
   // Of all the ranks' catalogs. A flight record of so many takes a few seconds to read.
   constexpr size_t kMaxSampledTensors = 100'000;
   constexpr size_t kFewestNodes = 2;
-  if (parts_.size() <= kFewestNodes) return *this;
+  // The archive has the tensors of only a few nodes.
+  if (parts_.size() <= kFewestNodes || std::ranges::any_of(parts_, &Part::archived)) return *this;
   Roster first;
   parts_.front().reader->LoadRanks(parts_.front().row.id, first);
   size_t tensors = 1;
@@ -289,19 +238,6 @@ History& History::Sample(const std::vector<uint32_t>& ranks) {
     for (const size_t part : chosen) sample->parts_.push_back(parts_[part]);
   }
   return *sample;
-}
-
-std::vector<Incident> History::MergedIncidents() {
-  ReadIncidents();
-  std::vector<Incident> merged = incidents_;
-  if (superseded_) {
-    for (Incident& incident : merged) incident.open = false;
-  }
-  DropRanksStoppedAfterCrash(merged);
-  std::stable_sort(merged.begin(), merged.end(), [](const Incident& a, const Incident& b) {
-    return a.first.sequence < b.first.sequence;
-  });
-  return merged;
 }
 
 void History::ForEachStep(const std::function<void(const StepRow&, Applied)>& visit, uint64_t first,

@@ -31,6 +31,16 @@ class History {
 
   Verdict verdict();
 
+  // The ranks whose nodes are among the stores, rising.
+  std::vector<uint32_t> ranks();
+
+  // "Covers 8 of 16 ranks; missing: 8-15.", and which nodes have fallen silent. Nothing for a job
+  // that one store has whole.
+  std::string WhichPart();
+
+  // Whether rank 0's node is there, and has been heard for as long as the others.
+  bool HearsFirstRank();
+
   // Empty if no harm stands.
   std::optional<SafeStep> Safe();
 
@@ -75,17 +85,28 @@ class History {
   int64_t StepBefore(const ClosedStep& step);
 
  private:
-  friend class Archive;
+  friend class Stores;
   friend class Lineage;
 
   struct Part {
     Reader* reader;
     AttemptRow row;
     std::optional<Start> start;
+    bool archived = false;
+    std::vector<uint32_t> peers = {};  // See Stores::Source.
+
+    // From ReadIncidents.
+    std::vector<uint32_t> ranks = {};  // With the peers.
+    std::string host = {};
+    double saw_job_die = 0;  // When it did, if it has.
   };
 
   void AddPart(Part part);
+  // These three are in history_nodes.cc.
   void ReadIncidents();
+  // Those whose record breaks off while another node's goes on, or ends.
+  std::vector<const Part*> SilentParts();
+  void BlameSilence(std::vector<Incident>& incidents);
   void AddUnheardReading(Checkpoint& checkpoint);
   void NoteNextAttempt(const History& next);
   std::vector<Incident> WithInheritedHarm();
@@ -100,11 +121,11 @@ class History {
 
   std::vector<Incident> incidents_;  // Of the first `parts_read_` parts.
   size_t parts_read_ = 0;
-  std::set<std::string> incident_ids_;
-  std::map<uint32_t, size_t> part_of_rank_;  // For the ranks that they name.
+  std::set<std::pair<std::string, std::string>> incident_ids_;  // With their nodes.
+  std::map<uint32_t, size_t> part_of_rank_;                     // For the ranks that they name.
 
   std::vector<History*> stored_after_;  // In each store, the attempt that came just before it.
-  size_t place_ = 0;                    // Among the Archive's attempts.
+  size_t place_ = 0;                    // Among the Stores' attempts.
   std::optional<std::optional<Start>> start_;                // Once it has been asked for.
   std::optional<std::vector<Save>> saves_;                   // The same.
   std::map<int64_t, std::map<uint32_t, Snapshot>> unheard_;  // By sequence and rank.

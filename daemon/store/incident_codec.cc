@@ -68,6 +68,7 @@ std::string EncodeIncident(const Incident& incident) {
   json["origin"]["evidence"] = incident.origin.basis;
   EncodeBatchPlace(incident.origin.batch, json["origin"]);
   if (incident.rerun) json["rerun"] = *incident.rerun;
+  if (incident.origin.voted_rank) json["origin"]["voted_rank"] = *incident.origin.voted_rank;
   if (incident.before) json["before"] = *incident.before;
   if (incident.before && incident.before->step != Point::kNoStep) {
     json["last_clean_step"] = incident.before->step;
@@ -92,6 +93,10 @@ std::optional<Incident> DecodeIncident(std::string_view text, const AttemptRow& 
     }
     incident.kind = *kind;
     incident.severity = *severity;
+    incident.owner = attempt.owner;
+    if (json.at("origin").contains("voted_rank")) {
+      incident.origin.voted_rank = json.at("origin").at("voted_rank").get<uint32_t>();
+    }
     incident.origin.basis = json.at("origin").value("evidence", Basis::kUnknown);
     if (json.at("origin").contains("batch")) {
       incident.origin.batch = DecodeBatchPlace(json.at("origin").at("batch"));

@@ -11,14 +11,14 @@
 
 namespace gradwatch::daemon {
 
-// The lines of descent among an Archive's attempts, for the commands and for a daemon whose job has
+// The lines of descent among the Stores' attempts, for the commands and for a daemon whose job has
 // just begun. It remembers its answers.
 class Lineage {
  public:
   using Attempts = std::vector<std::unique_ptr<History>>;
   using Names = std::map<std::pair<std::string, std::string>, History*>;  // By job and attempt.
 
-  // The Archive keeps the first two, and orders `attempts`.
+  // The Stores keep the first two, and order `attempts`.
   Lineage(const Attempts& attempts, const Names& names, size_t stores, Inspect inspect)
       : attempts_(attempts), names_(names), stores_(stores), inspect_(std::move(inspect)) {}
 
@@ -29,7 +29,7 @@ class Lineage {
 
   const std::optional<Descent>& DescentOf(History& attempt);
 
-  // Null if that attempt is not in the Archive.
+  // Null if that attempt is not in the Stores.
   History* Find(const Descent& descent) const;
   History* ParentOf(History& attempt);
 
@@ -67,6 +67,9 @@ class Lineage {
   std::map<std::string, const History*> declarers_;  // By path, of the last `scanned_` attempts.
   size_t scanned_ = 0;
 };
+
+// A scheduler's job has its number in its name, and gets a new one when it is submitted again.
+std::string_view WithoutNumber(std::string_view job);
 
 // How an attempt's first snapshot differs from the readings at the point that it resumed.
 Change ChangeSince(History& parent, int64_t sequence, const Snapshot& first, uint32_t world_size);

@@ -41,10 +41,28 @@ AttemptRow AttemptRow::From(const Row& row) {
           .next_sequence = static_cast<uint64_t>(row.Integer(9)),
           .steps = static_cast<uint64_t>(row.Integer(10)),
           .overflow_steps = static_cast<uint64_t>(row.Integer(11)),
-          .end = EndFrom(row.Integer(12)),
+          .end = EndFrom(row.Integer(kEndColumn)),
           .last_applied = AppliedFrom(row.Integer(13)),
           .stride = static_cast<uint64_t>(std::max<int64_t>(row.Integer(14), 1)),
-          .writer = static_cast<Writer>(std::clamp<int64_t>(row.Integer(15), 0, 3))};
+          .writer = static_cast<Writer>(std::clamp<int64_t>(row.Integer(kWriterColumn), 0, 3))};
+}
+
+Start Start::From(const Row& row) {
+  Start start{.first_step = row.Integer(1),
+              .numbered = row.Integer(2) != 0,
+              .step_offset = row.Integer(3),
+              .names = static_cast<uint64_t>(row.Integer(4)),
+              .digest = static_cast<uint64_t>(row.Integer(5)),
+              .loaded = std::string(row.Bytes(6)),
+              .launch = row.Text(7),
+              .suspect = row.IntegerOrNull(8)};
+  if (row.Bytes(9).empty()) return start;
+  start.descent = {row.Text(9),
+                   row.Text(10),
+                   {row.Integer(11), row.Integer(12)},
+                   row.Integer(13) != 0,
+                   row.Integer(14) != 0};
+  return start;
 }
 
 void Reader::Ask(const Question& question, const StoreSource::Arguments& arguments,
@@ -56,6 +74,9 @@ void Reader::Ask(const Question& question, const StoreSource::Arguments& argumen
 std::vector<AttemptRow> Reader::Attempts() {
   std::vector<AttemptRow> attempts;
   Ask(kAskAttempts, {}, [&](const Row& row) { attempts.push_back(AttemptRow::From(row)); });
+  std::map<int64_t, std::string> owners;
+  Ask(kAskOwners, {}, [&](const Row& row) { owners[row.Integer(0)] = row.Text(1); });
+  for (AttemptRow& each : attempts) each.owner = owners[each.id];
   return attempts;
 }
 
@@ -70,7 +91,7 @@ void Reader::LoadRanks(int64_t attempt, Roster& roster, Catalogs catalogs) {
         if (const End end = EndFrom(row.Integer(5)); end != End::kNotYet && !rank.goodbye) {
           rank.goodbye = Goodbye{.interrupted = end == End::kCutShort};
         }
-        absl::StatusOr<std::vector<TensorInfo>> catalog = DecodeCatalog(row.Bytes(6));
+        absl::StatusOr<std::vector<TensorInfo>> catalog = DecodeCatalog(row.Bytes(kCatalogColumn));
         status_.Update(catalog.status());
         for (size_t i = rank.catalog.size(); catalog.ok() && i < catalog->size(); ++i) {
           roster.AddTensor(rank, std::move((*catalog)[i]));
@@ -130,22 +151,7 @@ Reader::Saves Reader::SavesOf(int64_t attempt) {
 
 std::map<int64_t, Start> Reader::Starts(int64_t only) {
   std::map<int64_t, Start> starts;
-  Ask(kAskStarts, {only}, [&](const Row& row) {
-    Start& start = starts[row.Integer(0)] = {.first_step = row.Integer(1),
-                                             .numbered = row.Integer(2) != 0,
-                                             .step_offset = row.Integer(3),
-                                             .names = static_cast<uint64_t>(row.Integer(4)),
-                                             .digest = static_cast<uint64_t>(row.Integer(5)),
-                                             .loaded = std::string(row.Bytes(6)),
-                                             .launch = row.Text(7),
-                                             .suspect = row.IntegerOrNull(8)};
-    if (row.Bytes(9).empty()) return;
-    start.descent = {row.Text(9),
-                     row.Text(10),
-                     {row.Integer(11), row.Integer(12)},
-                     row.Integer(13) != 0,
-                     row.Integer(14) != 0};
-  });
+  Ask(kAskStarts, {only}, [&](const Row& row) { starts[row.Integer(0)] = Start::From(row); });
   return starts;
 }
 

@@ -36,19 +36,6 @@ std::vector<Extent> ExtentsIn(std::string_view bytes) {
 }
 
 // It is stored, so it must never change. It takes a word at a time, since every record passes here.
-int64_t Checksum(std::string_view bytes) {
-  uint64_t sum = bytes.size();
-  const auto add = [&](const char* from, size_t size) {
-    uint64_t word = 0;
-    std::memcpy(&word, from, size);
-    sum = std::rotl((sum ^ word) * 0x9E3779B97F4A7C15, 29);
-  };
-  for (; bytes.size() > sizeof(sum); bytes.remove_prefix(sizeof(sum)))
-    add(bytes.data(), sizeof(sum));
-  add(bytes.data(), bytes.size());
-  return static_cast<int64_t>(sum);
-}
-
 absl::Status WriteError() {
   return absl::ResourceExhaustedError(IsDiskFull(errno) ? "the disk is full"
                                                         : std::generic_category().message(errno));
@@ -86,6 +73,19 @@ std::optional<Extent> FirstHoleAfter(Database& database, uint64_t offset) {
 }
 
 }  // namespace
+
+int64_t Checksum(std::string_view bytes) {
+  uint64_t sum = bytes.size();
+  const auto add = [&](const char* from, size_t size) {
+    uint64_t word = 0;
+    std::memcpy(&word, from, size);
+    sum = std::rotl((sum ^ word) * 0x9E3779B97F4A7C15, 29);
+  };
+  for (; bytes.size() > sizeof(sum); bytes.remove_prefix(sizeof(sum)))
+    add(bytes.data(), sizeof(sum));
+  add(bytes.data(), bytes.size());
+  return static_cast<int64_t>(sum);
+}
 
 RecordFile::~RecordFile() {
   if (fd_ < 0) return;

@@ -16,6 +16,9 @@
 
 namespace gradwatch::daemon {
 
+// It is stored, here and in the archive, and must never change.
+int64_t Checksum(std::string_view bytes);
+
 // The writer's side. Its errors become the Database's, and so undo the transaction.
 class RecordFile {
  public:

@@ -5,12 +5,8 @@
 namespace gradwatch::daemon {
 namespace {
 
-constexpr uint64_t kStepsAfterIncident = 10;
 constexpr uint64_t kMaxHistorySteps = 1000;
 constexpr uint64_t kHistoriesPerStore = 8;
-
-// Each stride divides the next, and 100, at which parameters are read, is among them.
-uint64_t NextStride(uint64_t stride) { return stride < 25 ? stride * 5 : stride * 2; }
 
 struct Eviction {
   const char* sql;
@@ -97,7 +93,7 @@ constexpr const char* kDeleteItsRows[] = {
     "DELETE FROM incidents WHERE attempt = ?",   "DELETE FROM ranks WHERE attempt = ?",
     "DELETE FROM checkpoints WHERE attempt = ?", "DELETE FROM flights WHERE attempt = ?",
     "DELETE FROM saves WHERE attempt = ?",       "DELETE FROM snapshots WHERE attempt = ?",
-    "DELETE FROM starts WHERE attempt = ?"};
+    "DELETE FROM starts WHERE attempt = ?",      "DELETE FROM owners WHERE attempt = ?"};
 
 uint64_t PageBytes(Database& database) {
   return database.Scalar(

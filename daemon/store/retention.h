@@ -12,9 +12,13 @@
 namespace gradwatch::daemon {
 
 inline constexpr uint64_t kFlightSteps = 100;
+inline constexpr uint64_t kStepsAfterIncident = 10;
 
 // More than a flight record, since a rule may take a few steps to be sure of an onset.
 inline constexpr uint64_t kRingSteps = 128;
+
+// Each stride divides the next, and 100, at which parameters are read, is among them.
+inline uint64_t NextStride(uint64_t stride) { return stride < 25 ? stride * 5 : stride * 2; }
 
 // Keeps the records of the steps before an incident, and a few after, from being thinned.
 void KeepFlightRecord(Database& database, int64_t attempt, const Incident& incident);

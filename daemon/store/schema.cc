@@ -131,6 +131,10 @@ CREATE TABLE IF NOT EXISTS snapshots (
   UNIQUE (attempt, sequence, at_save));
 CREATE INDEX IF NOT EXISTS snapshots_by_digest ON snapshots (digest);
 
+CREATE TABLE IF NOT EXISTS owners (
+  attempt INTEGER PRIMARY KEY,
+  owner TEXT NOT NULL);
+
 -- start.h describes the columns.
 CREATE TABLE IF NOT EXISTS starts (
   attempt INTEGER PRIMARY KEY,

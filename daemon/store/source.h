@@ -31,6 +31,7 @@ inline constexpr Question kAskRanks = {
     "ranks",
     "SELECT rank, host, device, next_sequence, dropped, said_goodbye, iif(?3, NULL, data) "
     "FROM ranks LEFT JOIN tensor_tables USING (attempt, rank) WHERE attempt = ?1 ORDER BY rank"};
+inline constexpr size_t kCatalogColumn = 6;
 inline constexpr Question kAskIncidents = {
     "incidents", "SELECT data FROM incidents WHERE attempt = ?1 ORDER BY rowid"};
 inline constexpr Question kAskSteps = {
@@ -66,6 +67,13 @@ inline constexpr Question kAskPoints = {
     "SELECT DISTINCT sequence, step FROM snapshots WHERE attempt = ?1 AND sequence >= 0 AND "
     "digest != 0 ORDER BY sequence DESC LIMIT ?3",
     "snapshots"};
+// Each point that has a digest, newest first.
+inline constexpr Question kAskAllDigests = {
+    "all-digests",
+    "SELECT DISTINCT digest, sequence, step FROM snapshots WHERE attempt = ?1 AND digest != 0 "
+    "ORDER BY sequence DESC LIMIT ?3",
+    "snapshots"};
+inline constexpr Question kAskOwners = {"owners", "SELECT attempt, owner FROM owners", "owners"};
 inline constexpr uint64_t kHashedStepsInAnswer = 256;
 inline constexpr Question kAskHashes = {"hashes",
                                         "SELECT sequence, rank, data FROM hashes WHERE attempt = "
@@ -73,9 +81,9 @@ inline constexpr Question kAskHashes = {"hashes",
                                         "hashes"};
 
 inline constexpr const Question* kQuestions[] = {
-    &kAskAttempts, &kAskRanks,       &kAskIncidents, &kAskSteps, &kAskSequences,
-    &kAskRecords,  &kAskCheckpoints, &kAskHashes,    &kAskSaves, &kAskStarts,
-    &kAskDigests,  &kAskSnapshots,   &kAskPoints};
+    &kAskAttempts, &kAskRanks,       &kAskIncidents, &kAskSteps,      &kAskSequences,
+    &kAskRecords,  &kAskCheckpoints, &kAskHashes,    &kAskSaves,      &kAskStarts,
+    &kAskDigests,  &kAskSnapshots,   &kAskPoints,    &kAskAllDigests, &kAskOwners};
 
 // Each answer is of one moment. No transaction stays open between two, since that would keep the
 // daemon's write-ahead log growing for as long as a reader is stuck.

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "daemon/incidents/incident.h"
+#include "daemon/store/row.h"
 
 namespace gradwatch::daemon {
 
@@ -30,6 +31,8 @@ struct Start {
   std::string launch;       // What `gradwatch run` knew the job as, before it had named itself.
   std::optional<int64_t> suspect;  // From Engine::Suspect.
   std::optional<Descent> descent;
+
+  static Start From(const Row& row);
 };
 
 }  // namespace gradwatch::daemon

@@ -142,6 +142,10 @@ std::vector<AttemptRow> Store::SelectAttempts(const char* sql, const Values&... 
   for (Query query = database_->Select(sql, values...); query.Next();) {
     rows.push_back(AttemptRow::From(query.row()));
   }
+  for (AttemptRow& row : rows) {
+    Query owner = database_->Select("SELECT owner FROM owners WHERE attempt = ?", row.id);
+    if (owner.Next()) row.owner = owner.row().Text(0);
+  }
   // Outside a transaction, the next commit meets the same fault, and logs it.
   if (!database_->in_transaction()) database_->TakeStatus().IgnoreError();
   return rows;
@@ -161,9 +165,9 @@ std::vector<AttemptRow> Store::UnsettledAttempts(const std::string& job) {
 
 bool Store::HasLaterAttempt(const AttemptRow& attempt) {
   return attempt.id != 0 &&
-         !SelectAttempts("SELECT * FROM attempts WHERE job = ? AND id > ? LIMIT 1", attempt.job,
-                         attempt.id)
-              .empty();
+         std::ranges::any_of(SelectAttempts("SELECT * FROM attempts WHERE job = ? AND id > ?",
+                                            attempt.job, attempt.id),
+                             [&](const AttemptRow& later) { return later.HasJobOf(attempt); });
 }
 
 std::optional<Start> Store::StartOf(int64_t attempt) {
@@ -171,13 +175,16 @@ std::optional<Start> Store::StartOf(int64_t attempt) {
   return starts.empty() ? std::nullopt : std::optional(starts.begin()->second);
 }
 
-absl::StatusOr<std::shared_ptr<Archive>> Store::OpenArchive(const Inspect& inspect) {
-  if (std::shared_ptr<Archive> held = archive_.lock()) return held;
-  auto opened = Archive::OpenAround(folder(), {path_, [this] { return OpenSource(); }}, inspect);
+absl::StatusOr<std::shared_ptr<Stores>> Store::OpenStores(const Inspect& inspect,
+                                                          std::vector<Stores::Source> others) {
+  const bool is_plain = others.empty();
+  if (std::shared_ptr<Stores> held = stores_.lock(); held && is_plain) return held;
+  auto opened = Stores::OpenAround(folder(), {path_, [this] { return OpenSource(); }}, inspect,
+                                   std::move(others));
   if (!opened.ok()) return opened.status();
-  const std::shared_ptr<Archive> archive = *std::move(opened);
-  archive_ = archive;
-  return archive;
+  const std::shared_ptr<Stores> stores = *std::move(opened);
+  if (is_plain) stores_ = stores;
+  return stores;
 }
 
 void Store::HeedCheck() {
@@ -212,15 +219,13 @@ void Store::Put(AttemptRow& a) {
       "RETURNING id",
       a.id, a.job, a.name, a.key_hash, a.node, a.world_size, a.local_ranks, a.started);
   if (a.id == 0) a.id = id;
+  database_->Run("INSERT OR REPLACE INTO owners VALUES (?, ?)", a.id, a.owner);
   update();
 }
 
 void Store::Put(int64_t attempt, const Rank& rank) {
   database_->Run("INSERT OR REPLACE INTO ranks VALUES (?, ?, ?, ?, ?, ?, ?)", attempt, rank.number,
-                 rank.host, rank.device, rank.next_sequence, rank.dropped,
-                 !rank.goodbye           ? End::kNotYet
-                 : rank.goodbye->clean() ? End::kClean
-                                         : End::kCutShort);
+                 rank.host, rank.device, rank.next_sequence, rank.dropped, EndOf(rank));
 }
 
 void Store::PutCatalog(int64_t attempt, const Rank& rank) {

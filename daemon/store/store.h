@@ -9,15 +9,19 @@
 
 #include "absl/status/statusor.h"
 #include "base/file_lock.h"
-#include "daemon/store/archive.h"
 #include "daemon/store/page_check.h"
 #include "daemon/store/reader.h"
 #include "daemon/store/record_file.h"
 #include "daemon/store/retention.h"
+#include "daemon/store/stores.h"
 
 namespace gradwatch::daemon {
 
 inline constexpr uint64_t kDefaultStoreBytes = uint64_t{2} << 30;
+
+inline End EndOf(const Rank& rank) {
+  return !rank.goodbye ? End::kNotYet : rank.goodbye->clean() ? End::kClean : End::kCutShort;
+}
 
 // The daemon's side of the store: the one writer of a data folder. Writes go between Begin and
 // Commit, and a commit survives the death of the process. One thread at a time uses it.
@@ -32,14 +36,15 @@ class Store {
   Reader& reader() { return reader_; }
   std::optional<AttemptRow> FindAttempt(const std::string& job, const std::string& name);
 
-  // The job's attempts that have not ended, or have an open incident.
+  // The attempts that have not ended, or have an open incident, of any owner's job of that name.
   std::vector<AttemptRow> UnsettledAttempts(const std::string& job);
   bool HasLaterAttempt(const AttemptRow& attempt);
   std::optional<Start> StartOf(int64_t attempt);
 
-  // This store as it is now, and those in its folder's subfolders. While one caller holds it,
-  // others get the same.
-  absl::StatusOr<std::shared_ptr<Archive>> OpenArchive(const Inspect& inspect);
+  // This store as it is now, those in its folder's subfolders, and `others`. With no others,
+  // callers share one for as long as any holds it.
+  absl::StatusOr<std::shared_ptr<Stores>> OpenStores(const Inspect& inspect,
+                                                     std::vector<Stores::Source> others = {});
   std::unique_ptr<StoreSource> OpenSource() const { return SourceOf(database_, path_); }
 
   // Stops all writing, and says so, if the check of a large store has found damage by now.
@@ -98,7 +103,7 @@ class Store {
   RecordFile record_file_;
   std::optional<PageCheck> check_;  // While it runs.
   Reader reader_;
-  std::weak_ptr<Archive> archive_;
+  std::weak_ptr<Stores> stores_;
   const uint64_t max_bytes_;
   const bool in_memory_;
   const bool files_records_;

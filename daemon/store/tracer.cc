@@ -14,12 +14,11 @@ constexpr int64_t kUnheardSteps = 100;
 // Where digests cannot be compared, so many points are, tensor by tensor.
 constexpr size_t kMaxCompared = 64;
 
-// A scheduler's job has its number in its name, and gets a new one when it is submitted again.
+}  // namespace
+
 std::string_view WithoutNumber(std::string_view job) {
   return job.substr(0, job.find_last_not_of("0123456789") + 1);
 }
-
-}  // namespace
 
 Change ChangeSince(History& parent, int64_t sequence, const Snapshot& first, uint32_t world_size) {
   const auto between = [&](const Snapshot& then) {
@@ -53,7 +52,8 @@ class Lineage::Tracer {
     std::vector<History*> later;
     for (auto each = lineage.attempts_.rbegin(); each != lineage.attempts_.rend(); ++each) {
       History* const other = each->get();
-      if (other == self_ || other->row().steps == 0) continue;
+      if (other == self_ || other->row().steps == 0 || !other->row().MayBelongTo(row.owner))
+        continue;
       if (self_ == nullptr || other->place_ < self_->place_) {
         earlier_.push_back(other);
       } else if (!ShareAStore(*other, *self_) && lineage.stores_ > 1) {

@@ -205,6 +205,14 @@ void AddColumns(History& history, std::span<const Incident> incidents, Stretch s
     if (history.row().world_size > 1) AddRanks(*step, ranks, series);
     if (!step->overflow()) last_good = std::move(step);
   }
+  std::vector<uint32_t> charted;
+  for (const auto& [number, rank] : history.roster().ranks()) {
+    if (!rank.catalog.empty()) charted.push_back(number);
+  }
+  if (!charted.empty() && charted.size() < history.ranks().size()) {
+    page["notes"].push_back(
+        absl::StrCat("The charts of layers and ranks have only ranks ", RankRanges(charted), "."));
+  }
   page["layers"] = rows.names;
   page["series"] = series.Take();
   if (!last_good) return;

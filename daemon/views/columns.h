@@ -4,7 +4,7 @@
 #include <nlohmann/json_fwd.hpp>
 #include <span>
 
-#include "daemon/store/archive.h"
+#include "daemon/store/stores.h"
 
 namespace gradwatch::daemon {
 

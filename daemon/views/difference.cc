@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <deque>
 #include <map>
 #include <utility>
 #include <vector>
@@ -18,26 +19,22 @@ class Timeline {
     StepRow row;
   };
 
-  explicit Timeline(std::span<const Lineage::Stretch> stretches) {
-    for (auto each = stretches.rbegin(); each != stretches.rend(); ++each) {
-      History* const history = each->attempt;
+  explicit Timeline(std::span<const Lineage::Stretch> stretches) : stretches_(stretches) {
+    for (const auto& [history, last, shift] : stretches) {
       const auto kept = static_cast<int64_t>(history->row().steps);
       int64_t found = 0;
-      history->ForEachStep([&](const StepRow& row, Applied /*applied*/) {
-        ++found;
-        if (row.sequence > each->last) return;
-        // A resume may take its checkpoint's step again.
-        if (!entries_.empty() && entries_.back().history != history &&
-            entries_.back().row.step == row.step) {
-          entries_.pop_back();
-        }
-        entries_.push_back({history, row});
-      });
-      deleted_ += std::clamp<int64_t>(kept - found, 0, std::min(each->last, kept) + 1);
+      history->ForEachStep([&](const StepRow&, Applied) { ++found; });
+      deleted_ += std::clamp<int64_t>(kept - found, 0, std::min(last, kept) + 1);
     }
   }
 
-  const std::vector<Entry>& entries() const { return entries_; }
+  // The step that is next, or null at the end. Only a page of steps is held.
+  const Entry* Peek() {
+    while (entries_.size() < 2 && !stretches_.empty()) ReadPage();
+    return entries_.empty() ? nullptr : &entries_.front();
+  }
+  void Pop() { entries_.pop_front(); }
+
   uint64_t deleted() const { return deleted_; }
 
   RankHashes HashesOf(const Entry& entry) {
@@ -57,7 +54,27 @@ class Timeline {
   }
 
  private:
-  std::vector<Entry> entries_;
+  void ReadPage() {
+    History* const history = stretches_.back().attempt;
+    const int64_t last =
+        std::min(stretches_.back().last, static_cast<int64_t>(history->row().next_sequence));
+    const int64_t end = std::min(last, next_ + static_cast<int64_t>(kStepsInAnswer) - 2);
+    const auto add = [&](const StepRow& row, Applied) {
+      // A resume may take its checkpoint's step again.
+      if (!entries_.empty() && entries_.back().history != history &&
+          entries_.back().row.step == row.step) {
+        entries_.pop_back();
+      }
+      entries_.push_back({history, row});
+    };
+    if (next_ <= end) history->ForEachStep(add, next_, end);
+    next_ = end < last ? end + 1 : 0;
+    if (next_ == 0) stretches_ = stretches_.first(stretches_.size() - 1);
+  }
+
+  std::span<const Lineage::Stretch> stretches_;  // Those that are left. The oldest is last.
+  int64_t next_ = 0;
+  std::deque<Entry> entries_;
   History* paged_ = nullptr;
   uint64_t first_ = 0;
   uint64_t deleted_ = 0;
@@ -147,11 +164,11 @@ Comparison Compare(std::span<const Lineage::Stretch> a, std::span<const Lineage:
   Comparison result{.deleted_steps = std::max(ours.deleted(), theirs.deleted())};
   bool rates_differed = false;
   bool random_differed = false;  // With no effect.
-  auto x = ours.entries().begin();
-  auto y = theirs.entries().begin();
-  while (x != ours.entries().end() && y != theirs.entries().end()) {
+  while (ours.Peek() != nullptr && theirs.Peek() != nullptr) {
+    const Timeline::Entry* const x = ours.Peek();
+    const Timeline::Entry* const y = theirs.Peek();
     if (x->row.step != y->row.step) {
-      ++(x->row.step < y->row.step ? x : y);
+      (x->row.step < y->row.step ? ours : theirs).Pop();
       continue;
     }
     if (result.equal_steps == 0) result.first_step = x->row.step;
@@ -183,8 +200,8 @@ Comparison Compare(std::span<const Lineage::Stretch> a, std::span<const Lineage:
     result.coarse_steps += parting.compared ? 0 : 1;
     rates_differed |= Differ(x->row.learning_rate, y->row.learning_rate);
     random_differed = RandomDiffers(mine, other);
-    ++x;
-    ++y;
+    ours.Pop();
+    theirs.Pop();
   }
   return result;
 }

@@ -7,7 +7,7 @@
 #include <string>
 #include <string_view>
 
-#include "daemon/store/archive.h"
+#include "daemon/store/stores.h"
 
 namespace gradwatch::daemon {
 

@@ -265,14 +265,17 @@ std::vector<Table> EvidenceFor(History& history, const Incident& incident) {
   const IncidentKindInfo& kind = InfoOf(incident.kind);
   const Origin origin = incident.origin.Named();
   History& sample = history.Sample(origin.ranks);
+  const std::optional<ClosedStep> step =
+      sample.Recorded(incident.first.sequence - (kind.family == Family::kHalt ? 1 : 0));
   const auto of_sample = [&](Table table) {
+    const uint32_t world_size = history.row().world_size;
     if (&sample != &history) {
       absl::StrAppend(&table.title, ", on ", sample.nodes(), " of ", history.nodes(), " nodes");
+    } else if (step && step->ranks.size() < world_size) {
+      absl::StrAppend(&table.title, ", on ", step->ranks.size(), " of ", world_size, " ranks");
     }
     return table;
   };
-  const std::optional<ClosedStep> step =
-      sample.Recorded(incident.first.sequence - (kind.family == Family::kHalt ? 1 : 0));
   std::vector<Table> tables;
   if (step && kind.shows_neighbours) tables.push_back(AroundOrigin(*step, origin));
   if (kind.family == Family::kInstability) {

@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "daemon/store/archive.h"
+#include "daemon/store/stores.h"
 
 namespace gradwatch::daemon {
 

@@ -23,7 +23,9 @@ OrderedJson OrNull(const std::optional<T>& value) {
 
 OrderedJson TimeOrNull(double time) { return time > 0 ? OrderedJson(time) : OrderedJson(); }
 
-OrderedJson Described(Origin origin, const Rerun& rerun) {
+OrderedJson Described(const Origin& found, const Rerun& rerun) {
+  Origin origin = found.Named();
+  if (found.elsewhere() && found.voted_rank) origin.ranks = {*found.voted_rank};
   // A reduced gradient shows no rank, but a rerun does.
   if (origin.ranks.empty() && origin.basis == Basis::kReduced && !rerun.operation.empty())
     origin.ranks = {rerun.rank};
@@ -47,6 +49,7 @@ OrderedJson Described(const Incident& incident) {
   for (const Precursor& each : incident.precursors) precursors.push_back(each.id);
   return {
       {"id", incident.id},
+      {"owner", TextOrNull(incident.owner)},
       {"job", incident.job},
       {"attempt", incident.attempt},
       {"kind", NameOf(incident.kind)},
@@ -66,7 +69,7 @@ OrderedJson Described(const Incident& incident) {
       {"checkpoint", incident.checkpoint ? OrderedJson(incident.checkpoint->path) : OrderedJson()},
       {"preceded_by", precursors},
       {"message", Message(incident)},
-      {"origin", Described(incident.origin.Named(), incident.rerun.value_or(Rerun{}))}};
+      {"origin", Described(incident.origin, incident.rerun.value_or(Rerun{}))}};
 }
 
 std::string Dumped(const OrderedJson& json) {
@@ -83,12 +86,14 @@ std::string IncidentsAsJson(std::span<const Incident> incidents) {
 
 std::string IncidentAsJson(const Incident& incident) { return Dumped(Described(incident)); }
 
-std::string WebhookJson(const Incident& incident) {
+std::string WebhookJson(const Incident& incident, const Home& home) {
   OrderedJson json = Described(incident);
+  json["details"] = home.Details(incident);
+  json["link"] = TextOrNull(home.Link(incident));
   // Chat services read <!channel> and <url|label> in it as markup.
   json["text"] = absl::StrReplaceAll(
       absl::StrCat(absl::AsciiStrToUpper(std::string(NameOf(incident.severity))), " ",
-                   Message(incident)),
+                   Message(incident), " Details: ", home.Details(incident)),
       {{"&", "&amp;"}, {"<", "&lt;"}, {">", "&gt;"}});
   return Dumped(json);
 }

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "daemon/incidents/incident.h"
+#include "daemon/views/home.h"
 
 namespace gradwatch::daemon {
 
@@ -13,6 +14,6 @@ std::string IncidentsAsJson(std::span<const Incident> incidents);
 std::string IncidentAsJson(const Incident& incident);
 
 // One of them, with a `text` for chat services to show.
-std::string WebhookJson(const Incident& incident);
+std::string WebhookJson(const Incident& incident, const Home& home);
 
 }  // namespace gradwatch::daemon

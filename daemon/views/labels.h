@@ -12,7 +12,8 @@ namespace gradwatch::daemon {
 // An incident's labels, alike in /metrics and in what is pushed. They are empty where unknown.
 inline std::vector<std::pair<std::string, std::string>> LabelsOf(const Incident& incident) {
   const Origin origin = incident.origin.Named();
-  return {{"kind", std::string(NameOf(incident.kind))},
+  return {{"attempt", incident.attempt},
+          {"kind", std::string(NameOf(incident.kind))},
           {"severity", std::string(NameOf(incident.severity))},
           {"rank", origin.ranks.empty() ? "" : absl::StrCat(origin.ranks.front())},
           {"host", origin.host},

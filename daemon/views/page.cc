@@ -20,7 +20,8 @@ constexpr size_t kMaxExplained = 6;
 constexpr size_t kMaxListed = 100;
 
 PageJson Outline(const AttemptRow& row, Verdict verdict) {
-  return {{"job", row.job},
+  return {{"owner", row.owner},
+          {"job", row.job},
           {"attempt", row.name},
           {"steps", row.steps},
           {"next", row.next_sequence},
@@ -32,7 +33,7 @@ PageJson Outline(const AttemptRow& row, Verdict verdict) {
 
 PageJson EmptyPage() {
   PageJson page = {{"verdict", NameOf(Verdict::kNoData)}, {"job", "gradwatch"}};
-  for (const char* list : {"curves", "columns", "layers", "series", "incidents", "others"})
+  for (const char* list : {"curves", "columns", "layers", "series", "incidents", "others", "notes"})
     page[list] = PageJson::array();
   return page;
 }
@@ -79,6 +80,7 @@ PageJson DataOf(History* history, std::span<History* const> all, Stretch stretch
   page.update(Outline(history->row(), VerdictOf(history->row(), incidents)));
   const std::string unheard = WhyUnheard(history->row(), incidents);
   page["unheard"] = unheard.empty() ? PageJson() : PageJson(unheard);
+  if (const std::string part = history->WhichPart(); !part.empty()) page["notes"].push_back(part);
   // More steps may arrive meanwhile. The script asks for them next.
   stretch.last = std::min(stretch.last, std::max<uint64_t>(history->row().next_sequence, 1) - 1);
   if (stretch.first <= stretch.last && history->row().next_sequence > 0)
@@ -96,6 +98,16 @@ PageJson DataOf(History* history, std::span<History* const> all, Stretch stretch
   return page;
 }
 
+// Last, since a gap may be found only when its part is read.
+PageJson WithGaps(Stores& stores, PageJson page) {
+  constexpr size_t kMaxNotes = 10;
+  for (const Stores::Gap& gap : stores.Gaps()) {
+    if (page["notes"].size() == kMaxNotes) break;
+    page["notes"].push_back("This is partial: " + Printable(std::string(gap.why.message())));
+  }
+  return page;
+}
+
 std::string Text(const PageJson& page) {
   return page.dump(-1, ' ', true, PageJson::error_handler_t::replace);
 }
@@ -108,14 +120,17 @@ std::string Html(const PageJson& page) {
 
 }  // namespace
 
-std::string RenderPage(History* history, std::span<History* const> all, PageIs kind) {
-  PageJson page = DataOf(history, all, {}, kind == PageIs::kReport ? kMaxOverlays : 0);
+std::string RenderPage(Stores& stores, History* history, std::span<History* const> all,
+                       PageIs kind) {
+  PageJson page =
+      WithGaps(stores, DataOf(history, all, {}, kind == PageIs::kReport ? kMaxOverlays : 0));
   page["live"] = kind == PageIs::kLive;
   return Html(page);
 }
 
-std::string RenderPageData(History* history, std::span<History* const> all, Stretch stretch) {
-  return Text(DataOf(history, all, stretch, 0));
+std::string RenderPageData(Stores& stores, History* history, std::span<History* const> all,
+                           Stretch stretch) {
+  return Text(WithGaps(stores, DataOf(history, all, stretch, 0)));
 }
 
 std::string RenderLogPage(std::span<const LoggedAttempt> attempts) {

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "daemon/store/archive.h"
+#include "daemon/store/stores.h"
 #include "daemon/views/columns.h"
 #include "daemon/views/curves.h"
 
@@ -16,10 +16,12 @@ inline constexpr size_t kMaxOverlays = 3;  // The other attempts whose curves a 
 // `history` is null if nothing has reported. `all` are listed beside it. A report has the curves of
 // some of those, which a live page fetches.
 enum class PageIs { kLive, kReport };
-std::string RenderPage(History* history, std::span<History* const> all, PageIs kind);
+std::string RenderPage(Stores& stores, History* history, std::span<History* const> all,
+                       PageIs kind);
 
 // As JSON. With no columns, it has only the curves.
-std::string RenderPageData(History* history, std::span<History* const> all, Stretch stretch);
+std::string RenderPageData(Stores& stores, History* history, std::span<History* const> all,
+                           Stretch stretch);
 
 // The report of a log: its last attempt, with the others to overlay.
 struct LoggedAttempt {

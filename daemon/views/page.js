@@ -2,7 +2,7 @@
 const TONES = { diverged: "critical", crashed: "critical", "not learning": "critical", stalled: "warning", unwatched: "warning", interrupted: "info", recovered: "warning", "no data": "info" };
 const [MOST_POINTS, MOST_COLUMNS] = [4000, 400]; // Past these, the live page starts afresh.
 const first = JSON.parse(document.getElementById("data").textContent);
-const chosen = Object.fromEntries([...new URLSearchParams(location.search)].filter(([key]) => key === "job" || key === "attempt"));
+const chosen = Object.fromEntries([...new URLSearchParams(location.search)].filter(([key]) => ["owner", "job", "attempt"].includes(key)));
 const unfolded = new Map(); // By id: what the reader has opened or closed.
 let view = {}, run = new Run(first), zoomed = null, overlay = null, frame = {}, lost = false;
 
@@ -21,7 +21,7 @@ function change(changes) {
 
 // Draws at once with what is known, and again with the daemon's detail.
 async function show() {
-  const [asked, { job, attempt, others }] = [view, run.facts];
+  const [asked, { owner, job, attempt, others }] = [view, run.facts];
   const other = others.find((each) => nameOf(each) === view.with);
   if (overlay && nameOf(overlay.facts) !== view.with) overlay = null;
   if (other?.curves) overlay = new Run(other);
@@ -30,8 +30,8 @@ async function show() {
   if (!first.live) return;
   try {
     const [detail, curves] = await Promise.all([
-      view.from && !zoomed && ask({ job, attempt, ...run.stretch(+view.from, +view.to) }),
-      other && !overlay && ask({ job: other.job, attempt: other.attempt, columns: 0 }),
+      view.from && !zoomed && ask({ owner, job, attempt, ...run.stretch(+view.from, +view.to) }),
+      other && !overlay && ask({ owner: other.owner, job: other.job, attempt: other.attempt, columns: 0 }),
     ]);
     if (asked !== view || !(detail || curves)) return;
     if (detail) zoomed = Object.assign(new Run(detail), { key: `${view.from} ${view.to}` });
@@ -55,7 +55,7 @@ async function follow(drawn) {
   } catch {
     lost = true;
   }
-  const state = JSON.stringify([lost, run.facts.next, run.facts.verdict, run.facts.unheard, run.facts.incidents, run.facts.others]);
+  const state = JSON.stringify([lost, run.facts.next, run.facts.verdict, run.facts.unheard, run.facts.notes, run.facts.incidents, run.facts.others]);
   const busy = frame.dragging || document.activeElement.tagName === "SELECT" || !getSelection().isCollapsed;
   if (state !== drawn && (!busy || lost)) render();
   setTimeout(follow, Math.max(700, 2 * (performance.now() - began)), busy ? drawn : state);
@@ -93,8 +93,8 @@ function controls({ others }) {
 
 function attempts({ others }) {
   const row = (other) => make("tr", {},
-    make("td", { class: "text" }, first.live ? make("a", { href: `?${new URLSearchParams({ job: other.job, attempt: other.attempt })}` }, nameOf(other)) : nameOf(other)),
-    make("td", { class: "text" }, badge(other.verdict)), make("td", {}, `${other.steps.toLocaleString("en")} steps`));
+    make("td", { class: "text" }, first.live ? make("a", { href: `?${new URLSearchParams({ owner: other.owner, job: other.job, attempt: other.attempt })}` }, nameOf(other)) : nameOf(other)),
+    make("td", { class: "text" }, other.owner), make("td", { class: "text" }, badge(other.verdict)), make("td", {}, `${other.steps.toLocaleString("en")} steps`));
   return foldable("others", { id: "others" }, false, make("summary", {}, `Other jobs and attempts (${others.length})`), make("table", {}, others.map(row)));
 }
 
@@ -129,7 +129,7 @@ function headroom(tables) {
 
 function summary(facts) {
   if (facts.attempt === undefined) return "No job has reported yet. Does it create a gradwatch.Watch, or run with --attach?";
-  const parts = [`steps: ${facts.steps.toLocaleString("en")}`, `with an overflow: ${facts.overflowSteps}`, facts.worldSize && `ranks: ${facts.worldSize}`, `attempt ${facts.attempt}`];
+  const parts = [`steps: ${facts.steps.toLocaleString("en")}`, `with an overflow: ${facts.overflowSteps}`, facts.worldSize && `ranks: ${facts.worldSize}`, facts.owner && `owner ${facts.owner}`, `attempt ${facts.attempt}`];
   return [...parts, facts.updated && `last heard ${new Date(1000 * facts.updated).toLocaleString()}`].filter(Boolean).join(" \u00b7 ");
 }
 
@@ -141,6 +141,7 @@ function render() {
     make("header", {}, make("h1", {}, facts.job), badge(facts.verdict, { id: "verdict" }),
       lost && make("span", { id: "lost", class: "badge warning" }, "the daemon does not answer, so this may be out of date"), make("p", { id: "facts", class: "dim" }, summary(facts))),
     facts.unheard && make("p", { id: "unheard" }, facts.unheard),
+    facts.notes.length > 0 && make("p", { id: "notes" }, facts.notes.join(" ")),
     facts.others.length > 0 && attempts(facts),
     worst,
     run.curves.length > 0 && [controls(facts), ...charts(facts)],

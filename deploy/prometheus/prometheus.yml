@@ -1,6 +1,6 @@
 # Scrapes the daemon on this machine. For a fleet, list every node, or use service discovery.
 global:
-  scrape_interval: 15s
+  scrape_interval: 5s # With Alertmanager's wait, a page then takes under 15 s.
   evaluation_interval: 15s
 
 rule_files:

@@ -41,7 +41,7 @@ std::vector<uint8_t> KnownBytes() {
 std::vector<Task> KnownTasks(const uint8_t* bytes, bool bad) {
   std::vector<Task> tasks;
   const auto add = [&](const Reading& reading, Role::Use use) {
-    const Role role{.norm_weight = 0.5, .check_weight = 3, .use = use};
+    const Role role{.weight = 0.5, .check_weight = 3, .use = use};
     tasks.push_back({reading, role, static_cast<uint32_t>(tasks.size())});
   };
   if (bad) {

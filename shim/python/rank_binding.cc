@@ -59,11 +59,11 @@ void Finish(TensorRank& self, uintptr_t tally, std::optional<int64_t> step,
 }
 
 void Close(TensorRank& self, shim::Outcome last, const nb::str& error, const nb::str& crash,
-           bool secondary, bool interrupted, bool cleared_gradients, std::vector<double> rates,
-           uintptr_t scratch) {
+           bool secondary, bool interrupted, std::optional<bool> first, bool cleared_gradients,
+           std::vector<double> rates, uintptr_t scratch) {
   const bool clean = Bytes(crash).empty() && !interrupted;
   self.Close({last, Bytes(error), Bytes(crash), secondary, interrupted, clean, cleared_gradients,
-              std::move(rates)},
+              std::move(rates), first},
              scratch);
 }
 
@@ -141,7 +141,9 @@ void BindSteps(Class& rank) {
              }
              return all;
            })
-      .def("close", &Close);
+      .def("is_heard", &TensorRank::IsHeard)
+      .def("close", &Close, "last"_a, "error"_a, "crash"_a, "secondary"_a, "interrupted"_a,
+           "first"_a.none(), "cleared_gradients"_a, "rates"_a, "scratch"_a);
 }
 
 void BindMail(Class& rank) {

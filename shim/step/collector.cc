@@ -32,6 +32,7 @@ Stage StageOf(Kind kind) {
 
 Hello Completed(Hello hello) {
   hello.pid = getpid();
+  hello.owner = OwnerName();
   for (std::string* name : {&hello.job, &hello.attempt, &hello.host, &hello.device}) {
     *name = Shortened(*name);
   }
@@ -290,8 +291,8 @@ void Collector::Close(Ending ending, std::span<const Item> items, double* scratc
     const std::lock_guard lock(state.mutex);
     if (std::exchange(state.closed, true)) return;
     if (!ending.crash.empty()) {
-      goodbye.crash = {Shortened(ending.crash), WallTime(), state.schedule.step(),
-                       ending.secondary};
+      goodbye.crash = {Shortened(ending.crash), WallTime(), state.schedule.step(), ending.secondary,
+                       ending.first_to_crash};
     }
     Planner& planner = state.planner;
     if (planner.rows_of_passes() + items.size() > 0 && scratch != nullptr && ending.error.empty() &&

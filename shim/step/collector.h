@@ -49,6 +49,7 @@ class Collector {
     bool drops_batch = false;  // The loop chose to leave the unfinished step, if there is one.
     bool cleared_gradients = false;  // Those of that step, with no update.
     std::vector<double> rates;
+    std::optional<bool> first_to_crash;
   };
 
   Collector(std::unique_ptr<Backend> backend, Options options);

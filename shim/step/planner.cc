@@ -11,8 +11,9 @@ namespace gradwatch::shim {
 namespace {
 
 Role RoleOf(const TensorInfo& tensor, uint32_t rank) {
-  Role role{.norm_weight = 1.0 / tensor.copies,
-            .use = InfoOf(tensor.kind).in_vote,
+  const Role::Use use = InfoOf(tensor.kind).in_vote;
+  Role role{.weight = use == Role::kGradient ? 1.0 / tensor.copies : rank + 1,
+            .use = use,
             .data_parallel = tensor.data_parallel};
   if (Is(tensor.kind, kCompared)) role.check_weight = rank == tensor.owner ? 1 - tensor.copies : 1;
   return role;

@@ -10,6 +10,7 @@ namespace gradwatch::shim {
 void Rank::Open(std::unique_ptr<Backend> backend, Collector::Options options, Summarize summarize) {
   options.stops_itself = stop_on_ != StopOn::kNever;
   threads_ = options.threads;
+  has_peers_ = options.hello.world_size > 1;
   summarize_ = std::move(summarize);
   collector_ = std::make_unique<Collector>(std::move(backend), std::move(options));
 }
@@ -20,8 +21,11 @@ std::vector<VoteEntry> Rank::Requests() {
   std::vector<VoteEntry> entries;
   if (incidents_.reason_to_stop()) entries.push_back(kStop);
   if (saved_) entries.push_back(kSaved);
+  if (has_peers_ && !IsHeard()) entries.push_back(kUnheard);
   return entries;
 }
+
+bool Rank::IsHeard() { return mailbox() != nullptr && mailbox()->reachable(); }
 
 absl::Status Rank::Finish(StepFacts facts, std::span<const Item> if_nonfinite, const double* tally,
                           Scale loss_scale, Stream stream) {

@@ -41,6 +41,9 @@ class Rank {
   // Reads the mail, and gives the entries of this step's ballot that the host must set to 1.
   std::vector<VoteEntry> Requests();
 
+  // False once the daemon has been found not to answer.
+  bool IsHeard();
+
   // Collector::Finish, with what has been noted for the step.
   absl::Status Finish(StepFacts facts, std::span<const Item> if_nonfinite, const double* tally,
                       Scale loss_scale, Stream stream);
@@ -94,6 +97,7 @@ class Rank {
   std::unique_ptr<Collector> collector_;
   Summarize summarize_;
   int threads_ = 1;
+  bool has_peers_ = false;
   std::atomic<bool> closed_ = false;
 
   mutable std::mutex mutex_;

@@ -91,7 +91,14 @@ Vote ReadTally(const double* tally) {
             .bad_loss = ranks(kBadLoss),
             .holds_origin = ranks(kHoldsOrigin),
             .unmeasured = ranks(kUnmeasured),
-            .unchecked = ranks(kUnchecked)};
+            .unchecked = ranks(kUnchecked),
+            .unheard = ranks(kUnheard),
+            .stops = ranks(kStop) > 0};
+  // A rank that observes nothing cannot say that it is not the origin.
+  if (vote.nonfinite() && vote.holds_origin == 1 && vote.unchecked == 0 &&
+      tally[kOriginRanks] > 0) {
+    vote.origin_rank = ranks(kOriginRanks) - 1;
+  }
   if (vote.bad_gradient > 0) {
     vote.grad_norm = std::numeric_limits<double>::infinity();
   } else if (vote.unmeasured == 0) {

@@ -108,9 +108,9 @@ TEST_CASE("the next attempt closes an incident, however late it starts") {
   node->Tick(later);
   REQUIRE(Stored(folder.path()).incidents.at(0).open);
   RunWhole(*node, Named("first", "unrelated"), CleanStep(0), later);
-  REQUIRE(Stored(folder.path()).archive->attempts().front()->Incidents().at(0).open);
+  REQUIRE(Stored(folder.path()).stores->attempts().front()->Incidents().at(0).open);
   RunWhole(*node, Named("second"), CleanStep(0), later);
-  const auto incidents = Stored(folder.path()).archive->attempts().front()->Incidents();
+  const auto incidents = Stored(folder.path()).stores->attempts().front()->Incidents();
   REQUIRE(incidents.size() == 1);
   REQUIRE_FALSE(incidents[0].open);
   REQUIRE_FALSE(incidents[0].healed);
@@ -125,7 +125,7 @@ TEST_CASE("an attempt that outlives the next one's start does not stay open for 
     RunWhole(*node, Named("second"), CleanStep(0), Now());
   }
   node->Tick(Now() + Node::kForgetAfter + 1);
-  const auto incidents = Stored(folder.path()).archive->attempts().front()->Incidents();
+  const auto incidents = Stored(folder.path()).stores->attempts().front()->Incidents();
   REQUIRE(incidents.size() == 2);
   for (const daemon::Incident& incident : incidents) REQUIRE_FALSE(incident.open);
 }
@@ -135,7 +135,7 @@ TEST_CASE("an attempt on other nodes closes an incident for whoever reads both")
   RunWhole(*OpenNode(folders[0].path()), Named("first"), BadStep(0, true), 0);
   RunWhole(*OpenNode(folders[1].path()), Named("second"), CleanStep(0), 0);
   REQUIRE(Stored(folders[0].path()).incidents.at(0).open);
-  const auto both = daemon::Archive::Open({folders[1].path(), folders[0].path()}).value();
+  const auto both = daemon::Stores::Open({folders[1].path(), folders[0].path()}).value();
   REQUIRE_FALSE(both->attempts().front()->Incidents().at(0).open);
 }
 
@@ -152,7 +152,7 @@ TEST_CASE("after the clock goes back, the attempt that came last is the latest")
 
   RunWhole(*node, Named("second"), CleanStep(0, 7), 0);
   REQUIRE(Stored(folder.path()).history.row().name == "second");
-  const auto both = daemon::Archive::Open({only_first.path(), folder.path()}).value();
+  const auto both = daemon::Stores::Open({only_first.path(), folder.path()}).value();
   REQUIRE(both->attempts().back()->row().name == "second");
 }
 

@@ -8,7 +8,7 @@
 #include "daemon/ingest/server.h"
 #include "daemon/live/node.h"
 #include "daemon/serve/metrics.h"
-#include "daemon/store/archive.h"
+#include "daemon/store/stores.h"
 
 namespace gradwatch::testing {
 
@@ -41,13 +41,13 @@ inline bool Shows(const daemon::Node& node, const std::string& line, Seconds now
 // What a store has of its last attempt.
 struct Stored {
   explicit Stored(const std::string& folder)
-      : archive(daemon::Archive::Open({folder}).value()),
-        history(*archive->attempts().back()),
+      : stores(daemon::Stores::Open({folder}).value()),
+        history(*stores->attempts().back()),
         incidents(history.Incidents()) {
     history.ForEachStep([&](const daemon::StepRow& step, Applied) { steps.push_back(step); });
   }
 
-  std::unique_ptr<daemon::Archive> archive;
+  std::unique_ptr<daemon::Stores> stores;
   daemon::History& history;
   std::vector<daemon::Incident> incidents;
   std::vector<daemon::StepRow> steps;

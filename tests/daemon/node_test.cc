@@ -52,7 +52,7 @@ TEST_CASE("a node that only received the NaN names nobody, and the merged stores
     FakeRank(*node, HelloOf(rank, 2, 1)).Send(BadStep(0, rank == 1));
   }
   REQUIRE(Stored(folders[0].path()).incidents.at(0).origin.Named().ranks.empty());
-  const auto both = daemon::Archive::Open({folders[0].path(), folders[1].path()}).value();
+  const auto both = daemon::Stores::Open({folders[0].path(), folders[1].path()}).value();
   const std::vector<daemon::Incident> incidents = both->attempts().at(0)->Incidents();
   REQUIRE(incidents.size() == 1);
   REQUIRE(incidents[0].origin.Named().tensor == "blocks.3");
@@ -165,7 +165,7 @@ TEST_CASE("quick restarts record an attempt's lost ranks once, and close them") 
     FakeRank(*node, hello, 0, Now()).Send(CleanStep(0), Now());
   }
   const Stored stored(folder.path());
-  const std::vector<daemon::Incident> incidents = stored.archive->attempts().front()->Incidents();
+  const std::vector<daemon::Incident> incidents = stored.stores->attempts().front()->Incidents();
   REQUIRE(incidents.size() == 1);
   REQUIRE(incidents[0].kind == daemon::IncidentKind::kRankLost);
   REQUIRE_FALSE(incidents[0].open);

@@ -1,6 +1,7 @@
 """The shipped configuration and rules, in a real Prometheus."""
 
 import contextlib
+import getpass
 import json
 import re
 import socket
@@ -46,7 +47,9 @@ def test_one_bad_step_between_two_scrapes_is_counted_and_fires_the_alert(daemon,
     assert alert["labels"] == {
         "alertname": "GradwatchOverflow",
         "training_job": "job",
-        "namespace": "gradwatch/job",
+        "owner": getpass.getuser(),
+        "namespace": getpass.getuser(),
+        "attempt": daemon.incidents()[0]["attempt"],
         "kind": "overflow",
         "severity": "critical",
         "rank": "1",
@@ -71,11 +74,11 @@ INHIBIT_BY_NAMESPACE = """inhibit_rules:
 
 
 @pytest.mark.parametrize("how", ["scraped", "pushed"])
-def test_one_jobs_critical_alert_hides_only_its_own_warning(folder, how):
+def test_one_owners_critical_alert_hides_no_other_owners_warning(folder, how):
     with contextlib.ExitStack() as stack:
         receiver = stack.enter_context(monitoring.Receiver())
         shipped = re.search(
-            r"inhibit_rules:.*\n\n", (SHIPPED / "alertmanager.yml").read_text(), re.S
+            r"inhibit_rules:.*?\n\n", (SHIPPED / "alertmanager.yml").read_text(), re.S
         )
         changes = {shipped[0]: INHIBIT_BY_NAMESPACE}
         manager = stack.enter_context(monitoring.alertmanager(folder, receiver, changes))
@@ -87,7 +90,7 @@ def test_one_jobs_critical_alert_hides_only_its_own_warning(folder, how):
         for job, attempt, size in ((b"both", b"1", 2), (b"mild", b"1", 2), (b"both", b"2", 1)):
             with contextlib.ExitStack() as ranks:
                 for rank in range(size):
-                    hello = wire.hello(rank, size, job=job, attempt=attempt)
+                    hello = wire.hello(rank, size, job=job, attempt=attempt, owner=job)
                     stream = ranks.enter_context(wire.Stream(daemon.address))
                     stream.send(hello=hello, steps=[wire.step(0, size)])
             eventually(

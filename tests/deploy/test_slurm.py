@@ -1,5 +1,7 @@
-"""The Slurm recipe, with the real daemon and torchrun, under a mock of Slurm."""
+"""The Slurm recipe, with the real daemon and torchrun, under a mock of Slurm that signals
+only its tasks. test_slurm_night.py has a real one, which signals every process."""
 
+import shutil
 import signal
 from pathlib import Path
 
@@ -9,9 +11,8 @@ from harness import ROOT, eventually, needs, slurm
 from harness.daemon import BINARY, gradwatch
 
 RECIPE = ROOT / "deploy/slurm/train.sbatch"
-REQUEUE = RECIPE.with_name("requeue.sbatch")
 
-pytestmark = needs("torchrun", "pkill")
+pytestmark = needs("torchrun")
 
 # It notes each signal, and ends with the status in the file `end`, or after two minutes.
 TRAINER = """
@@ -56,41 +57,31 @@ def await_notes(job, *notes):
     eventually(noted, 120)
 
 
-def has_the_step(store):
-    return ",0,2.5," in gradwatch("export", "--data", store, check=False).stdout
+def has_the_step(folder, verdict):
+    rows = gradwatch("export", "--archive", folder / "gradwatch-archive", check=False).stdout
+    return ",0,2.5," in rows and rows.endswith(f",{verdict}\n")
 
 
-def test_with_export_none_each_node_gets_its_cpus_and_saves_its_store(folder, submit):
+def test_with_export_none_each_node_gets_its_cpus_and_is_archived(folder, submit):
     with submit(nodes=2, export="NONE") as job:
         await_notes(job, "cpus=32", "cpus=32")
         end(folder, 0)
         assert job.shell.wait(120) == 0, job.log.read_text()
-    assert all(has_the_step(folder / f"gradwatch-7/node{n}-0") for n in range(2))
+    assert has_the_step(folder, "finished")
 
 
 @pytest.mark.parametrize("batch", [False, True], ids=["to the tasks", "to the batch shell"])
-def test_the_trainer_is_told_of_signals_and_the_store_is_saved(folder, submit, batch):
+def test_the_trainer_is_told_of_each_signal_once(folder, submit, batch):
     with submit() as job:
         await_notes(job, "cpus=32")
         job.signal(signal.SIGUSR1, batch=batch, tasks=not batch)
         await_notes(job, "cpus=32", "SIGUSR1")
         job.signal(signal.SIGTERM, batch=batch, tasks=not batch)
         await_notes(job, "cpus=32", "SIGUSR1", "SIGTERM")
+        eventually(lambda: has_the_step(folder, "interrupted"))  # Slurm may kill it at any moment.
         end(folder, 0)
         assert job.shell.wait(120) == 1  # torchrun's status after a signal.
-    assert has_the_step(folder / "gradwatch-7")
-
-
-def test_the_store_is_saved_while_a_cancelled_trainer_is_still_busy(folder, submit):
-    script = folder / "train.sbatch"
-    script.write_text(RECIPE.read_text().replace("patience=15", "patience=2"))
-    with submit(script) as job:
-        await_notes(job, "cpus=32")
-        job.signal(signal.SIGTERM, batch=True, tasks=True)
-        eventually(lambda: has_the_step(folder / "gradwatch-7"), 25)
-        await_notes(job, "cpus=32", "SIGTERM")
-        end(folder, 0)
-        job.shell.wait(120)
+    assert has_the_step(folder, "finished")
 
 
 FAILING = """
@@ -109,7 +100,9 @@ def test_only_a_failure_that_is_no_incident_of_the_training_is_requeued(
 ):
     monkeypatch.setenv("VALUE", value)
     (folder / "train.py").write_text(FAILING)
-    with submit(REQUEUE) as job:
+    script = folder / "train.sbatch"
+    script.write_text(RECIPE.read_text().replace("SECONDS >= 60", "SECONDS >= 0"))
+    with submit(script) as job:
         assert job.shell.wait(120) == status, job.log.read_text()
     assert ("requeue 7" in job.log.read_text()) == (status != 93)
 
@@ -144,32 +137,22 @@ with gradwatch.Watch(model, optimizer) as watch:
 
 def test_a_job_that_was_killed_at_its_time_limit_is_resumed_under_a_new_number(folder, submit):
     (folder / "train.py").write_text(RESUMING)
-    script = folder / "requeue.sbatch"
-    script.write_text(REQUEUE.read_text().replace("patience=15", "patience=2"))
-    with submit(script) as job:
+    with submit() as job:
         await_notes(job, "from:")
         job.signal(signal.SIGUSR1, batch=True, tasks=False)
         await_notes(job, "from:", "SIGUSR1")
         job.signal(signal.SIGTERM, batch=True, tasks=True)
-        eventually(lambda: not (folder / "gradwatch-job/unsaved").exists(), 25)
+        eventually(lambda: has_the_step(folder, "interrupted"))
+    shutil.rmtree(folder / "state")  # The next job gets other nodes.
     end(folder, 0)
-    with submit(script, number=8) as job:
+    with submit(number=8) as job:
         assert job.shell.wait(120) == 0, job.log.read_text()
     assert (folder / "notes").read_text().split()[-1] == "from:7.pt"
     assert "requeue" not in job.log.read_text()
 
     for name in ("7.pt", "8.pt"):
         (folder / name).write_bytes(b"cut short")
-    with submit(script, number=9) as job:
+    with submit(number=9) as job:
         assert job.shell.wait(120) == 1
     assert "not starting" in job.log.read_text() and "requeue" not in job.log.read_text()
     assert not (folder / "9.pt").exists()
-
-
-def test_nothing_starts_after_a_job_that_left_no_store(folder, submit):
-    (folder / "train.py").write_text(RESUMING)
-    with submit(REQUEUE) as job:
-        await_notes(job, "from:")
-    with submit(REQUEUE, number=8) as job:
-        assert job.shell.wait(120) == 3
-    assert "job 7 is still running, or has left no store" in job.log.read_text()

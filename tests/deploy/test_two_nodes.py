@@ -1,6 +1,7 @@
 """One sharded job on two nodes, from its ranks to the pager and the dashboards."""
 
 import contextlib
+import getpass
 import json
 import math
 import os
@@ -21,6 +22,9 @@ from harness.ranks import run_ranks
 pytestmark = monitoring.needs_monitoring
 
 DASHBOARDS = ROOT / "deploy/grafana/dashboards"
+NOT_IN_THESE_JOBS = (
+    "attention_logit_max|update_\\w+_max|experts_idle|weights_stuck"  # test_dashboards.py has them.
+)
 STEPS, BAD_STEP, BAD_RANK = 30, 12, 3
 
 
@@ -46,7 +50,7 @@ def sharded(rank, addresses):
     return loss.item(), {n: p.grad.full_tensor().double() for n, p in model.named_parameters()}
 
 
-def mixed_precision(rank, address):
+def mixed_precision(rank, address, path):
     """Has what FSDP does not show: a loss scale, and each rank's own gradient."""
     model = torch.nn.parallel.DistributedDataParallel(Model())
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -59,6 +63,9 @@ def mixed_precision(rank, address):
             scaler.step(optimizer)
             scaler.update()
             optimizer.zero_grad()
+            path.write_text("weights")
+            watch.checkpoint(path)
+            time.sleep(1)  # So that scrapes see it run.
 
 
 def check_the_values(prometheus, results):
@@ -87,7 +94,10 @@ def check_the_values(prometheus, results):
 
 def check_the_diagnosis(nodes):
     alone = [node.incidents("critical") for node in nodes]
-    assert [place(incident)[1] for (incident,) in alone] == [None, BAD_RANK]
+    assert [place(incident)[1] for (incident,) in alone] == [
+        BAD_RANK
+    ] * 2  # The vote tells the other node.
+    assert [incident["origin"]["tensor"] for (incident,) in alone] == [None, "blocks.2"]
     stories = set()
     for sources in (
         [f"--data={node.data}" for node in nodes],
@@ -108,21 +118,29 @@ def check_the_diagnosis(nodes):
 
 def check_the_dashboards(prometheus):
     def returns_data(query, job):
-        query = query.replace("$job", job).replace("$__rate_interval", "1m")
+        query = (
+            query.replace("$job", job)
+            .replace("$owner", getpass.getuser())
+            .replace("$__rate_interval", "1m")
+        )
         query = query.replace("$__range", "3h")
         assert not re.search(r"\${?[a-z_]", query)
-        return any(map(math.isfinite, prometheus.values(query)))
+        run = {"start": time.time() - 120, "end": time.time(), "step": 1}
+        series = prometheus.ask("query_range", query=query, **run)["result"]
+        return any(math.isfinite(float(value)) for each in series for _, value in each["values"])
 
     checked = 0
     for path in DASHBOARDS.iterdir():
         board = json.loads(path.read_text())
         targets = [target for panel in board["panels"] for target in panel["targets"]]
         for query in [each["expr"] for each in targets + board["annotations"].get("list", [])]:
-            hidden_by_fsdp = re.search("loss_scale|rank_grad_norm", query)
+            if re.search(NOT_IN_THESE_JOBS, query):
+                continue
+            hidden_by_fsdp = re.search("loss_scale|rank_grad_norm|safe_checkpoint", query)
             assert returns_data(query, "bert" if hidden_by_fsdp else "llama"), query
             checked += 1
         for variable in board["templating"]["list"]:
-            if variable["type"] == "query":
+            if variable["name"] == "job":
                 metric, label = re.fullmatch(
                     r"label_values\((.+), (.+)\)", variable["query"]
                 ).groups()
@@ -137,10 +155,11 @@ def test_a_nan_on_one_rank_gives_one_notification_that_names_it(folder, push):
         receiver = stack.enter_context(monitoring.Receiver())
         manager = stack.enter_context(monitoring.alertmanager(folder, receiver))
         flags = [f"--alertmanager=http://{manager}"] if push else []
+        flags.append(f"--archive={folder}/archive")
         nodes = [stack.enter_context(Daemon(folder / name, *flags)) for name in "ab"]
         prometheus = stack.enter_context(monitoring.prometheus(folder, nodes, manager))
 
-        run_ranks(mixed_precision, 2, nodes[0].address)
+        run_ranks(mixed_precision, 2, nodes[0].address, folder / "saved")
         results = run_ranks(sharded, 4, [node.address for node in nodes])
         eventually(lambda: receiver.posts, 60)
         check_the_values(prometheus, results)
@@ -149,7 +168,11 @@ def test_a_nan_on_one_rank_gives_one_notification_that_names_it(folder, push):
 
         # Several of the Alertmanager's group intervals have passed meanwhile.
         (notification,) = receiver.posts
-        assert notification["groupLabels"] == {"training_job": "llama"}
+        assert notification["groupLabels"] == {
+            "owner": getpass.getuser(),
+            "training_job": "llama",
+            "attempt": nodes[1].incidents()[0]["attempt"],
+        }
         (alert,) = notification["alerts"]
         summary = "overflow in llama at step 12, rank 3 on node-1, backward, blocks.2"
         assert alert["annotations"]["summary"] == summary

@@ -164,8 +164,8 @@ def test_a_job_that_run_was_told_to_stop_has_not_crashed(stopped_daemon):
     run = under_run(stopped_daemon, *script("time.sleep(1); print(flush=True); time.sleep(100)"))
     run.stdout.readline()
     run.terminate()
-    assert "preemption" in run.communicate()[1]
-    assert summary(stopped_daemon) == ("stalled", [("warning", "rank_lost")])
+    run.communicate()
+    assert summary(stopped_daemon) == ("interrupted", [])
 
 
 def test_run_outlives_its_command_when_the_daemon_aborts(stopped_daemon):

@@ -1,8 +1,10 @@
 """A line of attempts holds through retention, and across nodes whose clocks differ."""
 
 import contextlib
+import shutil
 import sqlite3
 
+import pytest
 import torch
 
 import gradwatch
@@ -48,3 +50,16 @@ def test_the_heir_is_the_latest_attempt_though_its_nodes_clock_is_behind(folder)
         store.execute("UPDATE attempts SET started = started - 9000, updated = updated - 9000")
     named = command("checkpoint", "--data", first.data, "--data", second.data).stdout
     assert named == f"{folder}/15\n"
+
+
+@pytest.mark.parametrize("source", ["10", "20"], ids=["from a safe save", "from a harmed one"])
+def test_a_daemon_on_a_new_node_has_the_line_from_the_archive(folder, monkeypatch, source):
+    monkeypatch.setenv("GRADWATCH_ARCHIVE", str(folder / "archive"))
+    with Daemon(folder / "a") as first:
+        attempt(first, range(30), saves={10: folder / "10", 20: folder / "20"}, bad_step=15)
+    shutil.rmtree(first.data)
+    with Daemon(folder / "b") as second:
+        attempt(second, range(int(source) + 1, 25), source=folder / source, bad_step=23)
+        # This daemon's own word, as in its alerts.
+        assert second.metric("safe_checkpoint_step", path=folder / "10") == 10
+    assert command("checkpoint").stdout == f"{folder}/10\n"

@@ -20,6 +20,7 @@ def pattern_of(text):
 
 
 def test_each_command_and_its_output(folder, monkeypatch):
+    monkeypatch.delenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", raising=False)  # PyTorch warns of it.
     monkeypatch.delenv("GRADWATCH_JOB")
     (folder / "examples").symlink_to(ROOT / "examples")
     page = (ROOT / "docs/tutorial.md").read_text()

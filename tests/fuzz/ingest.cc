@@ -40,7 +40,8 @@ absl::StatusOr<uint64_t> FuzzIngest(std::string_view frames) {
   for (const std::string_view input : {frames, std::string_view()}) {
     const auto node = OpenNode(folder.path());
     Feed(*node, input);
-    daemon::AlertsOf(*node, Now());
+    daemon::AlertsOf(
+        *node, [](const auto& incident, auto&) { return incident; }, {}, Now());
     const std::string scrape = daemon::RenderMetrics(*node, Now());
     if (scrape.find("\ngradwatch_store_healthy 1\n") == std::string::npos) {
       return absl::InternalError("the store has failed");
@@ -52,16 +53,16 @@ absl::StatusOr<uint64_t> FuzzIngest(std::string_view frames) {
       }
     }
   }
-  const auto archive = daemon::Archive::Open({folder.path()});
-  GW_RETURN_IF_ERROR(archive.status());
+  const auto stores = daemon::Stores::Open({folder.path()});
+  GW_RETURN_IF_ERROR(stores.status());
   uint64_t steps = 0;
   std::vector<daemon::History*> all;
-  for (const auto& history : (*archive)->attempts()) {
+  for (const auto& history : (*stores)->attempts()) {
     all.push_back(history.get());
-    daemon::RenderPage(history.get(), all, daemon::PageIs::kReport);
+    daemon::RenderPage(**stores, history.get(), all, daemon::PageIs::kReport);
     steps += history->row().steps;
   }
-  GW_RETURN_IF_ERROR((*archive)->TakeStatus());
+  GW_RETURN_IF_ERROR((*stores)->status());
   return steps;
 }
 

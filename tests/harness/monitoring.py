@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import threading
+import time
 import urllib.parse
 
 from harness import ROOT, eventually, needs
@@ -25,10 +26,15 @@ class Receiver(http.server.ThreadingHTTPServer):
 
     def __init__(self, statuses=(), tls=None):
         self.statuses, self.posts, self.requests, self.logins = list(statuses), [], [], set()
-        self.tls, self.lock = tls, threading.Lock()
+        self.tls, self.lock, self.arrivals, self.retry_after = tls, threading.Lock(), [], None
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
+
+    def timed(self, path):
+        """What it has accepted at that path, each with its time."""
+        pairs = zip(list(self.arrivals), self.posts, strict=False)
+        return [(at, post) for (at, where), post in pairs if where == path]
 
     def __exit__(self, *exception):
         self.shutdown()
@@ -51,7 +57,10 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             self.server.requests.append((self.path, self.headers["Authorization"]))
             if status == 200:
                 self.server.posts.append(body)
+                self.server.arrivals.append((time.time(), self.path))
         self.send_response(status)
+        if self.server.retry_after:
+            self.send_header("Retry-After", self.server.retry_after)
         self.end_headers()
 
     def log_message(self, *arguments):
@@ -77,9 +86,11 @@ def _server(program, name, folder, changes, *flags):
             process.kill()
 
 
-def alertmanager(folder, receiver, changes=()):
-    """Yields its address. It waits eight scrapes for a job's nodes, where it ships with three."""
-    faster = {"wait: 40s": "wait: 8s", "val: 5m": "val: 1s"}
+def alertmanager(folder, receiver, changes=(), as_shipped=False):
+    """Yields its address. Unless `as_shipped`, warnings wait no longer than pages do."""
+    faster = (
+        {} if as_shipped else {"wait: 40s": "wait: 7s", "val: 5m": "val: 1s", "val: 5s": "val: 1s"}
+    )
     changes = {"http://127.0.0.1:5001": receiver.url, **faster, **dict(changes)}
     flags = [f"--storage.path={folder}/alertmanager", "--cluster.listen-address="]
     return _server(ALERTMANAGER, "alertmanager", folder, changes, *flags)
@@ -98,15 +109,17 @@ class Prometheus:
 
 
 @contextlib.contextmanager
-def prometheus(folder, daemons, alertmanager=None):
-    """It scrapes the daemons every second, and has done so once."""
+def prometheus(folder, daemons, alertmanager=None, as_shipped=False):
+    """It has scraped the daemons once. Unless `as_shipped`, it does so every second."""
+    faster = {} if as_shipped else {"val: 15s": "val: 1s", "val: 5s": "val: 1s"}
     changes = {
         '["127.0.0.1:19470"]': json.dumps([daemon.http for daemon in daemons]),
         '["127.0.0.1:9093"]': json.dumps([alertmanager] if alertmanager else []),
-        "15s": "1s",
+        **faster,
     }
     for rules in ("alerts.yml", "recording.yml"):
-        shutil.copy(SHIPPED / rules, folder)
+        text = (SHIPPED / rules).read_text()
+        (folder / rules).write_text(text if as_shipped else text.replace("val: 5s", "val: 1s"))
     storage = f"--storage.tsdb.path={folder}/tsdb"
     with _server("prometheus", "prometheus", folder, changes, storage) as address:
         server = Prometheus(address)

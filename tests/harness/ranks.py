@@ -112,6 +112,10 @@ class Ranks:
                 os.kill(process.pid, signal.SIGUSR1)
         time.sleep(1)
 
+    def wait(self):
+        for process in self.processes:
+            process.join(120)
+
     def results(self, timeout=240):
         deadline = time.monotonic() + timeout
         while any(process.is_alive() for process in self.processes):

@@ -6,13 +6,14 @@ import os
 import shutil
 import subprocess
 import sysconfig
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 from gradwatch._record import Record
 
 _Path = str | os.PathLike[str]
-_TEXT = {"job", "attempt", "kind", "tensor", "dtype", "verdict", "safe_attempt"}
+_TEXT = {"job", "attempt", "kind", "tensor", "dtype", "verdict", "safe_attempt", "owner"}
 _FLAGS = {"overflow", "applied", "partial"}
 
 
@@ -24,6 +25,8 @@ def _run(*arguments: str) -> str:
     done = subprocess.run([program, *arguments], capture_output=True, encoding="utf-8")
     if done.returncode != 0:
         raise ValueError(done.stderr.strip())
+    if done.stderr:  # Which ranks are missing, or what could not be read.
+        warnings.warn(done.stderr.strip(), stacklevel=2)
     return done.stdout
 
 
@@ -34,7 +37,12 @@ def _rows(*arguments: str) -> list[dict[str, Any]]:
 
 
 def load(
-    data: _Path | Sequence[_Path] | None = None, job: str | None = None, attempt: str | None = None
+    data: _Path | Sequence[_Path] | None = None,
+    job: str | None = None,
+    attempt: str | None = None,
+    *,
+    archive: _Path | None = None,
+    owner: str | None = None,
 ) -> "Run":
     """Opens a job's stored data, with all of its attempts.
 
@@ -42,13 +50,18 @@ def load(
         data: A data folder, or a list of several nodes' folders. By default, the daemon's own.
         job: By default, the latest.
         attempt: Only this one.
+        archive: A folder, or `s3://BUCKET/PREFIX`. With no `data`, `GRADWATCH_ARCHIVE` by default.
+        owner: Whose job it is. In an archive, this user by default.
     """
     folders = [] if data is None else [data] if isinstance(data, (str, os.PathLike)) else data
     flags = [f"--data={os.path.expanduser(folder)}" for folder in folders]
-    flags += [] if attempt is None else [f"--attempt={attempt}"]
+    given = {"attempt": attempt, "archive": archive and os.path.expanduser(archive), "owner": owner}
+    flags += [f"--{name}={value}" for name, value in given.items() if value is not None]
     attempts = _rows("--attempts", *flags, *([] if job is None else [f"--job={job}"]))
     if not attempts:
         raise ValueError("gradwatch: no data: no job has reported")
+    if owner is None and attempts[-1]["owner"] is not None:
+        flags.append(f"--owner={attempts[-1]['owner']}")
     return Run(attempts[-1]["job"], flags)
 
 

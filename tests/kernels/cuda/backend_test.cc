@@ -114,8 +114,8 @@ TEST_CASE("a list that is longer than the table takes several launches", "[slow]
 TEST_CASE("rows from the host join the vote without a wait, and can be read back") {
   Trainer trainer;
   cudaStream_t stream = NewStream();
-  std::vector<Row> rows(300, {{.count = 1, .mean = 2, .min = 2, .max = 2},
-                              {.norm_weight = 1, .use = Role::kGradient}});
+  std::vector<Row> rows(
+      300, {{.count = 1, .mean = 2, .min = 2, .max = 2}, {.weight = 1, .use = Role::kGradient}});
   TakeCounts();
   REQUIRE_OK(trainer.backend()->Write(rows, 0, stream));
   rows.assign(300, {});

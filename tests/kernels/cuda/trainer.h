@@ -19,8 +19,7 @@ class Trainer {
   Task Make(float value, cudaStream_t stream, Role::Use use = Role::kGradient) {
     std::vector<float>& memory = memory_.emplace_back(4, -1.0F);
     Enqueue(stream, [&memory, value] { memory.assign(4, value); });
-    return {{TensorView::Contiguous(memory.data(), DType::kFloat32, 4)},
-            {.norm_weight = 1, .use = use}};
+    return {{TensorView::Contiguous(memory.data(), DType::kFloat32, 4)}, {.weight = 1, .use = use}};
   }
 
   void Observe(Task task, cudaStream_t stream) {

@@ -20,6 +20,7 @@ class Ending:
     crash: str = ""  # The exception's type and its first line.
     secondary: bool = False  # A collective failed, so another rank is the likely cause.
     interrupted: bool = False
+    first: bool | None = None  # Whether no other rank had crashed so, if that is known.
 
     @staticmethod
     def by(error: BaseException | None) -> "Ending":

@@ -428,11 +428,13 @@ class Session:
         self._ending = ending = self._ending or self._exits.find()
         # Alone, a rank has nobody else to blame.
         secondary = len(self.group.ranks) > 1 and (ending.secondary or not self.vote.possible)
+        speaks = ending.crash and self.readers is not None and self.rank.is_heard()
+        first = self.group.fails_first(secondary) if speaks else None
         self._optimizer_steps.at_step_end()
         self.actions.before_goodbye()
         self._close_readers(
             self._movement.if_unseen(self.loop.outcome),
-            dataclasses.replace(ending, secondary=secondary),
+            dataclasses.replace(ending, secondary=secondary, first=first),
         )
         self.actions.close()
         self._snapshot = None

@@ -4,7 +4,7 @@ This is the one place that decides it. In order: what the user declared with `re
 piece's framework says, and, for ranks that neither speaks for, a comparison of the tensors.
 """
 
-import collections
+import functools
 import hashlib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -16,6 +16,8 @@ from gradwatch._log import warn
 from gradwatch._torch.model import names
 from gradwatch._torch.model.digest import Digest, digest_of
 from gradwatch._torch.model.pieces import Piece
+
+_KEYS_AT_ONCE = 1 << 20  # That a rank gathers.
 
 
 class Placement(NamedTuple):
@@ -119,24 +121,43 @@ class Layout:
                 keys += [then, now, _key(now, digest_of(gradient))]
         finally:
             compares, self._compares = self._compares, False
-            everyone = self._gather(keys) if compares else [[]] * len(self._voters)
-        holders: dict[int, set[int]] = collections.defaultdict(set)
-        for rank, theirs in zip(self._ranks, everyone, strict=True):
-            for key in theirs:
-                holders[key].add(rank)
+            groups, holders = self._find_holders(keys) if compares else ([], {})
 
+        @functools.cache
+        def ranks_in(chosen: frozenset[int]) -> set[int]:
+            return {rank for group in chosen for rank in groups[group]}
+
+        holders = holders or {key: set() for key in keys}
         alike = [holders[keys[i]] | holders[keys[i + 1]] for i in range(0, len(keys), 3)]
         # Ranks whose every tensor matches run the same model. Between others, ones and zeros match
         # by chance (two stages' norm layers, two experts' biases), so the gradient decides.
         same_model = set.intersection(*alike) if alike else set()
         placements = []
-        for piece, ranks, constant, by_gradient in zip(
+        for piece, same, constant, by_gradient in zip(
             pieces, alike, constants, keys[2::3], strict=True
         ):
             if constant:
-                ranks = ranks & (same_model | holders[by_gradient])
-            if not ranks <= holders[by_gradient]:
+                same = same & (same_model | holders[by_gradient])
+            if not same <= holders[by_gradient]:
                 self.unreduced = piece.name
-            copies = ranks | self._known_copies(piece)
-            placements.append(self._placement(piece, copies, copies <= same_model))
+            copies = ranks_in(frozenset(same)) | self._known_copies(piece)
+            is_model_wide = copies <= ranks_in(frozenset(same_model))
+            placements.append(self._placement(piece, copies, is_model_wide))
         return placements
+
+    def _find_holders(self, keys: list[int]) -> tuple[list[list[int]], dict[int, set[int]]]:
+        """Collective. The groups of ranks whose keys are all equal, and the groups that have each
+        of `keys`. One rank speaks for a group, so data parallelism adds no keys to gather."""
+        by_keys: dict[tuple[int, ...], list[int]] = {}
+        for rank, summary in zip(self._ranks, self._gather([len(keys), _key(keys)]), strict=True):
+            by_keys.setdefault(tuple(summary), []).append(rank)
+        groups = list(by_keys.values())
+        holders: dict[int, set[int]] = {key: set() for key in keys}
+        at_once = max(_KEYS_AT_ONCE // max(1, *(count for count, _ in by_keys)), 1)
+        for first in range(0, len(groups), at_once):
+            speakers = {each[0]: first + i for i, each in enumerate(groups[first:][:at_once])}
+            everyone = self._gather(keys if self._rank in speakers else [])
+            for rank, theirs in zip(self._ranks, everyone, strict=True):
+                for key in holders.keys() & theirs:
+                    holders[key].add(speakers[rank])
+        return groups, holders

@@ -159,7 +159,8 @@ class Readers:
         job.visitors = []
         self.tell("begin_step")
 
-    def close(self, last: Outcome, crash: str, secondary: bool, interrupted: bool) -> None:
+    def close(self, last: Outcome, crash: str, *how: bool | None) -> None:
+        """`crash` and `how` are the fields of an Ending."""
         job, cleared, rates = self.job, False, []
         try:
             cleared = job.rank.on and self.passes.gradients_were_cleared()
@@ -171,5 +172,4 @@ class Readers:
         finally:
             for reader in self._on:
                 reader.patches.close()
-            how = crash, secondary, interrupted, cleared, rates
-            job.rank.close(last, self.error, *how, self._scratch.data_ptr())
+            job.rank.close(last, self.error, crash, *how, cleared, rates, self._scratch.data_ptr())

@@ -1,8 +1,11 @@
 """The ranks that vote."""
 
+import contextlib
 import dataclasses
 import datetime
+import itertools
 import json
+import threading
 from typing import Any
 
 import torch
@@ -19,6 +22,7 @@ from gradwatch._torch.vote.channel import Channel
 from gradwatch._torch.vote.identity import Identity
 
 _LONGEST_DEFAULT_WAIT = 600.0
+_FOR_STORE = 1.0  # Seconds, after a crash.
 
 
 def has_nccl(group: Any) -> bool:
@@ -113,9 +117,32 @@ class VoteGroup:
         lengths = torch.zeros(len(self.ranks), dtype=torch.int64, device=self.device)
         lengths[position] = len(values)
         sizes = self.sum(lengths).tolist()
-        rows = lengths.new_zeros(len(sizes), max(*sizes, 1))
-        rows[position, : len(values)] = lengths.new_tensor(values)
-        return [row[:size] for row, size in zip(self.sum(rows).tolist(), sizes, strict=True)]
+        starts = [0, *itertools.accumulate(sizes)]
+        joined = lengths.new_zeros(max(starts[-1], 1))
+        joined[starts[position] : starts[position + 1]] = lengths.new_tensor(values)
+        everyone = self.sum(joined).tolist()
+        return [everyone[start:end] for start, end in itertools.pairwise(starts)]
+
+    def fails_first(self, secondary: bool) -> bool | None:
+        """Whether this rank's node is the one to report a crash. None if the store does not answer.
+
+        A rank with an exception of its own comes before all those whose collective has failed.
+        """
+        answer: list[bool] = []
+
+        def ask() -> None:
+            with contextlib.suppress(Exception):
+                raised = self.store.add("raised", int(not secondary))
+                follows = secondary and raised == 0 and self.store.add("followed", 1) == 1
+                answer.append(follows if secondary else raised == 1)
+
+        # The store's node may be the one that has gone, and then the call would wait for minutes.
+        if self.local_ranks < len(self.ranks):
+            with contextlib.suppress(RuntimeError):
+                thread = threading.Thread(target=ask, daemon=True)
+                thread.start()
+                thread.join(_FOR_STORE)
+        return answer[0] if answer else None
 
     def close(self) -> None:
         channel, self._channel = self._channel, None
