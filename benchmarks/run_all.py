@@ -24,6 +24,7 @@ BENCHMARKS = [
     "short_jobs.py",
     "writes.py",
     "many_nodes.py",
+    "archive.py",
     "load.py",
 ]
 

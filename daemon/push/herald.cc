@@ -122,7 +122,7 @@ void Herald::Submit(const Incident& incident, Seconds now) {
         job == view.jobs.end() ? nullptr : job->second.Find(incident.attempt);
     if (attempt == nullptr) return;
     alone.is_ours = SpeaksAlone(incident, *attempt);
-    if (Elects(*attempt)) election.emplace(incident, attempt->row(), has_listeners_);
+    if (Elects(*attempt)) election.emplace(incident, *attempt, has_listeners_);
   });
   const std::lock_guard lock(shared_->mutex);
   auto& cases = shared_->cases;

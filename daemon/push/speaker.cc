@@ -84,12 +84,13 @@ bool SpeaksAlone(const Incident& incident, const Attempt& attempt) {
   }
 }
 
-Election::Election(const Incident& incident, const AttemptRow& attempt, bool has_listeners)
-    : folder_(absl::StrCat(FolderOf(attempt), "/claims/", EpisodeOf(incident))),
-      node_(NodeOf(attempt)),
+Election::Election(const Incident& incident, const Attempt& attempt, bool has_listeners)
+    : folder_(absl::StrCat(FolderOf(attempt.row()), "/claims/", EpisodeOf(incident))),
+      node_(NodeOf(attempt.row())),
       severity_(incident.severity == Severity::kCritical ? "0" : "1"),
-      claim_(absl::StrFormat("1_%s_%d_%018d_%s", severity_, !has_listeners,
-                             WholePrecedence(incident), node_)),
+      claim_(absl::StrFormat("1_%s_%d_%018d_%d_%s", severity_, !has_listeners,
+                             WholePrecedence(incident), !attempt.roster().ranks().contains(0),
+                             node_)),
       // The node of a rank that was killed is the last to find out.
       pause_(incident.ends_job() && incident.origin.ranks.empty() ? Rank::kLostAfterClose + 1.5
                                                                   : 2) {}

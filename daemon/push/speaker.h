@@ -21,8 +21,9 @@ class Election {
  public:
   enum class Result : uint8_t { kOpen, kWon, kBeaten, kLost };
 
-  // A node that has nobody to tell is not to win over one that `has_listeners`.
-  Election(const Incident& incident, const AttemptRow& attempt, bool has_listeners);
+  // A node that has nobody to tell is not to win over one that `has_listeners`. Of equal claims,
+  // that of rank 0's node wins, since it archives its tensors anyway.
+  Election(const Incident& incident, const Attempt& attempt, bool has_listeners);
 
   // Takes the next step. After kOpen and kBeaten, call again when `pause` has passed.
   absl::StatusOr<Result> Go(Bucket& bucket);

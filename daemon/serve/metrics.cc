@@ -173,10 +173,10 @@ void AddIncidents(Scrape& scrape, const Job& job, const Home& home, Seconds now)
   for (const Incident* incident : active) {
     Labels labels = {{"id", incident->id}};
     for (const auto& [name, value] : LabelsOf(*incident)) labels.push_back({name, value});
-    scrape.Gauge("incident_precedence", "Of a job's nodes, the one with the lowest has the origin.",
-                 Precedence(*incident), labels);
     labels.push_back({"details", home.Details(*incident)});
     labels.push_back({"link", home.Link(*incident)});
+    scrape.Gauge("incident_precedence", "Of a job's nodes, the one with the lowest has the origin.",
+                 Precedence(*incident), labels);
     scrape.Gauge("incident_first_step",
                  "Where an active incident began; the labels give its origin.",
                  incident->first.step, labels);

@@ -11,8 +11,7 @@ groups:
         expr: >-
           max by (owner, training_job, attempt, kind, severity, rank, host, phase, tensor, id, details, link) (
             gradwatch_incident_first_step
-            and ignoring (details, link)
-            bottomk by (owner, training_job, attempt, kind, severity) (1, gradwatch_incident_precedence))
+            and bottomk by (owner, training_job, attempt, kind, severity) (1, gradwatch_incident_precedence))
           unless on (owner, training_job) min by (owner, training_job) (gradwatch_alerts_pushed) == 1
 
       - alert: GradwatchOverflow

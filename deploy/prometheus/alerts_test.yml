@@ -39,7 +39,7 @@ tests:
     input_series:
       - series: gradwatch_incident_first_step{instance="a", owner="ada", training_job="train", attempt="2", id="k3", details="gradwatch explain k3", link="http://a/", kind="overflow", severity="critical"}
         values: 110
-      - series: gradwatch_incident_precedence{instance="a", owner="ada", training_job="train", attempt="2", id="k3", kind="overflow", severity="critical"}
+      - series: gradwatch_incident_precedence{instance="a", owner="ada", training_job="train", attempt="2", id="k3", details="gradwatch explain k3", link="http://a/", kind="overflow", severity="critical"}
         values: 1
       - series: gradwatch_incident_first_step{instance="b", owner="ada", training_job="train", attempt="2", id="k3", kind="overflow", severity="critical"}
         values: 110

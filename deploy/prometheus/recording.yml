@@ -83,7 +83,7 @@ groups:
       - record: origin_details:gradwatch_incident_first_step:max
         expr: >-
           max by (owner, training_job, attempt, kind, severity, rank, host, phase, tensor, details, link) (
-            gradwatch_incident_first_step and ignoring (details, link)
+            gradwatch_incident_first_step and
             bottomk by (owner, training_job, attempt, kind, severity) (1, gradwatch_incident_precedence))
       # One series for each job: where its nodes differ, the worst verdict stands.
       - record: training_job_verdict:gradwatch_verdict:worst

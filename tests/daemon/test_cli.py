@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import gradwatch as library
-from harness import eventually
+from harness import eventually, wire
 from harness.daemon import BINARY, Daemon, gradwatch, refusal
 from harness.models import Model, at, break_backward, train
 
@@ -34,13 +34,23 @@ def test_health_routes_answer_and_the_socket_is_private(daemon):
     assert stat.S_IMODE(os.stat(daemon.address.removeprefix("unix:")).st_mode) == 0o600
 
 
+def test_a_daemon_whose_port_is_taken_still_watches_its_ranks(daemon, folder):
+    second = Daemon(folder / "second")
+    second.http = daemon.http
+    with second:
+        wire.report(second.address, [wire.step(0)])
+        assert (
+            second.metric("steps_total") == 1
+            and f"{daemon.http} is in use" in second.log.read_text()
+        )
+
+
 def test_a_second_daemon_is_refused_and_the_first_goes_on(daemon, folder):
-    def second(listen=f"unix:{folder}/other", http="127.0.0.1:0", data=folder / "other-data"):
-        return refusal("serve", "--listen", listen, "--http", http, "--data", data)
+    def second(listen=f"unix:{folder}/other", data=folder / "other-data"):
+        return refusal("serve", "--listen", listen, "--http=127.0.0.1:0", "--data", data)
 
     assert "socket: another gradwatch daemon" in second(listen=daemon.address)
     assert "data: another gradwatch daemon" in second(data=daemon.data)
-    assert f"{daemon.http}: Address already in use" in second(http=daemon.http)
     with socket.create_server(("127.0.0.1", 0)) as busy:
         assert "in use" in second(listen=f"127.0.0.1:{busy.getsockname()[1]}")
     faulty_job()

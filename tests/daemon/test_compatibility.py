@@ -28,7 +28,10 @@ def assert_has(found, expected):
 
 
 def assert_reads_as_then(daemon, release):
-    assert_has(readings(daemon), json.loads((release / "expected.json").read_text()))
+    found, expected = readings(daemon), json.loads((release / "expected.json").read_text())
+    for name, labels in expected.pop("metrics").items():  # A series may gain labels.
+        assert set(labels) <= set(found["metrics"][name])
+    assert_has(found, expected)
     assert place(daemon.incidents()[0]) == (4, 1, "backward", "blocks.0")
 
 

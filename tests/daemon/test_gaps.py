@@ -54,7 +54,7 @@ def test_without_the_store_of_rank_0_nothing_is_said_to_be_unsaved(folder):
             stream.send(checkpoints=[] if rank else [saved(5)], goodbye={})
     assert ask("--data", folder / "node0/data", "--data", node.data) == (0, "s3://runs/5")
     status, said = ask("--data", node.data)
-    assert status == 3 and "its node's store is not here" in said
+    assert status == 3 and "its node's record is not here" in said
 
 
 def test_two_running_jobs_of_one_name_show_the_worse_verdict(daemon):

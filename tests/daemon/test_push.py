@@ -15,6 +15,14 @@ from harness.monitoring import Receiver
 OVERFLOW = [wire.step(0), wire.step(1, bad=True)]
 
 
+def test_a_server_that_asks_for_a_pause_gets_it(folder):
+    with Receiver([429]) as receiver, Daemon(folder, "--webhook", receiver.url) as daemon:
+        receiver.retry_after, began = "2", time.time()
+        wire.report(daemon.address, OVERFLOW)
+        ((arrived, _),) = eventually(lambda: receiver.timed("/"))
+    assert arrived - began > 2 and len(receiver.requests) == 2
+
+
 def test_a_webhook_gets_each_incident_once_and_in_order_however_often_it_fails(folder):
     with Receiver([503, 429, 500]) as receiver:
         url = receiver.url.replace("//", "//me:pw@") + "/hook/s3cret?x=1"
@@ -25,6 +33,9 @@ def test_a_webhook_gets_each_incident_once_and_in_order_however_often_it_fails(f
             eventually(lambda: daemon.metric("pushes_total") == 2)
             assert daemon.metric("push_failures_total") == 3
         texts = [post.pop("text") for post in receiver.posts]
+        for post in receiver.posts:
+            assert post.pop("details").startswith(f"gradwatch explain {post['id']} --data ")
+            assert post.pop("link").startswith(f"http://{daemon.http}/?job=%3C%21channel%3E&")
         assert receiver.posts == daemon.incidents()
         assert texts[0].startswith("CRITICAL overflow in &lt;!channel&gt; at step 5. Began: rank 0")
         assert set(receiver.requests) == {("/hook/s3cret?x=1", "Basic bWU6cHc=")}
@@ -69,7 +80,7 @@ def test_every_alertmanager_gets_warnings_but_no_info(folder):
             assert [each["job"] for each in daemon.incidents("info")] == ["scaled"]
         assert second.requests[0][0] == "/prefix/api/v2/alerts"
         labels = {"training_job": "job", "kind": "grad_spike", "severity": "warning"}
-        labels["namespace"] = "gradwatch/job"
+        labels["attempt"] = "first"
         for (alert,) in first.posts + second.posts:
             assert alert["labels"] == {"alertname": "GradwatchGradSpike", **labels}
 

@@ -41,7 +41,8 @@ def test_an_incident_just_before_a_kill_is_posted_after_it(stopped_daemon, hook,
     hook.statuses.clear()
     daemon.start()
     eventually(lambda: daemon.metric("pushes_total") == 1)
-    assert [{**hook.posts[0], "text": ""}] == [{**each, "text": ""} for each in daemon.incidents()]
+    (incident,) = daemon.incidents()
+    assert {key: hook.posts[0][key] for key in incident} == incident
     daemon.stop(signal.SIGKILL)
     assert jobs_posted(daemon.start(), hook) == ["job"]
 

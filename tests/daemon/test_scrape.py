@@ -20,7 +20,7 @@ def test_the_scrape_of_a_job_with_an_overflow(daemon):
             good = [wire.step(number, 2, rows, norm=0.5, loss=3 - number) for number in range(2)]
             stream.send(steps=[*good, wire.step(2, 2, rows, bad=rank == 1)])
         scrape = re.sub(VARYING, r"\1 0", daemon.get("/metrics"), flags=re.MULTILINE)
-    scrape = re.sub(r'version="[^"]*"', 'version=""', scrape)
+    scrape = re.sub(r'(version|details|link)="[^"]*"', r'\1=""', scrape)
     # Libraries differ in how many digits they print.
     scrape = re.sub(r"(?<= )[-+.e\d]+$", lambda n: f"{float(n[0]):.6g}", scrape, flags=re.MULTILINE)
     if os.environ.get("GOLDEN") == "write":

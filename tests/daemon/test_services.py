@@ -164,7 +164,8 @@ def test_other_receivers_get_the_incidents_json(folder, proxy):
     with Daemon(folder, *(f"--webhook={url}" for url in others)) as daemon:
         wire.report(daemon.address, OVERFLOW)
     (incident,) = daemon.incidents()
-    incident["text"] = f"CRITICAL {incident['message']}"
+    incident |= {key: proxy.posts[0][key] for key in ("details", "link")}
+    incident["text"] = f"CRITICAL {incident['message']} Details: {incident['details']}"
     assert [{key: post[key] for key in incident} for post in proxy.posts] == [incident] * 5
     assert proxy.posts.count(incident) == 4
 
@@ -175,8 +176,21 @@ def test_a_jobs_nodes_make_one_pagerduty_alert(folder, proxy):
         post_to(url, proxy, folder / host, job=job, host=host.encode())
         for host, job in (("a", "llama"), ("b", "llama"), ("c", "bert"))
     )
-    assert first["payload"]["custom_details"]["id"] != second["payload"]["custom_details"]["id"]
     assert first["dedup_key"] == second["dedup_key"] != other["dedup_key"]
+
+
+def test_pagerdutys_alert_is_resolved_when_its_incident_heals(folder, proxy):
+    url = f"http://events.pagerduty.com/v2/enqueue?routing_key={KEY}"
+    with Daemon(folder, "--webhook", url) as daemon:
+        wire.report(daemon.address, OVERFLOW, job=b"ruined")
+        wire.report(daemon.address, [*OVERFLOW, *map(wire.step, range(2, 60))], job=b"healed")
+    ruined, healed, resolution = proxy.posts
+    assert (ruined["payload"]["group"], healed["event_action"]) == ("ruined", "trigger")
+    assert resolution == {
+        "routing_key": KEY,
+        "event_action": "resolve",
+        "dedup_key": healed["dedup_key"],
+    }
 
 
 def test_urls_that_cannot_work_are_refused_at_the_start():

@@ -9,10 +9,13 @@ from harness.daemon import Daemon
 
 
 class Nodes(contextlib.ExitStack):
-    def __init__(self, folder, count, *flags, ranks=2):
+    """With `only`, just those nodes are there."""
+
+    def __init__(self, folder, count, *flags, ranks=2, only=None):
         super().__init__()
         folder.mkdir(exist_ok=True)
-        self.daemons = [Daemon(folder / f"node-{n}", *flags) for n in range(count)]
+        self.daemons = [Daemon(folder / f"node-{n}", *flags) for n in only or range(count)]
+        self._by_node = dict(zip(only or range(count), self.daemons, strict=True))
         self.ranks, self.size, self.streams, self.steps = ranks, count * ranks, {}, 0
 
     def __enter__(self):
@@ -23,9 +26,10 @@ class Nodes(contextlib.ExitStack):
     def begin(self, tensors=4, **who):
         self.steps, self.rows = 0, wire.summaries(tensors)
         for rank in range(self.size):
-            node = rank // self.ranks
+            if (node := rank // self.ranks) not in self._by_node:
+                continue
             stream = self.streams[rank] = self.enter_context(
-                wire.Stream(self.daemons[node].address)
+                wire.Stream(self._by_node[node].address)
             )
             names = {"owner": b"ada", "host": b"node-%d" % node, **who}
             hello = wire.hello(rank, self.size, local_ranks=self.ranks, **names)

@@ -16,15 +16,15 @@ from harness import ROOT
 METHOD = "/gradwatch.v1.Ingest/Report"
 
 
-def _messages():
-    command = ["protoc", "--descriptor_set_out=/dev/stdout", "gradwatch/v1/ingest.proto"]
+def messages(file, *names):
+    command = ["protoc", "--descriptor_set_out=/dev/stdout", f"gradwatch/v1/{file}.proto"]
     compiled = subprocess.check_output(command, cwd=ROOT / "proto")
     files = descriptor_pb2.FileDescriptorSet.FromString(compiled).file
     classes = message_factory.GetMessages(files, pool=descriptor_pool.DescriptorPool())
-    return classes["gradwatch.v1.Batch"], classes["gradwatch.v1.Step"]
+    return [classes[f"gradwatch.v1.{name}"] for name in names]
 
 
-Batch, Step = _messages()
+Batch, Step = messages("ingest", "Batch", "Step")
 
 
 def hello(rank=0, size=1, **changes):
