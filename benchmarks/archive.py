@@ -78,7 +78,7 @@ def reading(board: Scoreboard, folder: Path) -> None:
 
 
 def writing(board: Scoreboard, folder: Path) -> None:
-    """Two daemons take the same steps in turn. The one that archives has rank 0, and so most to do."""
+    """Two daemons take the same steps in turn. That with rank 0 has the most to archive."""
     with contextlib.ExitStack() as stack:
         flags = [(), (f"--archive={folder}/written",)]
         jobs = [stack.enter_context(loaded(RANKS, TENSORS, *each)) for each in flags]

@@ -13,6 +13,7 @@ from scoreboard import Race, Scoreboard
 from torch import nn
 
 import gradwatch
+from harness import wire
 from harness.browser import browser_page, click_on, drag
 from harness.daemon import Daemon
 
@@ -78,7 +79,43 @@ def show_new_steps(page: Any, daemon: Daemon) -> None:
     page.wait_for_selector(f"text=steps: {STEPS:,}")
 
 
+def poll_a_long_line(board: Scoreboard) -> None:
+    """40 attempts of 1,000 checkpoints, of which only the first is left, and then a NaN."""
+    attempts, saves = 40, 1000
+    with tempfile.TemporaryDirectory() as folder, Daemon(Path(folder)) as daemon:
+        (Path(folder) / "0").write_text("weights")
+        for attempt in range(attempts):
+            first = attempt * saves
+            steps = [wire.step(n, step=first + n) for n in range(saves)]
+            steps[0] += wire.Step(
+                resumed_from=f"{folder}/{first - 1}".encode() * (first > 0)
+            ).SerializeToString()
+            saved = [
+                {"path": f"{folder}/{first + n}".encode(), "step": first + n, "sequence": n}
+                for n in range(saves)
+            ]
+            with wire.Stream(daemon.address) as stream:
+                stream.send(hello=wire.hello(attempt=b"%d" % attempt), steps=steps)
+                for part in range(4):
+                    stream.send(checkpoints=saved[part * saves // 4 : (part + 1) * saves // 4])
+                stream.send(
+                    steps=[
+                        wire.step(
+                            saves, step=first + saves, bad=True if attempt == attempts - 1 else None
+                        )
+                    ],
+                    goodbye={},
+                )
+        race = Race({"poll": lambda: daemon.get(f"/_page?first={saves}&columns=2")}, 5)
+        board.at_most(
+            f"live: seconds of a poll, on a line of {attempts * saves:,} checkpoints",
+            race.seconds("poll"),
+            0.3,
+        )
+
+
 def measure(board: Scoreboard) -> None:
+    poll_a_long_line(board)
     with tempfile.TemporaryDirectory() as folder:
         daemon = Daemon(Path(folder)).start()
         store_long_runs(daemon)

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <tuple>
 #include <utility>
 
 namespace gradwatch::daemon {
@@ -42,13 +43,17 @@ Job::Totals Job::totals() const {
 }
 
 std::vector<const Incident*> Job::ActiveIncidents(Seconds now) const {
-  std::map<std::pair<IncidentKind, Severity>, const Incident*> latest;
+  constexpr size_t kAttemptsApart = 4;
+  std::map<std::tuple<IncidentKind, Severity, size_t>, const Incident*> latest;
+  size_t later = attempts_.size();
   for (const auto& attempt : attempts_) {
+    const size_t age = std::min(--later, kAttemptsApart);
     for (size_t i = 0; i < attempt->incidents().size(); ++i) {
       const Incident& incident = attempt->incidents()[i];
       const std::optional<Seconds> changed = attempt->changed_at(i);
       if (incident.open || (changed && now - *changed < kIncidentHold)) {
-        latest[{incident.kind, incident.severity}] = &incident;
+        latest[{incident.kind, incident.severity,
+                incident.severity == Severity::kCritical ? age : 0}] = &incident;
       }
     }
   }

@@ -39,7 +39,8 @@ class Job {
   // With those of the attempts that have been forgotten.
   Totals totals() const;
 
-  // Of each kind and severity, the latest incident that is active.
+  // Of each kind and severity, the latest incident that is active. A quick restart must not hide a
+  // failure, so each of the last few attempts has its own critical ones.
   std::vector<const Incident*> ActiveIncidents(Seconds now) const;
 
  private:

@@ -162,13 +162,14 @@ void AddIncidents(Scrape& scrape, const Job& job, const Home& home, Seconds now)
                    any ? 1 : 0, {{"kind", std::string(kind)}, {"severity", std::string(severity)}});
     }
   }
-  const auto restart = std::ranges::find_if(active, [&](const Incident* incident) {
-    return incident->checkpoint && incident->attempt == latest.row().name;
-  });
-  if (const auto& safe =
-          restart == active.end() ? latest.safe_checkpoint() : (*restart)->checkpoint) {
-    scrape.Gauge("safe_checkpoint_step", "The newest safe checkpoint.", safe->step,
-                 {{"path", Printable(safe->path)}, {"attempt", latest.row().name}});
+  std::map<std::string, NamedCheckpoint> safe;  // By attempt.
+  for (const Incident* incident : active) {
+    if (incident->checkpoint) safe.emplace(incident->attempt, *incident->checkpoint);
+  }
+  if (latest.safe_checkpoint()) safe.emplace(latest.row().name, *latest.safe_checkpoint());
+  for (const auto& [attempt, checkpoint] : safe) {
+    scrape.Gauge("safe_checkpoint_step", "The newest safe checkpoint.", checkpoint.step,
+                 {{"path", Printable(checkpoint.path)}, {"attempt", attempt}});
   }
   for (const Incident* incident : active) {
     Labels labels = {{"id", incident->id}};
