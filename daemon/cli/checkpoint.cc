@@ -23,14 +23,6 @@ WhereToResume CannotTell(std::string why) {
 
 bool HasSaved(History* attempt) { return !attempt->saves().empty() || attempt->lost_saves(); }
 
-// Leaves this user's attempts. If there are only other users', returns the name of one.
-std::string KeepOwn(std::vector<History*>& attempts) {
-  const std::string other = attempts.empty() ? "" : attempts.back()->row().owner;
-  std::erase_if(attempts,
-                [own = OwnerName()](History* each) { return !each->row().MayBelongTo(own); });
-  return attempts.empty() ? other : "";
-}
-
 // Leaves the attempts of the job that `run` is about to start. False if that cannot be told.
 bool Narrow(std::vector<History*>& attempts, const JobHint& hint) {
   if (!hint.is_name && hint.owns_folder) return true;
@@ -44,6 +36,17 @@ bool Narrow(std::vector<History*>& attempts, const JobHint& hint) {
   if (jobs.empty() && !hint.is_name && std::ranges::any_of(attempts, HasSaved)) return false;
   std::erase_if(attempts, [&](History* each) { return !jobs.contains(each->row().job); });
   return true;
+}
+
+// Leaves this user's attempts. If the job that is meant has only another's, returns that name.
+std::string KeepOwn(std::vector<History*>& attempts, const JobHint* hint) {
+  std::vector<History*> meant = attempts;
+  if (hint != nullptr && !Narrow(meant, *hint)) meant.clear();
+  const auto is_foreign = [own = OwnerName()](History* each) {
+    return !each->row().MayBelongTo(own);
+  };
+  std::erase_if(attempts, is_foreign);
+  return !meant.empty() && std::ranges::all_of(meant, is_foreign) ? meant.back()->row().owner : "";
 }
 
 // A job that the latest attempt has nothing to do with, and that could as well be meant.
@@ -165,7 +168,7 @@ WhereToResume FindWhereToResume(const Selection& selection, const JobHint* hint)
                ? WhereToResume{Outcome::kNothingSaved, why}
                : CannotTell(why);
   }
-  if (const std::string other = selection.owner.empty() ? KeepOwn(selected->attempts) : "";
+  if (const std::string other = selection.owner.empty() ? KeepOwn(selected->attempts, hint) : "";
       !other.empty()) {
     return CannotTell(absl::StrCat("the data is ", other, "'s, and not ", OwnerName(),
                                    "'s; to use it, set GRADWATCH_OWNER to ", ShellWord(other)));

@@ -152,6 +152,11 @@ def test_two_owners_jobs_of_one_name_never_mix(archive, folder, monkeypatch):
     assert "--owner" in refusal("checkpoint", "--job=job")
     assert gradwatch("checkpoint", f"--data={daemon.data}", check=False).returncode == 3
     assert gradwatch("run", "--resume", "--", "printenv", "RESUME_FROM").stdout == "\n"
+    resume = ["run", f"--data={daemon.data}", "--resume", "--", "printenv", "RESUME_FROM"]
+    for job, status in (("job", 3), ("another", 0)):  # The folder's own job may be hers, renamed.
+        monkeypatch.setenv("GRADWATCH_JOB", job)
+        done = gradwatch(*resume, check=False)
+        assert (done.returncode, done.stdout.strip()) == (status, "")
 
 
 @pytest.mark.parametrize("name", ["..", "../../up", "a/b c%2F~7e", "$(id) é", "-x", "n" * 500])

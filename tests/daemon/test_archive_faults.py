@@ -63,6 +63,8 @@ def test_an_archive_that_hangs_holds_up_no_step_and_no_alert(s3, folder):
         (post,) = eventually(lambda: hook.posts, 15)
         assert post["origin"]["rank"] == 3 and s3.objects == {}
         for daemon in nodes.daemons:
+            ledger = daemon.data / "webhooks.posted"
+            eventually(lambda ledger=ledger: post["id"] in ledger.read_text())
             daemon.stop(signal.SIGKILL)
         s3.delay = 0
         for daemon in nodes.daemons:  # What is owed is noted in their data folders.

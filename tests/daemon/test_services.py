@@ -183,6 +183,7 @@ def test_pagerdutys_alert_is_resolved_when_its_incident_heals(folder, proxy):
     url = f"http://events.pagerduty.com/v2/enqueue?routing_key={KEY}"
     with Daemon(folder, "--webhook", url) as daemon:
         wire.report(daemon.address, OVERFLOW, job=b"ruined")
+        eventually(lambda: proxy.posts)
         wire.report(daemon.address, [*OVERFLOW, *map(wire.step, range(2, 60))], job=b"healed")
     ruined, healed, resolution = proxy.posts
     assert (ruined["payload"]["group"], healed["event_action"]) == ("ruined", "trigger")

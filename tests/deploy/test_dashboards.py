@@ -263,7 +263,7 @@ def test_an_incident_has_one_row_with_its_command_and_its_page(folder):
         more = {"details": f"explain {node}"} | ({"link": "/page"} if owner == "ann" else {})
         export = exporter(instance=node, id=node + attempt, **labels)
         series.append(export("incident_first_step", f"_x{start} {step}x5", **more))
-        series.append(export("incident_precedence", f"_x{start} {precedence}x5"))
+        series.append(export("incident_precedence", f"_x{start} {precedence}x5", **more))
         rows[owner, attempt, node] = (labels | more, step)
     ann, bob = [rows["ann", "1", "b"], rows["ann", "2", "b"]], [rows["bob", "1", "b"]]
     expectations = [

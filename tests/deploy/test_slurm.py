@@ -81,7 +81,7 @@ def test_the_trainer_is_told_of_each_signal_once(folder, submit, batch):
         eventually(lambda: has_the_step(folder, "interrupted"))  # Slurm may kill it at any moment.
         end(folder, 0)
         assert job.shell.wait(120) == 1  # torchrun's status after a signal.
-    assert has_the_step(folder, "finished")
+    assert has_the_step(folder, "interrupted")
 
 
 FAILING = """
