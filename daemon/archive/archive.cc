@@ -1,10 +1,12 @@
 #include "daemon/archive/archive.h"
 
 #include <algorithm>
+#include <random>
 #include <set>
 
 #include "absl/strings/str_cat.h"
 #include "base/names.h"
+#include "base/status.h"
 #include "daemon/archive/keys.h"
 #include "daemon/archive/sampling.h"
 
@@ -137,6 +139,10 @@ class Search {
 
   bool TryAttempt(const std::string& attempt, bool closely, bool is_last_try) {
     auto [heads, keys] = ListHeads(attempt);
+    if (heads.empty() && !List(attempt + "/nodes").empty()) {
+      if (!is_last_try) return false;
+      Fail(NameOf(attempt + "/heads"), absl::DataLossError("no node's head is there"));
+    }
     std::map<size_t, std::shared_ptr<const Object>> objects;
     std::vector<std::tuple<HeadName, std::string, absl::Status>> failed;
     std::vector<size_t> chosen;
@@ -187,11 +193,13 @@ class Search {
     for (auto each = chosen.rbegin(); each != chosen.rend(); ++each) {
       const std::string node = absl::StrCat(attempt, "/nodes/", heads[*each].node);
       const std::shared_ptr<const Object>& head = objects.at(*each);
-      sources_.push_back(
-          {.name = NameOf(node),
-           .open = [archive = archive_, node, head] { return SourceOf(archive, node + "/", head); },
-           .archived = true,
-           .peers = std::move(peers[*each])});
+      sources_.push_back({.name = NameOf(node),
+                          .open =
+                              [archive = archive_, node, head, is_over = query_.is_over] {
+                                return SourceOf(archive, node + "/", head, is_over);
+                              },
+                          .archived = true,
+                          .peers = std::move(peers[*each])});
       head->ForEach(kAskStarts.name, [&](const Row& row) {
         if (const std::optional<Descent> descent = Start::From(row).descent) {
           parents_.insert(absl::StrCat(attempt.substr(0, attempt.find('/')), "/",
@@ -225,6 +233,13 @@ class Search {
 
 std::vector<Source> Archive::Find(const Query& query) {
   return Search(shared_from_this(), query).Run();
+}
+
+absl::Status Archive::TryWriting(const std::string& owner) {
+  const std::string key = absl::StrCat(KeyPart(owner), "/.", std::random_device()());
+  GW_RETURN_IF_ERROR(bucket_->Put(key, ""));
+  bucket_->Delete(key).IgnoreError();
+  return absl::OkStatus();
 }
 
 absl::StatusOr<std::shared_ptr<const Object>> Archive::Read(const std::string& key,

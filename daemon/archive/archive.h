@@ -29,6 +29,8 @@ class Archive : public std::enable_shared_from_this<Archive> {
     // For the daemon of a new attempt, which is then left out. Jobs whose names differ only in
     // their last number are read too, and so is the node that had this rank.
     std::optional<uint32_t> for_rank = {};
+    // The job is about to start again, so what has not been seen to end has gone unheard.
+    bool is_over = false;
   };
 
   // A `copy` has only some of the objects that its heads list.
@@ -41,6 +43,9 @@ class Archive : public std::enable_shared_from_this<Archive> {
 
   // `version` tells an object from those that had its key before. Null if a copy lacks it.
   absl::StatusOr<std::shared_ptr<const Object>> Read(const std::string& key, int64_t version = 0);
+
+  // Writes an object among the owner's, and deletes it again.
+  absl::Status TryWriting(const std::string& owner);
 
   Bucket& bucket() { return *bucket_; }
 
@@ -56,6 +61,6 @@ class Archive : public std::enable_shared_from_this<Archive> {
 
 // Answers a store's questions for one node of one attempt. Its objects lie under `folder`.
 std::unique_ptr<StoreSource> SourceOf(std::shared_ptr<Archive> archive, std::string folder,
-                                      std::shared_ptr<const Object> head);
+                                      std::shared_ptr<const Object> head, bool is_over);
 
 }  // namespace gradwatch::daemon

@@ -32,6 +32,7 @@ class Bucket {
   virtual absl::StatusOr<std::string> Get(const std::string& key) = 0;
 
   // The first names under `folder`, in order. There are none in a folder that was never written to.
+  // Those that begin with a dot are left out.
   virtual absl::StatusOr<std::vector<std::string>> List(const std::string& folder, size_t most) = 0;
 
   virtual absl::Status Delete(const std::string& key) = 0;

@@ -11,10 +11,11 @@ namespace {
 class NodeSource final : public StoreSource {
  public:
   NodeSource(std::shared_ptr<Archive> archive, std::string folder,
-             std::shared_ptr<const Object> head)
+             std::shared_ptr<const Object> head, bool is_over)
       : archive_(std::move(archive)),
         folder_(std::move(folder)),
         head_(std::move(head)),
+        is_over_(is_over),
         entries_(head_->Entries()) {
     std::ranges::stable_sort(entries_, {}, &ObjectEntry::first);
   }
@@ -84,10 +85,10 @@ class NodeSource final : public StoreSource {
   }
 
   // A daemon whose heads have stopped coming has gone, as far as anyone here can tell.
-  static Row WithWriter(Row row) {
+  Row WithWriter(Row row) const {
     const AttemptRow attempt = AttemptRow::From(row);
     if (attempt.writer == Writer::kStoring &&
-        WallTime() - attempt.updated > 3 * AttemptRow::kRenewedEvery) {
+        (is_over_ || WallTime() - attempt.updated > 3 * AttemptRow::kRenewedEvery)) {
       row.values.resize(AttemptRow::kWriterColumn);
       row.values.emplace_back(static_cast<int64_t>(Writer::kGone));
     }
@@ -146,6 +147,7 @@ class NodeSource final : public StoreSource {
   const std::shared_ptr<Archive> archive_;
   const std::string folder_;
   const std::shared_ptr<const Object> head_;
+  const bool is_over_;
   std::vector<ObjectEntry> entries_;
   std::set<std::string> unreadable_;
   absl::Status status_;
@@ -154,8 +156,9 @@ class NodeSource final : public StoreSource {
 }  // namespace
 
 std::unique_ptr<StoreSource> SourceOf(std::shared_ptr<Archive> archive, std::string folder,
-                                      std::shared_ptr<const Object> head) {
-  return std::make_unique<NodeSource>(std::move(archive), std::move(folder), std::move(head));
+                                      std::shared_ptr<const Object> head, bool is_over) {
+  return std::make_unique<NodeSource>(std::move(archive), std::move(folder), std::move(head),
+                                      is_over);
 }
 
 }  // namespace gradwatch::daemon

@@ -87,7 +87,8 @@ class InS3 final : public Bucket {
         }
       }
       for (const std::string& key : keys) {
-        if (!key.ends_with('/')) names.push_back(key.substr(key.rfind('/') + 1));
+        std::string name = key.substr(key.rfind('/') + 1);
+        if (!name.empty() && !name.starts_with('.')) names.push_back(std::move(name));
       }
       const std::vector<std::string> token = Elements(*page, "NextContinuationToken");
       if (token.empty() || token[0].empty() || (names.size() == known && keys.empty())) break;

@@ -133,8 +133,9 @@ WhereToResume AnswerFor(const Selected& selected, bool attached) {
     return CannotTell("none is known to be, and the record is not whole. " + unheard);
   }
   if (!choice.passed_over.empty()) {
-    return {Outcome::kNoneSafe, absl::StrCat("no safe checkpoint of ", job, " is still there: ",
-                                             choice.passed_over, ". ", suspect)};
+    return {Outcome::kNoneSafe,
+            absl::StrCat("no safe checkpoint of ", job, " is still there: ", choice.passed_over,
+                         ". ", suspect, latest->WhichPart())};
   }
   if (std::ranges::none_of(selected.attempts, HasSaved) &&
       selected.stores->lineage().ParentOf(*latest) == nullptr) {
@@ -148,18 +149,20 @@ WhereToResume AnswerFor(const Selected& selected, bool attached) {
       return CannotTell(
           "rank 0 alone may have declared them, and its node's record is not here, or not whole");
     }
-    return {Outcome::kNothingSaved, absl::StrCat(job, " has declared no checkpoint")};
+    return {Outcome::kNothingSaved,
+            absl::StrCat(job, " has declared no checkpoint. ", latest->WhichPart())};
   }
   return {Outcome::kNoneSafe,
           absl::StrCat("attempt ", latest->row().name, " of ", job,
-                       " has no checkpoint that is safe, nor descends from one. ", suspect)};
+                       " has no checkpoint that is safe, nor descends from one. ", suspect,
+                       latest->WhichPart())};
 }
 
 }  // namespace
 
 WhereToResume FindWhereToResume(const Selection& selection, const JobHint* hint) {
   absl::StatusOr<Selected> selected =
-      Select(selection, hint != nullptr && hint->is_name ? hint->launch : "");
+      hint == nullptr ? Select(selection) : Select(selection, hint->is_name ? hint->launch : "");
   // At a job's first start, neither the node nor the archive has anything.
   const bool may_lack = hint != nullptr || (selection.from.empty() && selection.data.size() <= 1);
   if (!selected.ok()) {

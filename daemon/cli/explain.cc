@@ -36,13 +36,11 @@ absl::StatusOr<Found> ById(const Selected& selected, const std::string& id) {
                                                  "; give more of the id"));
 }
 
-// Of the latest attempt that has any: the most severe, and of those the first that is still open.
+// Of the latest attempt that has any.
 std::optional<Found> Worst(const Selected& selected) {
   for (auto history = selected.attempts.rbegin(); history != selected.attempts.rend(); ++history) {
     const std::vector<Incident> incidents = (*history)->Incidents();
-    const auto worst = std::max_element(incidents.begin(), incidents.end(), [](auto& a, auto& b) {
-      return std::pair(a.severity, a.open) < std::pair(b.severity, b.open);
-    });
+    const auto worst = std::ranges::max_element(incidents, {}, &Incident::weight);
     if (worst != incidents.end()) return Found{*history, *worst};
   }
   return std::nullopt;

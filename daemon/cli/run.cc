@@ -15,6 +15,7 @@
 #include "daemon/cli/commands.h"
 #include "daemon/cli/daemon.h"
 #include "daemon/cli/options.h"
+#include "daemon/cli/selection.h"
 #include "daemon/cli/stopper.h"
 #include "daemon/cli/supervisor.h"
 #include "daemon/incidents/wording.h"
@@ -111,6 +112,20 @@ JobHint HintFor(const ServeOptions& options, const AttachOptions& attach,
           !options.data.empty() && options.archive.empty()};
 }
 
+// If this attempt left no trace in the archive, the next would begin again from before it.
+WhereToResume Prepare(const Selection& selection, const JobHint& hint) {
+  const WhereToResume answer = FindWhereToResume(selection, &hint);
+  const auto archive = ArchiveOf(selection);
+  if (answer.outcome > WhereToResume::Outcome::kNothingSaved || !archive.ok() || !*archive) {
+    return answer;
+  }
+  const absl::Status status = (*archive)->TryWriting(OwnerName());
+  if (status.ok()) return answer;
+  return {WhereToResume::Outcome::kUnknown,
+          absl::StrCat("the next start would not know what this one saves, since the archive ",
+                       (*archive)->bucket().name(), " cannot be written: ", status.message())};
+}
+
 void Tell(const WhereToResume& answer) {
   if (answer.outcome == WhereToResume::Outcome::kFound) {
     Log(absl::StrCat("resuming from ", Printable(answer.path), answer.words.empty() ? "" : ". ",
@@ -129,12 +144,11 @@ absl::StatusOr<int> Run(ServeOptions options, const StopOptions& stop, const Att
                         bool resume, const std::vector<std::string>& command) {
   JobHint hint = HintFor(options, attach, command);
   hint.attached = attach.on;
-  Launch launch{.name = hint.launch};
+  Launch launch{.name = hint.launch, .owner = OwnerName(), .resumes = resume};
   if (resume) {
     const auto data = options.data.empty() ? DefaultDataFolder() : options.data;
     if (!data.ok()) return data.status();
-    const WhereToResume answer =
-        FindWhereToResume({.data = {*data}, .archive = options.archive}, &hint);
+    const WhereToResume answer = Prepare({.data = {*data}, .archive = options.archive}, hint);
     Tell(answer);
     if (answer.outcome > WhereToResume::Outcome::kNothingSaved) return answer.status();
     launch.resume_from = answer.path;

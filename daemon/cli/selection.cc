@@ -49,11 +49,14 @@ absl::StatusOr<std::unique_ptr<Stores>> OpenAll(const Selection& selection,
   return Stores::Open(folders, daemons);
 }
 
-absl::StatusOr<Selected> Select(const Selection& selection, const std::string& only_job) {
+absl::StatusOr<Selected> Select(const Selection& selection,
+                                const std::optional<std::string>& starting) {
   const auto archive = ArchiveOf(selection);
   if (!archive.ok()) return archive.status();
-  const Archive::Query query{selection.owner.empty() ? OwnerName() : selection.owner,
-                             selection.job.empty() ? only_job : selection.job, selection.attempt};
+  const Archive::Query query{.owner = selection.owner.empty() ? OwnerName() : selection.owner,
+                             .job = selection.job.empty() ? starting.value_or("") : selection.job,
+                             .attempt = selection.attempt,
+                             .is_over = starting.has_value()};
   auto stores =
       OpenAll(selection, *archive ? (*archive)->Find(query) : std::vector<Stores::Source>());
   if (!stores.ok()) return stores.status();

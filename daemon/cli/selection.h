@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "daemon/archive/archive.h"
@@ -28,8 +29,10 @@ absl::StatusOr<std::shared_ptr<Archive>> ArchiveOf(const Selection& selection);
 absl::StatusOr<std::unique_ptr<Stores>> OpenAll(const Selection& selection,
                                                 std::vector<Stores::Source> archived);
 
-// In an archive, `only_job` narrows the search as `selection.job` would, but selects nothing.
-absl::StatusOr<Selected> Select(const Selection& selection, const std::string& only_job = "");
+// `starting` is the job that is about to start, or empty if its name is not known. In an archive it
+// narrows the search as `selection.job` would, but it selects nothing.
+absl::StatusOr<Selected> Select(const Selection& selection,
+                                const std::optional<std::string>& starting = {});
 
 // Makes the commands in `home` select the same data again, so that they can be pasted.
 void PointTo(const Selection& selection, Home& home);

@@ -83,6 +83,7 @@ void ForEachCandidate(const Line& line, int64_t limit,
   const char* unsure =
       "steps before it were missed, and the loss has not been shown to be level since";
   int64_t shift = 0;
+  const char* outdone = nullptr;
   for (const std::shared_ptr<const Link>& link : line.links) {
     std::vector<Incident> incidents = IncidentsOf(*link, healed);
     sure = std::min(sure, SafeSequenceOf(incidents, Doubts::kCount));
@@ -102,9 +103,12 @@ void ForEachCandidate(const Line& line, int64_t limit,
       const char* const doubt = at > link->last ? "the steps before it were never heard"
                                 : at > sure     ? unsure
                                 : AllRanksLeft(*link, *save)
-                                    ? nullptr
+                                    ? outdone
                                     : "not all ranks are known to have finished saving it";
       if (!visit({*save, at + shift, saved_over, doubt})) return;
+    }
+    if (link->saves.empty() && link->saved_elsewhere && *link->saved_elsewhere <= safe) {
+      outdone = "a newer one may have been declared on a node whose record is not here";
     }
     // What was saved after the point that it resumed from belongs to a branch that was given up.
     const int64_t steps = link->resumed_after + 1;

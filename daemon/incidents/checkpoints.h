@@ -28,6 +28,9 @@ struct Link {
   bool ended_cleanly = false;
   std::optional<int64_t> suspect;  // What came after it may yet turn out to be harmed.
   int64_t resumed_after = -1;      // A sequence of the next link.
+  // The first step at which a checkpoint may have been declared on a node whose record is not
+  // here. It counts only if `saves` is empty.
+  std::optional<int64_t> saved_elsewhere = {};
 
   // Takes in one more word on a checkpoint. Returns its place.
   Save& Add(const Checkpoint& checkpoint);

@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <tuple>
 #include <vector>
 
 #include "daemon/incidents/kinds.h"
@@ -126,6 +127,12 @@ struct Incident : Finding {
 
   // Whether it says that the job has died, and not only that it waits.
   bool ends_job() const { return InfoOf(kind).claim == Claim::kFirstToRaise; }
+
+  // Of an attempt's incidents, the greatest is shown first. A crash on no known rank only follows
+  // from something else.
+  std::tuple<Severity, bool, bool> weight() const {
+    return {severity, open, kind != IncidentKind::kCrash || !origin.ranks.empty()};
+  }
 
   bool awaits_rerun() const { return rerun && rerun->outcome == Rerun::Outcome::kPending; }
 

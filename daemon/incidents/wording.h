@@ -11,6 +11,9 @@
 
 namespace gradwatch::daemon {
 
+// Ends the words on where a crash began.
+inline constexpr char kRaisedByOthers[] = "; other ranks raised the same";
+
 // Three or four significant digits, as people write them: 0.24, 960, 1e+20, NaN.
 std::string Number(double value);
 

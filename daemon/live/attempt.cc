@@ -371,6 +371,8 @@ void Attempt::NoteClosed(ClosedStep& step) {
   if (latest_ && latest_->sequence + 1 == step.sequence &&
       (!step.finished || std::ranges::any_of(step.ranks, after_save))) {
     saves_.Add(PointOf(*latest_), Snapshot::Of(step));
+    std::optional<int64_t>& elsewhere = saves_.link()->saved_elsewhere;
+    if (step.finished && !elsewhere && !roster_.ranks().contains(0)) elsewhere = latest_->sequence;
   }
 }
 

@@ -100,7 +100,7 @@ absl::StatusOr<Attempt*> Node::FindOrAdd(const Hello& hello, Seconds now) {
            .world_size = hello.world_size,
            .local_ranks = hello.local_ranks,
            .started = WallTime(),
-           .owner = hello.owner};
+           .owner = launch_.owner.empty() ? hello.owner : launch_.owner};
     SupersedeAttemptsOf(*row, now);
   }
   Job& job = jobs_[Job::KeyOf(row->job, row->owner)];
@@ -129,6 +129,11 @@ void Node::SupersedeAttemptsOf(const AttemptRow& next, Seconds now) {
       if (!earlier->row().ended()) earlier->CheckTime(now + 2 * Rank::kLostAfterClose);
       earlier->Supersede();
     });
+    // A launcher may start the ranks again by itself, with the RESUME_FROM of their first start.
+    if (launch_.resumes && earlier->began_here() && earlier->row().end != End::kClean &&
+        earlier->safe_checkpoint()) {
+      launch_.resume_from = earlier->safe_checkpoint()->path;
+    }
   }
   for (AttemptRow& row : forgotten) {
     Attempt earlier(std::move(row), context_, config_.For(name), now);

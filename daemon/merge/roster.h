@@ -59,7 +59,9 @@ struct Launch {
   bool stopped = false;       // By `run` itself, for an incident.
   std::string failure;        // Such as "exited with status 1". Empty if it has not failed.
   std::string name;           // Tells the job's attempts, before any has said what it is called.
-  std::string resume_from;    // The checkpoint that the command was given.
+  std::string owner;          // Of every job that it starts.
+  bool resumes = false;       // With --resume.
+  std::string resume_from;    // The checkpoint that its next attempt should load.
 };
 
 // An attempt's ranks and tensors. Ranks may list their tensors in any order, so a tensor's id here

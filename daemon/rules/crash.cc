@@ -66,8 +66,12 @@ class CrashRule final : public Rule {
       finding.evidence = absl::StrCat(who, " saw ", rank->crash()->error);
       finding.advice = "once you have found that rank, in the other incidents or the job's log";
     } else {
+      const auto raised_the_same = [&](const Rank& other) {
+        return &other != rank && other.crash() && other.crash()->error == rank->crash()->error;
+      };
       finding.origin = {.ranks = {rank->number}, .host = rank->host};
-      finding.began = absl::StrCat(who, roster.ranks().size() > 1 ? ", the first to fail" : "");
+      finding.began = absl::StrCat(who, roster.ranks().size() > 1 ? ", the first to fail" : "",
+                                   any(raised_the_same) ? kRaisedByOthers : "");
       finding.evidence = rank->crash()->error;
       finding.advice = "once you have fixed the cause; that rank's log has the traceback";
     }

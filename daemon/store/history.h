@@ -34,12 +34,15 @@ class History {
   // The ranks whose nodes are among the stores, rising.
   std::vector<uint32_t> ranks();
 
-  // "Covers 8 of 16 ranks; missing: 8-15.", and which nodes have fallen silent. Nothing for a job
-  // that one store has whole.
+  // "Covers 8 of 16 ranks; missing: 8-15.", which nodes have fallen silent, and how old an
+  // archive's word on a running job is. Nothing for a job that one store has whole.
   std::string WhichPart();
 
   // Whether rank 0's node is there, and has been heard for as long as the others.
   bool HearsFirstRank();
+
+  // See Link::saved_elsewhere.
+  std::optional<int64_t> SavedElsewhere();
 
   // Empty if no harm stands.
   std::optional<SafeStep> Safe();

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "daemon/incidents/wording.h"
 #include "daemon/store/history.h"
 
@@ -30,6 +31,10 @@ void Absorb(Incident& into, Incident other) {
   };
   if (standing(other) > standing(into)) std::swap(into, other);
   if (same_step) into.origin = origin;
+  if (into.kind == IncidentKind::kCrash && !other.origin.ranks.empty() &&
+      into.evidence == other.evidence && !into.began.ends_with(kRaisedByOthers)) {
+    into.began += kRaisedByOthers;
+  }
   if (same_step && other.rerun && (!into.rerun || into.awaits_rerun())) into.rerun = other.rerun;
   if (other.last.sequence > into.last.sequence) {
     into.last = other.last;
@@ -200,12 +205,18 @@ std::vector<uint32_t> History::ranks() {
 std::string History::WhichPart() {
   const std::vector<uint32_t> covered = ranks();
   const bool is_whole = covered.size() >= row_.world_size;
-  if (is_whole && parts_.size() == 1 && parts_.front().peers.empty()) return "";
-  const std::vector<const Part*> silent = SilentParts();
-  return absl::StrCat("Covers ", Coverage(covered, row_.world_size), ".",
-                      silent.empty() ? ""
-                                     : absl::StrCat(" Nothing has come from ", Who(silent),
-                                                    " since ", Date(silent[0]->row.updated), "."));
+  std::vector<std::string> sentences;
+  if (!is_whole || parts_.size() > 1 || !parts_.front().peers.empty()) {
+    sentences.push_back(absl::StrCat("Covers ", Coverage(covered, row_.world_size), "."));
+  }
+  if (const std::vector<const Part*> silent = SilentParts(); !silent.empty()) {
+    sentences.push_back(absl::StrCat("Nothing has come from ", Who(silent), " since ",
+                                     Date(silent[0]->row.updated), "."));
+  }
+  if (!row_.ended() && !row_.unheard() && std::ranges::all_of(parts_, &Part::archived)) {
+    sentences.push_back(absl::StrCat("The archive has nothing after ", Date(row_.updated), "."));
+  }
+  return absl::StrJoin(sentences, " ");
 }
 
 bool History::HearsFirstRank() {
@@ -214,6 +225,17 @@ bool History::HearsFirstRank() {
     return std::ranges::count(part.ranks, 0) > 0 &&
            (part.row.ended() || part.row.updated >= row_.updated - kHeardTogether);
   });
+}
+
+std::optional<int64_t> History::SavedElsewhere() {
+  if (!saves().empty() || HearsFirstRank()) return std::nullopt;
+  // Every rank reads its weights after any rank's checkpoint, and also at the end.
+  const std::vector<Point> points = Points(kMaxCheckpoints);
+  const std::optional<StepRow> last = LastStep();
+  if (points.empty() || (row_.end != End::kClean && last && points.back().sequence == last->sequence)) {
+    return std::nullopt;
+  }
+  return points.back().sequence;
 }
 
 }  // namespace gradwatch::daemon

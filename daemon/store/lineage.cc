@@ -73,7 +73,8 @@ std::shared_ptr<const Link> Lineage::LinkOf(History& attempt) {
             .world_size = row.world_size,
             .ended_cleanly = row.end == End::kClean,
             .suspect = attempt.start() ? attempt.start()->suspect : std::nullopt,
-            .resumed_after = descent ? descent->at.sequence : -1};
+            .resumed_after = descent ? descent->at.sequence : -1,
+            .saved_elsewhere = attempt.SavedElsewhere()};
   for (Save& save : link.saves) save.replaced = LastToDeclare(save.path, attempt) != &attempt;
   return known = std::make_shared<const Link>(std::move(link));
 }

@@ -49,7 +49,7 @@ PageJson CurvesOf(History& history, Stretch stretch = {}) {
 void AddIncidents(History* history, std::vector<Incident> incidents, uint64_t from,
                   PageJson& page) {
   constexpr int64_t kStepsInTables = 10;
-  std::ranges::stable_sort(incidents, std::greater(), &Incident::severity);
+  std::ranges::stable_sort(incidents, std::greater(), &Incident::weight);
   page["incidentCount"] = incidents.size();
   incidents.resize(std::min(incidents.size(), kMaxIncidents));
   for (const Incident& incident : incidents) {

@@ -119,6 +119,24 @@ def test_an_object_that_cannot_be_read_is_skipped_by_name(night, archive):
     assert gradwatch("explain").stderr == ""
 
 
+def test_an_attempt_without_heads_is_no_first_start(night):
+    for head in night:
+        head.unlink()
+    done = gradwatch("run", "--resume", "--", "true", check=False)
+    assert done.returncode == 3 and "no node's head is there" in done.stderr
+
+
+def test_a_job_that_has_just_vanished_may_have_saved(archive, folder):
+    with Nodes(folder, 2, ranks=1) as nodes:
+        nodes.begin().step(5)
+        eventually(lambda: "5 steps on 2 ranks" in gradwatch("explain", check=False).stdout)
+        for node in range(2):
+            nodes.lose(node)
+    assert "The archive has nothing after" in gradwatch("explain").stdout
+    done = gradwatch("run", "--resume", "--", "true", check=False)
+    assert done.returncode == 3 and "Last heard at" in done.stderr
+
+
 def test_a_node_that_dies_is_named_and_not_the_survivor(archive, folder):
     with Nodes(folder, 2, ranks=1) as nodes:
         nodes.begin().step(5)

@@ -75,6 +75,14 @@ def test_an_archive_that_hangs_holds_up_no_step_and_no_alert(s3, folder):
     assert not [path for daemon in nodes.daemons for path in daemon.data.glob("unarchived/*")]
 
 
+def test_no_job_is_resumed_whose_work_the_next_start_would_not_know(s3):
+    assert gradwatch("run", "--resume", "--", "echo", "ran").stdout == "ran\n"
+    assert s3.objects == {}
+    s3.is_read_only = True
+    done = gradwatch("run", "--resume", "--", "echo", "ran", check=False)
+    assert (done.returncode, done.stdout) == (3, "") and "cannot be written" in done.stderr
+
+
 def test_a_file_system_that_is_not_there_is_no_first_start(folder):
     flags = ["--archive", folder / "mount/archive"]
     done = gradwatch("run", *flags, "--resume", "--", "true", check=False)

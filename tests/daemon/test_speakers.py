@@ -5,6 +5,7 @@ import time
 import pytest
 
 from harness import eventually, monitoring
+from harness.daemon import gradwatch
 from harness.nodes import Nodes
 
 
@@ -49,6 +50,21 @@ def test_a_crash_is_posted_once(folder, hook, archived):
     posts = sorted((post["job"], post["origin"]["rank"]) for post in hook.posts)
     assert posts == sorted((name, rank) for name, (_, rank) in CRASHES.items())
     assert len(list(folder.glob("ran.*"))) == len(CRASHES)
+    stores = [f"--data={each.data}" for each in nodes.daemons]
+    for job in ("one raises", "all raise"):
+        story = gradwatch("explain", *stores, "--job", job).stdout
+        assert ("other ranks raised the same" in story) == (job == "all raise")
+
+
+def test_a_killed_rank_is_explained_before_the_crash_that_it_causes(folder):
+    with Nodes(folder, 2) as nodes:
+        nodes.begin().step(5)
+        nodes.streams.pop(3).close()
+        crash(nodes, {0: (False, True), 1: (False, False)})
+        for daemon in nodes.daemons:
+            eventually(daemon.incidents)
+    story = gradwatch("explain", *(f"--data={each.data}" for each in nodes.daemons)).stdout
+    assert "rank_lost" in story and "began    rank 3 on node-1" in story
 
 
 def test_the_one_post_has_what_other_nodes_know_and_is_not_repeated_after_a_restart(folder, hook):

@@ -19,6 +19,7 @@ class S3(http.server.ThreadingHTTPServer):
 
     def __init__(self, monkeypatch):
         self.objects, self.status, self.delay = {}, None, 0
+        self.is_read_only = False
         super().__init__(("127.0.0.1", 0), _Handler)
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{self.server_port}")
         monkeypatch.setenv("AWS_ACCESS_KEY_ID", KEY)
@@ -77,7 +78,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         path, query = urllib.parse.unquote(path), dict(urllib.parse.parse_qsl(query, True))
         body = self.rfile.read(int(self.headers["Content-Length"] or 0))
         time.sleep(server.delay)
-        if server.status or not self.is_signed(path, query, body):
+        is_allowed = self.command == "GET" or not server.is_read_only
+        if server.status or not is_allowed or not self.is_signed(path, query, body):
             headers = " ".join(self.headers.values())
             return server.status or 403, f"<Error><Code>Refused</Code>{headers}</Error>".encode()
         if self.command == "PUT":
