@@ -232,7 +232,8 @@ std::optional<int64_t> History::SavedElsewhere() {
   // Every rank reads its weights after any rank's checkpoint, and also at the end.
   const std::vector<Point> points = Points(kMaxCheckpoints);
   const std::optional<StepRow> last = LastStep();
-  if (points.empty() || (row_.end != End::kClean && last && points.back().sequence == last->sequence)) {
+  if (points.empty() ||
+      (row_.end != End::kClean && last && points.back().sequence == last->sequence)) {
     return std::nullopt;
   }
   return points.back().sequence;

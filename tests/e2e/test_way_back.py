@@ -129,7 +129,8 @@ def test_a_checkpoint_that_was_saved_over_or_given_up_is_not_named(daemon, folde
     assert daemon.run("checkpoint") == f"{other}\n"
     daemon.stop()
     daemon.start()
-    eventually(lambda: daemon.metric("safe_checkpoint_step") == 10)
+    latest = daemon.steps()[-1]["attempt"]
+    eventually(lambda: daemon.metric("safe_checkpoint_step", attempt=latest) == 10)
 
     go(range(3))  # A new run under the old name.
     assert "no checkpoint that is safe" in refusal("checkpoint", "--data", daemon.data)
