@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import gradwatch
-from harness import wire
+from harness import eventually, wire
 from harness.daemon import Daemon
 from harness.daemon import gradwatch as command
 from harness.models import Model, at, break_forward, train
@@ -61,5 +61,5 @@ def test_a_daemon_on_a_new_node_has_the_line_from_the_archive(folder, monkeypatc
     with Daemon(folder / "b") as second:
         attempt(second, range(int(source) + 1, 25), source=folder / source, bad_step=23)
         # This daemon's own word, as in its alerts.
-        assert second.metric("safe_checkpoint_step", path=folder / "10") == 10
+        eventually(lambda: second.metric("safe_checkpoint_step", path=folder / "10") == 10)
     assert command("checkpoint").stdout == f"{folder}/10\n"

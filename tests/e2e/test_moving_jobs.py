@@ -16,7 +16,8 @@ import os, sys, time, torch, torch.distributed as dist, gradwatch
 os.environ["GRADWATCH_OWNER"] = "set too late"
 end, fault = int(sys.argv[1]), sys.argv[2]
 rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-dist.init_process_group("gloo", "file://" + os.environ["MEETING"] + fault, rank=rank, world_size=size)
+meeting = "file://" + os.environ["MEETING"] + fault
+dist.init_process_group("gloo", meeting, rank=rank, world_size=size)
 torch.manual_seed(0)
 model, first = torch.nn.Linear(4, 1), 0
 if path := os.environ["RESUME_FROM"]:
