@@ -168,11 +168,10 @@ class Search {
       }
     }
     std::erase_if(chosen, [&](size_t i) { return !objects.contains(i); });
+    std::set<std::string> stories;
+    for (const size_t i : chosen) stories.insert(heads[i].story);
     for (const auto& [head, key, why] : failed) {
-      const auto says_it_too = [&, &story = head.story](size_t i) {
-        return heads[i].story == story;
-      };
-      Fail(NameOf(key), why, std::ranges::any_of(chosen, says_it_too));
+      Fail(NameOf(key), why, stories.contains(head.story));
     }
     AddNodes(attempt, heads, chosen, objects);
     return true;

@@ -114,7 +114,7 @@ JobHint HintFor(const ServeOptions& options, const AttachOptions& attach,
 
 // If this attempt left no trace in the archive, the next would begin again from before it.
 WhereToResume Prepare(const Selection& selection, const JobHint& hint) {
-  const WhereToResume answer = FindWhereToResume(selection, &hint);
+  WhereToResume answer = FindWhereToResume(selection, &hint);
   const auto archive = ArchiveOf(selection);
   if (answer.outcome > WhereToResume::Outcome::kNothingSaved || !archive.ok() || !*archive) {
     return answer;
