@@ -73,11 +73,9 @@ def test_view_serves_the_page_while_the_job_runs(archive, folder):
             assert page()["verdict"] == "no data"
             with Nodes(folder, 2) as nodes:
                 nodes.begin().step(5)
-                eventually(
-                    lambda: (
-                        (page()["verdict"], page()["notes"]) == ("healthy", ["Covers all 4 ranks."])
-                    )
-                )
+                eventually(lambda: page()["verdict"] == "healthy" and "all 4" in page()["notes"][0])
+                (note,) = page()["notes"]
+                assert note.startswith("Covers all 4 ranks. The archive has nothing after 2")
                 nodes.step(culprit=3)
                 eventually(lambda: "rank 3 on node-1" in json.dumps(page()["incidents"]))
             assert "<html" in get(url) and get(url + "-/ready") == "ready\n"
