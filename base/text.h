@@ -26,6 +26,11 @@ std::string Variable(const char* name);
 // Whose job this is: GRADWATCH_OWNER, or else the user's name, or else the user's number.
 std::string OwnerName();
 
+// A job whose owner is not named is taken to be this user's.
+inline std::string OwnerOrOwn(const std::string& owner) {
+  return owner.empty() ? OwnerName() : owner;
+}
+
 // A hash that is the same in every process and release (FNV-1a).
 uint64_t StableHash(std::string_view text);
 

@@ -32,8 +32,8 @@ std::string KeyPart(std::string_view name) {
 }
 
 std::string FolderOf(const AttemptRow& attempt) {
-  return absl::StrCat(KeyPart(attempt.owner.empty() ? OwnerName() : attempt.owner), "/",
-                      KeyPart(attempt.job), "/", KeyPart(attempt.name));
+  return absl::StrCat(KeyPart(OwnerOrOwn(attempt.owner)), "/", KeyPart(attempt.job), "/",
+                      KeyPart(attempt.name));
 }
 
 std::string NodeOf(const AttemptRow& attempt) {

@@ -53,7 +53,7 @@ absl::StatusOr<Selected> Select(const Selection& selection,
                                 const std::optional<std::string>& starting) {
   const auto archive = ArchiveOf(selection);
   if (!archive.ok()) return archive.status();
-  const Archive::Query query{.owner = selection.owner.empty() ? OwnerName() : selection.owner,
+  const Archive::Query query{.owner = OwnerOrOwn(selection.owner),
                              .job = selection.job.empty() ? starting.value_or("") : selection.job,
                              .attempt = selection.attempt,
                              .is_over = starting.has_value()};

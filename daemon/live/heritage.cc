@@ -89,7 +89,7 @@ void MakeCopy(const std::string& place, const fs::path& copy, const Heritage::He
   const std::string draft = copy.string() + ".new";
   const auto archive =
       std::make_shared<Archive>(std::make_unique<Copier>(*std::move(bucket), FolderBucket(draft)));
-  const std::string owner = heir.row.owner.empty() ? OwnerName() : heir.row.owner;
+  const std::string owner = OwnerOrOwn(heir.row.owner);
   const auto stores =
       Stores::Open({}, archive->Find({owner, heir.row.job, heir.row.name, heir.ranks.front()}));
   if (stores.ok()) ReadLine(**stores, heir);

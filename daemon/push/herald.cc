@@ -41,7 +41,7 @@ struct Herald::Shared {
   // With the origin and the checkpoint that other nodes know.
   Incident WholeStory(const Incident& own) const {
     std::vector<Stores::Source> sources =
-        archive->Find({own.owner.empty() ? OwnerName() : own.owner, own.job, own.attempt});
+        archive->Find({OwnerOrOwn(own.owner), own.job, own.attempt});
     sources.insert(sources.begin(), OwnSource::Of(*node));
     const auto stores = Stores::Open({}, sources);
     if (!stores.ok()) return own;

@@ -11,7 +11,7 @@ std::string Home::Command(const Incident& incident, bool is_short) const {
   std::string command = absl::StrCat(
       "gradwatch explain ", is_short ? incident.id.substr(0, kShortId) : incident.id, data_flags);
   if (!archived) return command;
-  const std::string owner = incident.owner.empty() ? OwnerName() : incident.owner;
+  const std::string owner = OwnerOrOwn(incident.owner);
   return absl::StrCat(command, " --owner=", ShellWord(owner), " --job=", ShellWord(incident.job));
 }
 
