@@ -17,7 +17,9 @@ double Precedence(const Incident& incident) {
   const Claim claim = InfoOf(incident.kind).claim;
   if (claim == Claim::kFirstToRaise) {
     constexpr double kMuchLater = 1e6;  // For a node that saw only the effects.
-    return incident.time + (incident.origin.ranks.empty() ? kMuchLater : 0);
+    // The ranks' own order counts for more than when each daemon came to raise it.
+    const double later = incident.origin.order > 0 ? kMuchLater / 2 : 0;
+    return incident.time + (incident.origin.ranks.empty() ? kMuchLater : later);
   }
   // Digits of base 2^20, which a double holds exactly: basis, order, rank.
   constexpr double kBase = kMaxWorldSize;

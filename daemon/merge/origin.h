@@ -18,7 +18,7 @@ struct Origin {
   std::string tensor;
 
   Basis basis = Basis::kUnknown;
-  uint32_t order = 0;
+  uint32_t order = 0;  // For a crash, 1 if another node's rank is known to have failed before.
   uint64_t nan = 0;
   uint64_t inf = 0;
 

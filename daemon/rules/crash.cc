@@ -70,6 +70,10 @@ class CrashRule final : public Rule {
         return &other != rank && other.crash() && other.crash()->error == rank->crash()->error;
       };
       finding.origin = {.ranks = {rank->number}, .host = rank->host};
+      const auto was_first = [](const Rank& each) {
+        return each.crash() && !each.crash()->secondary && each.crash()->first != false;
+      };
+      finding.origin.order = any(was_first) ? 0 : 1;
       finding.began = absl::StrCat(who, roster.ranks().size() > 1 ? ", the first to fail" : "",
                                    any(raised_the_same) ? kRaisedByOthers : "");
       finding.evidence = rank->crash()->error;

@@ -31,7 +31,7 @@ def crash(nodes, firsts):
 
 CRASHES = {
     "one raises": ({1: (True, True), 0: (False, False), 2: (False, False)}, 1),
-    "all raise": ({2: (True, True), 0: (True, False), 1: (True, False)}, 2),
+    "all raise": ({0: (True, False), 1: (True, False), 2: (True, True)}, 2),
     "a node is gone": ({0: (False, True), 2: (False, False)}, None),
     "the first node is gone, with the job's store": ({1: (False, None), 2: (False, None)}, None),
 }
