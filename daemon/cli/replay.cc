@@ -76,6 +76,9 @@ absl::Status Replay(const ReplayOptions& options, bool json) {
   if (account->adversarial_or_rl && settings.objective == Objective::kUnknown) {
     Log("by its names this is RL or a GAN, so the loss need not fall (see --objective)");
   }
+  const std::string doubt = WhyNoVerdict(*account);
+  const std::string no_verdict = absl::StrCat(job, ": no verdict (", doubt, ")");
+  if (!doubt.empty() && (json || options.rows)) Log(no_verdict);
   if (options.rows) return absl::OkStatus();
 
   const Terminal terminal(stdout);
@@ -85,8 +88,9 @@ absl::Status Replay(const ReplayOptions& options, bool json) {
     all.insert(all.end(), incidents.begin(), incidents.end());
     if (json) continue;
     for (const Incident& incident : incidents) terminal.PrintIncident(incident);
-    terminal.PrintVerdict(row, incidents, "");
+    if (doubt.empty()) terminal.PrintVerdict(row, incidents, "");
   }
+  if (!doubt.empty() && !json) terminal.Print(no_verdict + "\n");
   if (json) terminal.Print(IncidentsAsJson(all));
   for (size_t i = 0; i < drawn.size(); ++i) {
     const auto& [row, incidents] = attempts[attempts.size() - drawn.size() + i];
@@ -94,7 +98,7 @@ absl::Status Replay(const ReplayOptions& options, bool json) {
     drawn[i].incidents = incidents;
   }
   return options.report.empty() ? absl::OkStatus()
-                                : WritePage(RenderLogPage(drawn), options.report);
+                                : WritePage(RenderLogPage(drawn, doubt), options.report);
 }
 
 }  // namespace gradwatch::daemon

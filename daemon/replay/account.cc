@@ -34,6 +34,10 @@ std::vector<std::string> Describe(const LogAccount& account) {
   const auto left_out = [&](uint64_t count, const std::string& why) {
     say(count > 0, "left out ", Counted(count, "line"), why);
   };
+  say(!account.rounded_step.empty(), "steps such as '", account.rounded_step,
+      "' are rounded, so they are worked out from the spacing of the rows");
+  say(account.of_other_ranks > 0,
+      "several ranks log each step, whose loss is the first rank's, or one that is not finite");
   say(account.by_epoch, "steps start again in each epoch, so they are numbered through the run");
   say(account.steps_back > 0, "the step goes back ", Counted(account.steps_back, "time"),
       ", and each time is taken for a restart");
@@ -54,6 +58,19 @@ std::vector<std::string> Describe(const LogAccount& account) {
            " with a loss under another name, such as '" + account.other_name + "'");
   say(account.cut_off, "the end of the file is cut off, and left out");
   return lines;
+}
+
+std::string WhyNoVerdict(const LogAccount& account) {
+  const uint64_t unread = account.stepless + account.repeats + account.misnamed_rows;
+  if (unread > account.rows + account.of_other_ranks) {
+    return absl::StrCat(unread, " of the ", unread + account.rows + account.of_other_ranks,
+                        " lines that look like training rows were left out; ",
+                        2 * account.misnamed_rows > unread ? "--loss chooses another loss"
+                                                           : "--step none reads them");
+  }
+  return account.ends_unread_in_nan ? "the last loss is not finite, and was left out since it has "
+                                      "no step; --step none reads it"
+                                    : "";
 }
 
 }  // namespace gradwatch::daemon

@@ -94,11 +94,12 @@ int NormFit(const Words& words) {
   if (words.Any({"param", "params", "weight", "update", "clip", "clipped"})) return 0;
   if (words.Only({"norm"})) return 2;
   const bool is_norm =
-      words.Any({"gradnorm", "gnorm", "gradientnorm"}) ||
+      words.Any({"gradnorm", "gnorm", "grdn", "gradientnorm"}) ||
       (words.Any({"grad", "grads", "gradient", "gradients"}) && words.Any({"norm"}));
   if (!is_norm) return 0;
-  return words.Only({"gradnorm", "gnorm", "gradientnorm", "grad", "grads", "gradient", "gradients",
-                     "norm", "train", "training", "global", "total", "optim", "l2", "2", "0"})
+  return words.Only({"gradnorm", "gnorm", "grdn", "gradientnorm", "grad", "grads", "gradient",
+                     "gradients", "norm", "train", "training", "global", "total", "optim", "l2",
+                     "2", "0"})
              ? 3
              : 1;
 }

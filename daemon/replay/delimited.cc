@@ -250,6 +250,7 @@ absl::Status ReadTable(Source& source, const ColumnChoice& choice, RowBuilder& r
   rows.account.adversarial_or_rl = LooksAdversarialOrRl(filled, rows.account.columns[kLossRole]);
 
   const std::optional<size_t> labels = FindLabels(sample, header);
+  const size_t ranks = std::ranges::find(header.names, "rank") - header.names.begin();
   BlankEnd blank_end(header.names, *columns);
   std::vector<std::string_view> cells;
   std::string joined;  // The lines of a row with a line break inside quotes.
@@ -286,6 +287,7 @@ absl::Status ReadTable(Source& source, const ColumnChoice& choice, RowBuilder& r
     } else if (!is_header) {
       const bool valueless = chosen[kLossRole].empty() && chosen[kNormRole].empty();
       rows.account.valueless += valueless && std::ranges::any_of(cells, IsNumber) ? 1 : 0;
+      if (ranks < std::min(cells.size(), header.names.size())) rows.NoteRank(cells[ranks]);
       blank_end.Add(cells, chosen);
       GW_RETURN_IF_ERROR(rows.Add(chosen, source.line_number(), source.unterminated()));
     }

@@ -5,6 +5,7 @@
 #include "absl/strings/str_split.h"
 #include "base/status.h"
 #include "daemon/replay/keyed_rows.h"
+#include "daemon/replay/printed_lines.h"
 
 namespace gradwatch::daemon {
 namespace {
@@ -52,15 +53,14 @@ size_t FindList(std::string_view head) {
              : std::string_view::npos;
 }
 
-absl::Status AddPrinted(const std::string& entry, uint64_t where, PairFinder& finder,
-                        KeyedRows& keyed) {
+absl::Status AddPrinted(const std::string& entry, uint64_t where, PrintedLines& lines) {
   const auto json = nlohmann::json::parse(entry, nullptr, /*allow_exceptions=*/false);
   if (!json.contains("data") || !json["data"].is_string()) {
     return absl::InvalidArgumentError(absl::StrCat("entry ", where, " has no text under 'data'"));
   }
   const auto& text = json["data"].get_ref<const std::string&>();
   for (const absl::string_view line : absl::StrSplit(text, absl::ByAnyChar("\r\n"))) {
-    GW_RETURN_IF_ERROR(keyed.Add(finder.InLine({line.data(), line.size()}), where, false));
+    GW_RETURN_IF_ERROR(lines.Add({line.data(), line.size()}));
   }
   return absl::OkStatus();
 }
@@ -78,11 +78,14 @@ absl::Status ReadJsonList(Source& source, const ColumnChoice& choice, RowBuilder
   PairFinder finder;
   ListSplitter list;
   uint64_t entries = 0;
+  PrintedLines lines(choice, [&](std::string_view, const std::vector<Pair>& pairs) {
+    return keyed.Add(pairs, entries, false);
+  });
   for (std::optional<std::string_view> block; !list.ended() && (block = source.NextBlock());) {
     for (const char c : block->substr(std::exchange(skip, 0))) {
       if (list.Add(c)) {
         ++entries;
-        GW_RETURN_IF_ERROR(printed ? AddPrinted(list.object(), entries, finder, keyed)
+        GW_RETURN_IF_ERROR(printed ? AddPrinted(list.object(), entries, lines)
                                    : keyed.Add(finder.InJson(list.object()), entries, false));
       }
       if (list.ended()) break;
@@ -93,6 +96,7 @@ absl::Status ReadJsonList(Source& source, const ColumnChoice& choice, RowBuilder
     }
   }
   rows.account.cut_off = !list.ended();
+  GW_RETURN_IF_ERROR(lines.Flush());
   return keyed.Finish();
 }
 

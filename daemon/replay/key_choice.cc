@@ -45,17 +45,19 @@ absl::StatusOr<ColumnChoice> BestKeys(const Entries& entries, const ColumnChoice
   return keys;
 }
 
-// With no step, whole epochs that rise from entry to entry will do.
+// With no step, whole epochs that rise from entry to entry will do, but for a restart now and then.
 bool CountsEntries(const Entries& entries, const std::string& key) {
   std::optional<double> last;
+  size_t restarts = 0;
   for (const KeptEntry* entry : entries) {
     const std::string* const text = ValueOf(*entry, key);
     if (text == nullptr) return false;
     const auto epoch = ParseNumber(std::string_view(*text).substr(0, text->find('/')), '.');
-    if (epoch <= last || *epoch != std::floor(*epoch)) return false;
+    if (!epoch || *epoch != std::floor(*epoch)) return false;
+    restarts += epoch <= last ? 1 : 0;
     last = epoch;
   }
-  return entries.size() > 1;
+  return entries.size() > 1 + 4 * restarts;
 }
 
 }  // namespace
@@ -96,6 +98,15 @@ absl::StatusOr<ColumnChoice> ChooseKeys(Entries entries, const ColumnChoice& cho
   if (const auto beside = BestKeys(entries, choice); beside.ok() && !entries.empty()) {
     if (choice[kStepRole].empty()) (*keys)[kStepRole] = (*beside)[kStepRole];
     if (choice[kEpochRole].empty()) (*keys)[kEpochRole] = (*beside)[kEpochRole];
+  }
+  // A line that is printed now and then does not take the place of a bar that has every step.
+  const auto most_have = [&](const std::string& key) {
+    const auto has = [&](auto* entry) { return ValueOf(*entry, key) != nullptr; };
+    return 2 * std::ranges::count_if(entries, has) > std::ssize(entries);
+  };
+  if (choice[kStepRole].empty() && !most_have((*keys)[kStepRole]) &&
+      most_have(std::string(kBarStepKey))) {
+    (*keys)[kStepRole] = kBarStepKey;
   }
   if ((*keys)[kStepRole].empty() && choice[kStepRole].empty() &&
       CountsEntries(entries, (*keys)[kEpochRole])) {

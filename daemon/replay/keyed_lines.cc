@@ -5,12 +5,23 @@
 #include "base/status.h"
 #include "daemon/replay/keyed_rows.h"
 #include "daemon/replay/numbers.h"
+#include "daemon/replay/printed_lines.h"
 
 namespace gradwatch::daemon {
 namespace {
 
 bool IsBoxed(std::string_view line) {
   return line.size() > 1 && line.starts_with('|') && line.ends_with('|');
+}
+
+// The 3 of "[rank3]", "RANK 3" or "'rank': 3".
+std::string_view RankIn(std::string_view line) {
+  const size_t word = std::min(line.find("ank"), line.find("ANK"));
+  if (word == 0 || word == std::string_view::npos ||
+      (line[word - 1] != 'r' && line[word - 1] != 'R'))
+    return {};
+  line.remove_prefix(std::min(line.find_first_not_of(" :=_'\"", word + 3), line.size()));
+  return line.substr(0, line.find_first_not_of("0123456789"));
 }
 
 // How a log spreads a step's values over several lines.
@@ -23,15 +34,14 @@ struct Spread {
 // apart from them.
 std::optional<Spread> FindSpread(std::string_view head, size_t role, const ColumnChoice& choice) {
   using Mentions = std::map<std::string, std::vector<size_t>>;  // The lines that have each key.
-  PairFinder finder;
   Mentions step_keys;
   Mentions value_keys;
   size_t together = 0;
-  const std::vector<std::string_view> lines = FirstLines(head);
-  for (size_t line = 0; line < lines.size(); ++line) {
+  size_t line = 0;
+  PrintedLines printed(choice, [&](std::string_view, const std::vector<Pair>& pairs) {
     bool step = false;
     bool value = false;
-    for (const Pair& pair : finder.InLine(lines[line])) {
+    for (const Pair& pair : pairs) {
       if (Fit(pair.key, kStepRole, choice) > 0) {
         step = true;
         step_keys[std::string(pair.key)].push_back(line);
@@ -41,7 +51,10 @@ std::optional<Spread> FindSpread(std::string_view head, size_t role, const Colum
       }
     }
     together += step && value ? 1 : 0;
-  }
+    return absl::OkStatus();
+  });
+  const std::vector<std::string_view> lines = FirstLines(head);
+  for (; line < lines.size(); ++line) printed.Add(lines[line]).IgnoreError();
   if (step_keys.empty() || value_keys.empty()) return std::nullopt;
   const auto count = [](const Mentions::value_type& key) { return key.second.size(); };
   const auto& [step_key, steps] = *std::ranges::max_element(step_keys, {}, count);
@@ -105,7 +118,13 @@ absl::Status ReadKeyedLines(Source& source, const ColumnChoice& choice, RowBuild
   for (const size_t role : {kNormRole, kLossRole}) {
     if (const auto spread = FindSpread(source.head(), role, choice)) joiner.emplace(*spread, keyed);
   }
-  PairFinder finder;
+  bool incomplete = false;
+  PrintedLines printed(choice, [&](std::string_view text, const std::vector<Pair>& pairs) {
+    if (const std::string_view rank = RankIn(text); !rank.empty() && MentionsLoss(text))
+      rows.NoteRank(rank);
+    return joiner ? joiner->Add(text, pairs, source.line_number(), incomplete)
+                  : keyed.Add(pairs, source.line_number(), incomplete);
+  });
   uint64_t objects = 0;
   while (const std::optional<std::string_view> line = source.NextLine()) {
     const std::string_view text = Trimmed(*line);
@@ -115,11 +134,10 @@ absl::Status ReadKeyedLines(Source& source, const ColumnChoice& choice, RowBuild
       rows.account.cut_off = true;
       break;
     }
-    const std::vector<Pair>& pairs = finder.InLine(text);
-    const bool incomplete = source.unterminated() && !is_object;
-    GW_RETURN_IF_ERROR(joiner ? joiner->Add(text, pairs, source.line_number(), incomplete)
-                              : keyed.Add(pairs, source.line_number(), incomplete));
+    incomplete = source.unterminated() && !is_object;
+    GW_RETURN_IF_ERROR(printed.Add(text));
   }
+  GW_RETURN_IF_ERROR(printed.Flush());
   if (joiner) GW_RETURN_IF_ERROR(joiner->Flush());
   rows.account.format = 2 * objects > source.line_number() ? "JSON Lines" : "text";
   return keyed.Finish();

@@ -13,10 +13,6 @@ constexpr size_t kSampleBytes = 16 << 20;
 constexpr size_t kMaxKnownKeys = 10'000;
 constexpr size_t kLongestKnownKey = 1024;
 
-bool IsEvaluation(const std::vector<Pair>& pairs) {
-  return std::ranges::any_of(pairs, [](const Pair& pair) { return IsEvaluationLabel(pair.value); });
-}
-
 }  // namespace
 
 KeyedRows::Key& KeyedRows::KeyOf(std::string_view name) {
@@ -35,7 +31,7 @@ KeyedRows::Key& KeyedRows::KeyOf(std::string_view name) {
 const std::vector<Pair>& KeyedRows::WithEpoch(const std::vector<Pair>& pairs) {
   if (chosen_ && keys_[kEpochRole].empty() && epoch_.empty()) return pairs;
   for (const Pair& pair : pairs) {
-    if (KeyOf(pair.key).fits[kEpochRole] == 0) continue;
+    if (KeyOf(pair.key).fits[kEpochRole] == 0 || pair.key == kBarEpochKey) continue;
     epoch_ = pair.value;
     return pairs;
   }
@@ -130,7 +126,9 @@ ColumnChoice KeyedRows::OwnKeys(const std::vector<Pair>& pairs, RowBuilder::Cell
 
 absl::Status KeyedRows::Emit(const std::vector<Pair>& pairs, uint64_t where, bool incomplete) {
   RowBuilder::Cells cells;
+  bool is_drawing = false;
   for (const Pair& pair : pairs) {
+    is_drawing |= pair.key == kBarStepKey;
     for (size_t role = 0; role < kRoles; ++role) {
       if (pair.key == keys_[role] && !pair.key.empty() && cells[role].empty())
         cells[role] = pair.value;
@@ -143,7 +141,8 @@ absl::Status KeyedRows::Emit(const std::vector<Pair>& pairs, uint64_t where, boo
   const auto has_step = [&] { return !cells[kStepRole].empty() || keys_[kStepRole].empty(); };
   if (!cells[kLossRole].empty() && has_step()) {
     stranger_.reset();
-    return rows_.Add(cells, where, incomplete);
+    other_names_.clear();
+    return rows_.Add(cells, where, incomplete, is_drawing);
   }
   RowBuilder::Cells values;
   const ColumnChoice other = OwnKeys(pairs, values);
@@ -160,12 +159,15 @@ absl::Status KeyedRows::Emit(const std::vector<Pair>& pairs, uint64_t where, boo
     stranger_.emplace(KeptEntry(pairs, where, incomplete), other);
   }
   if (!has_step() && (!cells[kLossRole].empty() || !cells[kNormRole].empty())) {
-    ++rows_.account.stepless;
+    rows_.LeaveOutStepless(cells);
   } else if (!other[kLossRole].empty()) {
     ++rows_.account.misnamed;
     rows_.account.other_name = other[kLossRole];
+    if (other_names_.size() == kMaxKnownKeys) other_names_.clear();
+    const bool is_new = other_names_.insert(other[kLossRole].substr(0, kLongestKnownKey)).second;
+    rows_.account.misnamed_rows += is_new ? 0 : 1;
   }
-  return has_step() ? rows_.Add(cells, where, incomplete) : absl::OkStatus();
+  return has_step() ? rows_.Add(cells, where, incomplete, is_drawing) : absl::OkStatus();
 }
 
 absl::Status KeyedRows::ChangeKeys(const std::vector<Pair>& pairs, uint64_t where,

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -46,6 +47,7 @@ class KeyedRows {
   size_t sample_bytes_ = 0;
   size_t training_entries_ = 0;  // In the sample.
   bool has_evaluations_ = false;
+  std::set<std::string> other_names_;  // Of the losses that were left out since the last row.
   // An entry with other names for the step and the loss. With one more, a new stage has begun.
   std::optional<std::pair<KeptEntry, ColumnChoice>> stranger_;
 };

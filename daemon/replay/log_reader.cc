@@ -1,6 +1,8 @@
 #include "daemon/replay/log_reader.h"
 
+#include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
@@ -8,6 +10,10 @@
 
 namespace gradwatch::daemon {
 namespace {
+
+constexpr size_t kMaxWaiting = 1 << 14;
+constexpr size_t kLongestWaitingCell = 512;  // No number is as long.
+constexpr size_t kMaxRanks = 1 << 16;
 
 bool HasExponent(std::string_view number) {
   return number.find_first_of("eE") != std::string_view::npos;
@@ -77,6 +83,7 @@ std::optional<int64_t> RowBuilder::StepOf(const Cells& cells) {
   const char mark = !plain_steps_ ? decimal_mark : has_point ? ',' : '.';
   const std::optional<int64_t> step = ParseStep(cell, mark);
   plain_steps_ |= step && cell.find_first_of(".,") == std::string_view::npos;
+  if (step) spacing_.Note(*step);
   if (!step || account.columns[kEpochRole].empty()) return step;
 
   const std::string_view epoch = cells[kEpochRole];
@@ -114,26 +121,67 @@ void RowBuilder::Count(const LogRow& row) {
   }
 }
 
-// The first value for a step counts, unless a later one is not finite.
-void RowBuilder::Merge(const LogRow& row) {
+// A value that is not finite counts. Otherwise the step's first does, unless this one `replaces`
+// it.
+void RowBuilder::Merge(const LogRow& row, bool replaces) {
   for (size_t role = kLossRole; role < kEpochRole; ++role) {
     const std::optional<double>& value = row.values[role];
     std::optional<double>& held = held_->values[role];
     if (!value) continue;
     account.has_values[role] = true;
-    if (!held || !std::isfinite(*value)) {
+    if (!held || !std::isfinite(*value) || (replaces && std::isfinite(*held))) {
       held = value;
-    } else if (role == kLossRole && *value != *held) {
+    } else if (role == kLossRole && *value != *held && !replaces) {
       ++account.repeats;
     }
   }
 }
 
-absl::Status RowBuilder::Add(const Cells& cells, uint64_t where, bool incomplete) {
+void RowBuilder::NoteRank(std::string_view rank) {
+  if (ranks_.size() < kMaxRanks && !ranks_.contains(rank)) ranks_.emplace(rank.substr(0, 20));
+}
+
+void RowBuilder::LeaveOutStepless(const Cells& cells) {
+  ++account.stepless;
+  account.ends_unread_in_nan =
+      !std::isfinite(ParseNumber(cells[kLossRole], decimal_mark).value_or(0));
+}
+
+absl::Status RowBuilder::Add(const Cells& cells, uint64_t where, bool incomplete, bool is_drawing) {
   if (cells[kLossRole].empty() && cells[kNormRole].empty()) {
     AddWithoutMeasure(cells);
     return absl::OkStatus();
   }
+  account.ends_unread_in_nan &= cells[kLossRole].empty();
+  const std::optional<RoundedStep> rounded = ParseRoundedStep(cells[kStepRole]);
+  if (!waiting_.empty() &&
+      (!rounded || rounded->value < rounded_.back().value || waiting_.size() == kMaxWaiting)) {
+    GW_RETURN_IF_ERROR(AddWaiting());
+  }
+  if (!rounded) return AddExact(cells, where, incomplete, is_drawing);
+  if (account.rounded_step.empty()) account.rounded_step = cells[kStepRole].substr(0, 40);
+  rounded_.push_back(*rounded);
+  waiting_.push_back({{}, where, incomplete});
+  for (size_t role = 0; role < kRoles; ++role) {
+    waiting_.back().cells[role] = cells[role].substr(0, kLongestWaitingCell);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status RowBuilder::AddWaiting() {
+  const std::vector<int64_t> steps = spacing_.StepsOf(std::exchange(rounded_, {}));
+  std::vector<Waiting> lines = std::exchange(waiting_, {});
+  for (size_t i = 0; i < lines.size(); ++i) {
+    lines[i].cells[kStepRole] = std::to_string(steps[i]);
+    Cells cells;
+    std::ranges::copy(lines[i].cells, cells.begin());
+    GW_RETURN_IF_ERROR(AddExact(cells, lines[i].where, lines[i].incomplete, /*is_drawing=*/false));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status RowBuilder::AddExact(const Cells& cells, uint64_t where, bool incomplete,
+                                  bool is_drawing) {
   const std::optional<int64_t> step = StepOf(cells);
   absl::StatusOr<LogRow> row = Parse(cells, where);
   if (incomplete && (!row.ok() || !step || LooksCut(cells) || (held_ && *step < held_->step))) {
@@ -141,7 +189,7 @@ absl::Status RowBuilder::Add(const Cells& cells, uint64_t where, bool incomplete
     return absl::OkStatus();
   }
   if (!step) {
-    ++account.stepless;
+    LeaveOutStepless(cells);
     deferred_.Update(absl::InvalidArgumentError(
         absl::StrCat(unit, " ", where, ": ", Excerpt(cells[kStepRole]), " in ",
                      Excerpt(account.columns[kStepRole]), " is not a step")));
@@ -155,7 +203,7 @@ absl::Status RowBuilder::Add(const Cells& cells, uint64_t where, bool incomplete
   for (const size_t role : {kLossRole, kNormRole}) had_exponent_[role] = HasExponent(cells[role]);
 
   if (held_ && held_->step == *step) {
-    Merge(*row);
+    Merge(*row, is_drawing);
     return absl::OkStatus();
   }
   // A restart goes back now and then; a file that is sorted some other way does all the time.
@@ -173,6 +221,12 @@ absl::Status RowBuilder::Add(const Cells& cells, uint64_t where, bool incomplete
 }
 
 absl::Status RowBuilder::Finish() {
+  GW_RETURN_IF_ERROR(AddWaiting());
+  account.ends_unread_in_nan &= held_ && std::isfinite(held_->values[kLossRole].value_or(0));
+  if (ranks_.size() > 1) {
+    account.of_other_ranks = std::min(account.repeats, account.rows * (ranks_.size() - 1));
+    account.repeats -= account.of_other_ranks;
+  }
   for (const size_t role : {kLossRole, kNormRole}) {
     const Gap& gap = gaps_[role];
     if (account.has_values[role] && gap.lines > 2 + 3 * gap.longest) {

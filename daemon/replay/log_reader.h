@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -13,6 +14,7 @@
 #include "daemon/replay/account.h"
 #include "daemon/replay/columns.h"
 #include "daemon/replay/epochs.h"
+#include "daemon/replay/rounded_steps.h"
 #include "daemon/replay/source.h"
 
 namespace gradwatch::daemon {
@@ -36,8 +38,12 @@ class RowBuilder {
 
   explicit RowBuilder(const RowSink& sink) : sink_(sink) {}
 
-  // `where` is a line's or an entry's number. The last line of a file may be `incomplete`.
-  absl::Status Add(const Cells& cells, uint64_t where, bool incomplete);
+  // `where` is a line's or an entry's number. The last line of a file may be `incomplete`. A
+  // progress bar's drawing replaces the earlier drawings of its step.
+  absl::Status Add(const Cells& cells, uint64_t where, bool incomplete, bool is_drawing = false);
+  void LeaveOutStepless(const Cells& cells);
+  // Some line with a loss has come from this rank.
+  void NoteRank(std::string_view rank);
   absl::Status Finish();
 
   LogAccount account;
@@ -53,12 +59,21 @@ class RowBuilder {
     uint64_t longest = 0;
   };
 
+  // A line whose step is rounded. The lines after it help to tell its step.
+  struct Waiting {
+    std::array<std::string, kRoles> cells;
+    uint64_t where;
+    bool incomplete;
+  };
+
+  absl::Status AddExact(const Cells& cells, uint64_t where, bool incomplete, bool is_drawing);
+  absl::Status AddWaiting();
   absl::StatusOr<LogRow> Parse(const Cells& cells, uint64_t where);
   std::optional<int64_t> StepOf(const Cells& cells);
   bool LooksCut(const Cells& cells) const;
   void AddWithoutMeasure(const Cells& cells);
   void Count(const LogRow& row);
-  void Merge(const LogRow& row);
+  void Merge(const LogRow& row, bool replaces = false);
 
   const RowSink& sink_;
   std::optional<LogRow> held_;
@@ -69,6 +84,10 @@ class RowBuilder {
   std::array<Gap, kRoles> gaps_;
   std::array<bool, kRoles> had_exponent_{};
   Epochs epochs_;
+  StepSpacing spacing_;
+  std::vector<Waiting> waiting_;
+  std::vector<RoundedStep> rounded_;  // For each of those.
+  std::set<std::string, std::less<>> ranks_;
   bool plain_steps_ = false;
   // A line with no step may be a footer. It is an error only if rows follow it.
   absl::Status deferred_;

@@ -12,15 +12,6 @@
 namespace gradwatch::daemon {
 namespace {
 
-void AppendWithoutColour(std::string_view line, std::string& out) {
-  for (size_t escape = 0; (escape = line.find('\x1B')) != std::string_view::npos;) {
-    out.append(line.substr(0, escape));
-    const auto end = std::find_if(line.begin() + escape, line.end(), absl::ascii_isalpha);
-    line.remove_prefix(std::min<size_t>(end - line.begin() + 1, line.size()));
-  }
-  out.append(line);
-}
-
 bool IsWordPart(char c) {
   return absl::ascii_isalnum(c) || c == '_' || c == '/' || c == '.' || c == '-' || c == '+';
 }
@@ -38,10 +29,6 @@ bool IsValue(std::string_view token) {
 bool IsFlag(std::string_view token) {
   constexpr std::string_view kFlags[] = {"no", "No", "yes", "Yes", "True", "False", "None"};
   return std::find(std::begin(kFlags), std::end(kFlags), token) != std::end(kFlags);
-}
-
-bool MentionsLoss(std::string_view text) {
-  return text.find("loss") != std::string_view::npos || text.find("Loss") != std::string_view::npos;
 }
 
 // "50/500".
@@ -138,6 +125,25 @@ size_t EndOfString(std::string_view text, size_t open) {
 
 }  // namespace
 
+std::string_view WithoutColour(std::string_view line, std::string& scratch) {
+  if (line.find('\x1B') == std::string_view::npos) return line;
+  scratch.clear();
+  for (size_t escape = 0; (escape = line.find('\x1B')) != std::string_view::npos;) {
+    scratch.append(line.substr(0, escape));
+    const auto end = std::find_if(line.begin() + escape, line.end(), absl::ascii_isalpha);
+    line.remove_prefix(std::min<size_t>(end - line.begin() + 1, line.size()));
+  }
+  return scratch.append(line);
+}
+
+bool MentionsLoss(std::string_view text) {
+  return text.find("loss") != std::string_view::npos || text.find("Loss") != std::string_view::npos;
+}
+
+bool IsEvaluation(const std::vector<Pair>& pairs) {
+  return std::ranges::any_of(pairs, [](const Pair& pair) { return IsEvaluationLabel(pair.value); });
+}
+
 const std::vector<Pair>& PairFinder::InLine(std::string_view line) {
   line = Trimmed(line);
   return line.starts_with('{') ? InJson(line) : InText(line);
@@ -176,33 +182,27 @@ void PairFinder::AddCounter(std::string_view last_value, std::string_view value)
   pairs_.push_back({"bracketed step", value});
 }
 
-// "10%|#   | 50/500 [00:05<00:45, 9.9it/s, loss=2.5]". The count is the step of the values in the
-// bar's own brackets, and of no others. Returns the position after the count.
-size_t PairFinder::SkipProgressBar(std::string_view line, size_t percent) {
-  const size_t bar_end = line.find('|', percent + 2);
-  const size_t open = line.find('[', bar_end);
-  if (open == std::string_view::npos) return percent;
-  const std::string_view count = Trimmed(line.substr(bar_end + 1, open - bar_end - 1));
-  if (!IsCounter(count) || !IsValue(count)) return percent;
-  if (MentionsLoss(line.substr(open, line.find(']', open) - open))) {
-    pairs_.push_back({"progress bar step", count});
-  }
-  return open;
+// torchtune's "2|150|Loss: 2.5" begins with the epoch and the step.
+void PairFinder::AddLeadingCounters(std::string_view line) {
+  const size_t end = line.find("|Loss:");
+  if (end == std::string_view::npos) return;
+  const std::string_view head = line.substr(0, end);
+  const std::string_view counters = head.substr(head.find_last_not_of("0123456789|") + 1);
+  const size_t first = counters.find('|');
+  if (first == 0 || first == std::string_view::npos || counters.ends_with('|')) return;
+  pairs_.push_back({"epoch", counters.substr(0, first)});
+  pairs_.push_back({"step", counters.substr(counters.rfind('|') + 1)});
 }
 
 const std::vector<Pair>& PairFinder::InText(std::string_view line) {
   pairs_.clear();
-  if (line.find('\x1B') != std::string_view::npos) {
-    scratch_.clear();
-    AppendWithoutColour(line, scratch_);
-    line = scratch_;
-  }
+  line = WithoutColour(line, scratch_);
   if (FindWholeLinePair(line)) return pairs_;
+  AddLeadingCounters(line);
   KeyWords words;
   std::string_view last_value;
   std::string_view subject;  // The "Loss" of "Loss at step 5: 2.5".
   Label label;
-  bool past_bar = false;
   for (size_t i = 0; i < line.size();) {
     if (!IsWordPart(line[i])) {
       words.AddMark(line[i++]);
@@ -213,9 +213,8 @@ const std::vector<Pair>& PairFinder::InText(std::string_view line) {
     if (token.size() > 1 && token.back() == '.') token.remove_suffix(1);
     if (IsValue(token)) {
       const std::string_view key = words.Take();
-      if (line.substr(i).starts_with("%|") && !std::exchange(past_bar, true)) {
-        i = SkipProgressBar(line, i);
-      } else if (!key.empty()) {
+      if (line.substr(i).starts_with("%|")) continue;  // A bar that is cut off, or has no count.
+      if (!key.empty()) {
         if (const std::string_view word = label.Before(key, token); !word.empty()) {
           pairs_.push_back({"label", word});
         }

@@ -12,6 +12,18 @@ struct Pair {
   std::string_view value;
 };
 
+// The keys under which a drawing of tqdm has its count, and the number of bars before it.
+inline constexpr std::string_view kBarStepKey = "progress bar step";
+inline constexpr std::string_view kBarEpochKey = "progress bar epoch";
+
+bool MentionsLoss(std::string_view text);
+
+// Whether a word such as "val" marks the entry.
+bool IsEvaluation(const std::vector<Pair>& pairs);
+
+// The line itself, or a copy in `scratch` without its escape codes.
+std::string_view WithoutColour(std::string_view line, std::string& scratch);
+
 // Finds the named values on a line. It is lenient on purpose: logs hold bare NaN, Python's quotes
 // and colour codes, none of which a JSON parser takes.
 class PairFinder {
@@ -29,7 +41,7 @@ class PairFinder {
  private:
   bool FindWholeLinePair(std::string_view line);
   void AddCounter(std::string_view last_value, std::string_view value);
-  size_t SkipProgressBar(std::string_view line, size_t percent);
+  void AddLeadingCounters(std::string_view line);
 
   std::vector<Pair> pairs_;
   std::string scratch_;

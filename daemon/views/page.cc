@@ -133,10 +133,12 @@ std::string RenderPageData(Stores& stores, History* history, std::span<History* 
   return Text(WithGaps(stores, DataOf(history, all, stretch, 0)));
 }
 
-std::string RenderLogPage(std::span<const LoggedAttempt> attempts) {
+std::string RenderLogPage(std::span<const LoggedAttempt> attempts, const std::string& doubt) {
   PageJson page = EmptyPage();
+  if (!doubt.empty()) page["notes"].push_back("No verdict: " + doubt + ".");
   for (auto each = attempts.rbegin(); each != attempts.rend(); ++each) {
     PageJson outline = Outline(each->row, VerdictOf(each->row, each->incidents));
+    if (!doubt.empty()) outline["verdict"] = "no verdict";
     outline["curves"] = each->curves.ToJson();
     if (each != attempts.rbegin()) {
       page["others"].push_back(std::move(outline));

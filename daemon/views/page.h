@@ -23,12 +23,13 @@ std::string RenderPage(Stores& stores, History* history, std::span<History* cons
 std::string RenderPageData(Stores& stores, History* history, std::span<History* const> all,
                            Stretch stretch);
 
-// The report of a log: its last attempt, with the others to overlay.
+// The report of a log: its last attempt, with the others to overlay. A `doubt` takes the place of
+// the verdicts.
 struct LoggedAttempt {
   AttemptRow row;
   std::vector<Incident> incidents;
   Curves curves;
 };
-std::string RenderLogPage(std::span<const LoggedAttempt> attempts);
+std::string RenderLogPage(std::span<const LoggedAttempt> attempts, const std::string& doubt);
 
 }  // namespace gradwatch::daemon

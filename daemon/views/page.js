@@ -1,5 +1,5 @@
 // The page. What it shows is in its address, so every view is a link.
-const TONES = { diverged: "critical", crashed: "critical", "not learning": "critical", stalled: "warning", unwatched: "warning", interrupted: "info", recovered: "warning", "no data": "info" };
+const TONES = { diverged: "critical", crashed: "critical", "not learning": "critical", stalled: "warning", unwatched: "warning", interrupted: "info", recovered: "warning", "no data": "info", "no verdict": "warning" };
 const [MOST_POINTS, MOST_COLUMNS] = [4000, 400]; // Past these, the live page starts afresh.
 const first = JSON.parse(document.getElementById("data").textContent);
 const chosen = Object.fromEntries([...new URLSearchParams(location.search)].filter(([key]) => ["owner", "job", "attempt"].includes(key)));

@@ -44,6 +44,9 @@ TEST_CASE("damaged logs are read or refused", "[fuzz]") {
       "\x1b[31mstep: 1/9 | loss: 1.2E+01 | grad norm: 3\ns:2 trl:4\nstep: 1,000 | loss: nan\n",
       "Epoch 1\nTrain: [1][5/9] loss (x 1) loss tensor(2)\n[val] loss 3\nTrain: [2][5/9] loss 1\n",
       "Steps: 5%|# | 1/20 [00:01, loss=2]\rSteps: 10%|## | 2/20 [00:02, loss=1]\n",
+      "5it [00:01, 2it/s, loss=2]\r1|6|Loss: 1: 9%|#| 1.2k/9k [00:02<00:03, 2it/s]\r",
+      "Epoch 1/2\n1/2 [=>.] - ETA: 1s - loss: 3\b\r2/2 - 1s - loss: 2\n3/Unknown - 1s - loss: 1\n",
+      "step:500 loss:3\nstep:1K loss:2\nstep:2K loss:2\nstep:2K loss:1\n[rank1] step:1.5M loss:1\n",
       "| loss | 2 |\n| step | 1 |\n--\n| loss | 1 |\n| step | 2 |\n",
       R"({"loss": {"start_step": 1, "values": [2, NaN]}, "grad_norm": {"1": 3, "2": null}})",
       R"([{"stream_name": "stdout", "data": "{'loss': [2]}\n{'loss': np.float32(1)}"}])"};

@@ -6,18 +6,10 @@ import math
 import pytest
 
 from harness.daemon import gradwatch
+from harness.logs import read
 
 LOSSES = [round(1 + 4 / (1 + i / 3), 4) for i in range(12)]
 TENS = range(10, 130, 10)
-
-
-def read(folder, content, *flags):
-    """The attempt, step, loss and norm of each row, and the messages."""
-    (folder / "log").write_text(content)
-    done = gradwatch("replay", folder / "log", "--rows", *flags)
-    header, *rows = done.stdout.splitlines()
-    assert header == "attempt,step,loss,grad_norm"
-    return [tuple(float(c) if c else None for c in row.split(",")) for row in rows], done.stderr
 
 
 def each(template, epoch_end="", epoch_start=""):
@@ -206,7 +198,7 @@ TABLE = "step,loss,grad_norm\n" + each("{step},{loss},{norm}")
         (TABLE + "130,1,\n140,1,\n150,1,\n", "no gradient norm after step 120"),
         (each(LINE) + "step 130\nstep 140\nstep 150\n", "no loss after step 120"),
         (TABLE.replace(f"\n50,{LOSSES[4]},0.5", "\n50,,"), "left out 1 line with no loss or"),
-        (TABLE + "1.3k,1,1\n1.4k,1,1\n", "left out 2 lines with a loss or a norm, but no step"),
+        (TABLE + "mean,1,1\nbest,1,1\n", "left out 2 lines with a loss or a norm, but no step"),
         (each(LINE) + "loss 1\n", "left out 1 line with a loss or a norm, but no step"),
         (each(LINE) + "step 130 | mlm_loss 1\n" * 2, "under another name, such as 'mlm_loss'"),
         (each(LINE) + "Test: step 1 | loss 9\n", "left out 1 line of evaluation"),
