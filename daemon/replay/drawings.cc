@@ -71,8 +71,10 @@ std::string_view PostfixIn(std::string_view fields) {
   return fields;
 }
 
-// Whether this is how Keras goes on after "50/500".
+// Whether this is how Keras goes on after the "50/" of "50/500".
 bool BeginsKerasBar(std::string_view text) {
+  if (text.empty() || !absl::ascii_isdigit(text[0])) return text.starts_with("Unknown ");
+  text = Without(kDigits, text);
   if (text.starts_with(" \xE2\x94\x81")) return true;  // Keras 3's heavy line.
   text = text.substr(0, kLongestField);
   if (text.starts_with(" [")) {
@@ -106,29 +108,28 @@ std::optional<TqdmDrawing> FindTqdmDrawing(std::string_view line) {
 }
 
 std::optional<KerasDrawing> FindKerasDrawing(std::string_view line) {
-  for (size_t slash = line.size(); slash > 0 && (slash = line.rfind('/', slash - 1)) != kNowhere;) {
-    const std::string_view after = line.substr(slash + 1);
-    const bool is_unknown = after.starts_with("Unknown ");
-    const std::string_view values = Without(kDigits, after);
-    if (!is_unknown && (values.size() == after.size() || !BeginsKerasBar(values))) continue;
-    const std::string_view head = WithoutTrailing(kDigits, line.substr(0, slash));
-    const std::optional<double> count =
-        ParseNumber(line.substr(head.size(), slash - head.size()), '.');
-    // In "step 50/500 [==>..]", the line says itself what it counts.
-    const std::string_view name = LastWord(WithoutTrailing(" ", head));
-    if (!count || Fit(name, kStepRole, {}) > 0 || Fit(name, kEpochRole, {}) > 0) break;
-    const auto total = ParseNumber(after.substr(0, after.size() - values.size()), '.');
-    // Keras 3 writes the time that is left, which is then 0s, as it writes the time that it took.
-    const bool may_go_on =
-        Has(values, "ETA:") || (Has(values, "\x81 0s ") && !Has(values, " val_"));
-    return KerasDrawing{*count, total, values, count == total && !may_go_on};
+  size_t slash = kNowhere;
+  for (size_t each = line.find('/'); each != kNowhere; each = line.find('/', each + 1)) {
+    if (BeginsKerasBar(line.substr(each + 1))) slash = each;
   }
-  return std::nullopt;
+  if (slash == kNowhere) return std::nullopt;
+  const std::string_view head = WithoutTrailing(kDigits, line.substr(0, slash));
+  const auto count = ParseNumber(line.substr(head.size(), slash - head.size()), '.');
+  // In "step 50/500 [==>..]", the line says itself what it counts.
+  const std::string_view name = LastWord(WithoutTrailing(" ", head));
+  if (!count || Fit(name, kStepRole, {}) > 0 || Fit(name, kEpochRole, {}) > 0) return std::nullopt;
+  const std::string_view after = line.substr(slash + 1);
+  const std::string_view values = after.substr(after.find(' '));
+  const auto total = ParseNumber(after.substr(0, after.find(' ')), '.');
+  // Keras 3 writes the time that is left, which is then 0s, as it writes the time that it took.
+  const bool may_go_on = Has(values, "ETA:") || (Has(values, "\x81 0s ") && !Has(values, " val_"));
+  return KerasDrawing{*count, total, values, count == total && !may_go_on};
 }
 
 bool IsEpochHeading(std::string_view line) {
+  if (line.empty() || !absl::ascii_isdigit(line.back())) return false;
   const std::string_view head = WithoutTrailing("0123456789/", line);
-  return head.size() < line.size() && WithoutTrailing(": ", head).ends_with("Epoch");
+  return WithoutTrailing(": ", head).ends_with("Epoch");
 }
 
 }  // namespace gradwatch::daemon

@@ -16,12 +16,15 @@ bool IsBoxed(std::string_view line) {
 
 // The 3 of "[rank3]", "RANK 3" or "'rank': 3".
 std::string_view RankIn(std::string_view line) {
-  const size_t word = std::min(line.find("ank"), line.find("ANK"));
-  if (word == 0 || word == std::string_view::npos ||
-      (line[word - 1] != 'r' && line[word - 1] != 'R'))
-    return {};
-  line.remove_prefix(std::min(line.find_first_not_of(" :=_'\"", word + 3), line.size()));
-  return line.substr(0, line.find_first_not_of("0123456789"));
+  for (const std::string_view word : {"rank", "Rank", "RANK"}) {
+    // Its last letter is the rarest, and so the quickest to look for.
+    for (size_t end = 0; (end = line.find(word.back(), end) + 1) > 0;) {
+      if (!line.substr(0, end).ends_with(word)) continue;
+      line.remove_prefix(std::min(line.find_first_not_of(" :=_'\"", end), line.size()));
+      return line.substr(0, line.find_first_not_of("0123456789"));
+    }
+  }
+  return {};
 }
 
 // How a log spreads a step's values over several lines.
