@@ -67,10 +67,9 @@ def fit(
 ):
     quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
     trainer = package.Trainer(
-        **quiet | {"max_epochs": 1, "gradient_clip_val": 0.01} | options,
+        **quiet | {"max_epochs": 1, "gradient_clip_val": 0.01, "log_every_n_steps": 1} | options,
         accelerator="cpu",
         enable_model_summary=False,
-        log_every_n_steps=1,
         callbacks=[*others, callback],
     )
     data = torch.utils.data.DataLoader(

@@ -182,6 +182,104 @@ def test_a_nan_appears_once_in_each_tracker(daemon, folder, job, package, origin
         assert own and all(str(found[key]) == str(without[key]) for key in own), name
 
 
+BAD_STEPS = (2, 3, 70, 72)  # Of 75, with a row after the 35th and the 70th.
+
+
+def breaks_at(module, step):
+    """Makes the gradients of each of BAD_STEPS NaN."""
+    module.weight.register_hook(lambda grad: grad * torch.nan if step() in BAD_STEPS else grad)
+
+
+def seldom_in_loop(rank, folder):
+    import wandb
+
+    from gradwatch._torch.attach import options
+
+    enter(folder)
+    os.environ["GRADWATCH_OPTIONS"] = '{"log": "wandb"}'
+    model = Model(depth=1)
+    optimizer = torch.optim.SGD(model.parameters())
+    breaks_at(model.head, lambda: step)
+    with wandb.init() as run, gradwatch.Watch(model, optimizer, **options.read()) as watch:
+        for step in range(75):
+            train(model, optimizer, watch, range(step, step + 1), skip_bad=True)
+            if step % 35 == 34:
+                run.log({"loss": step})
+
+
+def seldom_in_trainer(rank, folder):
+    import wandb
+    from test_transformers import make_trainer
+
+    enter(folder)
+    trainer = make_trainer(folder, report_to=["wandb"], max_steps=75)
+    trainer.args.logging_steps = 35
+    breaks_at(trainer.model.transformer.ln_f, lambda: trainer.state.global_step)
+    gradwatch.transformers.attach(trainer, skip_overflow=True)
+    trainer.train()
+    wandb.finish()
+
+
+def seldom_in_lightning(rank, folder):
+    import wandb
+    from test_lightning import Task, fit, lightning
+
+    enter(folder)
+    task = Task()
+    breaks_at(task.net.head, lambda: task.global_step)
+    callback = gradwatch.lightning.GradwatchCallback(skip_overflow=True)
+    logger = lightning.loggers.WandbLogger(offline=True)
+    fit(task, callback, batches=75, logger=logger, log_every_n_steps=35)
+    wandb.finish()
+
+
+def seldom_in_accelerate(rank, folder):
+    import accelerate
+
+    enter(folder)
+    accelerator = accelerate.Accelerator(cpu=True, log_with="wandb")
+    accelerator.init_trackers("project")
+    net = Model(depth=1)
+    breaks_at(net.head, lambda: step)
+    model, optimizer = accelerator.prepare(net, torch.optim.SGD(net.parameters()))
+    gradwatch.accelerate.attach(accelerator, skip_overflow=True)
+    for step in range(75):
+        accelerator.backward(loss_of(model, batch(step)))
+        optimizer.step()
+        optimizer.zero_grad()
+        if step % 35 == 34:
+            accelerator.log({"loss": step})
+    accelerator.end_training()
+
+
+@pytest.mark.parametrize(
+    ("job", "package"),
+    [
+        (seldom_in_loop, "torch"),
+        (seldom_in_trainer, "transformers"),
+        (seldom_in_lightning, "lightning"),
+        (seldom_in_accelerate, "accelerate"),
+    ],
+)
+def test_overflows_between_two_rows_and_after_the_last_are_counted(daemon, folder, job, package):
+    pytest.importorskip(package)
+    run_ranks(job, 1, folder / "run")
+    found = read_wandb(folder / "run")
+    (key,) = [key for key in found if key.endswith("gradwatch/overflow_steps")]
+    assert found[key][-1][1] == len(BAD_STEPS)
+
+
+def test_overflows_are_counted_while_the_tracker_is_stuck(daemon):
+    release, rows = threading.Event(), []
+    model = Model(depth=0)
+    optimizer = torch.optim.SGD(model.parameters())
+    with gradwatch.Watch(model, log=lambda row, step: (release.wait(), rows.append(row))) as watch:
+        train(model, optimizer, watch, 1500, 0, at(200, break_forward, model.head), skip_bad=True)
+        release.set()
+    assert not any(row.get("gradwatch/overflow") for row in rows)  # That step's row has gone.
+    assert [row for row in rows if "gradwatch/loss" in row][-1]["gradwatch/overflow_steps"] == 1
+
+
 @pytest.mark.parametrize("fault", ["raises", "blocks"])
 def test_a_broken_tracker_does_not_hold_the_job_up(daemon, caplog, fault):
     release, called = threading.Event(), threading.Event()

@@ -187,8 +187,9 @@ class GradwatchCallback(*_CALLBACKS):  # type: ignore[misc]
     def _log_incidents(self, trainer: Trainer, last: bool) -> None:
         if self._logs and self._follower and trainer.loggers and trainer.is_global_zero:
             self._follower.session.rank.read_mail(last)
-            if incidents := scalars.of_incidents(self._follower.session.actions.take_unlogged()):
-                self.log_metrics(trainer, incidents)
+            values = scalars.of_incidents(self._follower.session.actions.take_unlogged())
+            if values := values | (self._follower.overflows.take(if_risen=True) if last else {}):
+                self.log_metrics(trainer, values)
 
     def _own_follower(self) -> Follower | None:
         """None if DeepSpeed's engine runs the backward passes and the steps."""
@@ -259,9 +260,12 @@ class GradwatchCallback(*_CALLBACKS):  # type: ignore[misc]
         else:
             result = follower.end_step(engine_step, sums=reads)
         if reads:
-            self._log_step(trainer, follower.session, float(result.grad_norm))
+            values = self._read_step(trainer, follower.session, float(result.grad_norm))
+            is_due = (trainer.global_step + 1) % max(trainer.log_every_n_steps, 1) == 0
+            if self._logs and is_due and trainer.is_global_zero:
+                self.log_metrics(trainer, values | follower.overflows.take())
 
-    def _log_step(self, trainer: Trainer, session: Session, norm: float) -> None:
+    def _read_step(self, trainer: Trainer, session: Session, norm: float) -> dict[str, float]:
         routine = math.isinf(norm) and session.updates.guarded  # A loss scaler will skip it.
         if (
             norm > self.explosion_threshold
@@ -271,10 +275,10 @@ class GradwatchCallback(*_CALLBACKS):  # type: ignore[misc]
         ):
             self.on_explosion(trainer, norm)
         if not math.isfinite(norm):
-            return
+            return {}
         by_name = totals_of(session)
         if not self._logs:
-            return
+            return {}
         totals = sum(by_name.values(), Totals())
         norms = {"grad_norm": norm}
         if self._per_layer:
@@ -285,9 +289,7 @@ class GradwatchCallback(*_CALLBACKS):  # type: ignore[misc]
         self._epoch.totals += totals
         for key, value in norms.items():
             self._epoch.norms[key] = self._epoch.norms.get(key, 0) + value
-        every = max(trainer.log_every_n_steps, 1)
-        if trainer.is_global_zero and (trainer.global_step + 1) % every == 0:
-            self.log_metrics(trainer, _named("train", norms, totals))
+        return _named("train", norms, totals)
 
 
 class UnaskedCallback(GradwatchCallback):

@@ -21,6 +21,7 @@ from gradwatch._torch.rerun.capture import Captures
 
 _MOST_WAITING = 256  # Incidents.
 _MOST_COMPLAINTS = 3
+_STEPS_BETWEEN_FETCHES = 256
 _PATIENCE = 5.0  # Seconds, for `on_incident`.
 _LOG_PATIENCE = 2.0  # Seconds, at the end.
 
@@ -51,6 +52,7 @@ class Actions:
         self._steps = self._logged_step = self._complaints = 0
         self._is_replayed = False  # By a CUDA graph, so that Python sees no more steps.
         self._mlflow_run: Any = None
+        self._rows = scalars.StepRows(rank)
         self._caller = options.on_incident and Worker("on_incident", self._tell)
         self.logger = Worker("gradwatch log", self._log) if options.log and leads else None
 
@@ -75,6 +77,8 @@ class Actions:
             self._is_replayed = True
             if self._captures:
                 self._captures.complain("a CUDA graph replays the steps")
+        if self.logger and self._steps % _STEPS_BETWEEN_FETCHES == 0:  # In case `log` is stuck.
+            self._rows.fetch()
         if self.logger and (mlflow := sys.modules.get("mlflow.tracking.fluent")):
             self._mlflow_run = hasattr(mlflow, "active_run") and (
                 mlflow.active_run() or self._mlflow_run
@@ -129,11 +133,11 @@ class Actions:
             warn(f"on_incident {what}. Training goes on; to end it, use stop_on.")
 
     def _log(self) -> None:
-        """The votes are the sender thread's copies, so this thread never touches the device."""
+        """This thread never touches the device."""
         if self._is_replayed:
             self._rank.read_mail()
             self._sort_mail()
-        rows = [(vote[0], scalars.of_vote(*vote[1:])) for vote in self._rank.take_votes()]
+        rows = self._rows.take()
         if incidents := scalars.of_incidents(self._take_unlogged()):
             rows = rows or [(self._logged_step, {})]
             rows[-1][1].update(incidents)

@@ -1,17 +1,87 @@
 """What goes to a tracker: a few scalars, and each incident as one more."""
 
+import collections
+import contextlib
 import math
 import re
+import threading
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
+from gradwatch import _core
 from gradwatch._record import Record
+from gradwatch._torch.model import devices
 from gradwatch._torch.vote import tally as tallies
 
 Log = Callable[[dict[str, float], int], object]
 
+# A tracker keeps one step's values for each of its rows. A running count shows those in between.
+OVERFLOW_STEPS = "gradwatch/overflow_steps"
+
 _MOST_KEY_CHARACTERS = 200  # MLflow takes 250, with a trainer's prefix.
+_MOST_WAITING_STEPS = 1024
+_MOST_KEPT_TALLIES = 64
+
+
+class StepRows:
+    """The rows that wait for `log`. They are the sender thread's copies, so no device is touched.
+
+    Any thread may call it. When it is full, the oldest row goes, and its overflow stays counted.
+    """
+
+    def __init__(self, rank: _core.Rank) -> None:
+        self._rank, self._lock, self._overflows = rank, threading.Lock(), 0
+        self._rows = collections.deque[tuple[int, float | None, float | None, bool, int]](
+            maxlen=_MOST_WAITING_STEPS
+        )
+
+    def fetch(self) -> None:
+        """The Rank keeps 1,024 votes, so call it more often than that. It never waits."""
+        if self._lock.acquire(blocking=False):
+            try:
+                for vote in self._rank.take_votes():
+                    self._overflows += vote[3]
+                    self._rows.append((*vote, self._overflows))
+            finally:
+                self._lock.release()
+
+    def take(self) -> list[tuple[int, dict[str, float]]]:
+        self.fetch()
+        rows = (self._rows.popleft() for _ in range(len(self._rows)))
+        return [
+            (step, of_vote(norm, loss, overflow) | {OVERFLOW_STEPS: float(count)})
+            for step, norm, loss, overflow, count in rows
+        ]
+
+
+class OverflowCount:
+    """For a trainer's own rows. The tallies stay on the device until a row asks for the count."""
+
+    def __init__(self) -> None:
+        self._tallies: list[Tensor] = []
+        self._count: Tensor | int = 0
+        self._taken = 0.0
+
+    def add(self, tally: Tensor) -> None:
+        self._tallies.append(tally)
+        is_full = len(self._tallies) >= _MOST_KEPT_TALLIES
+        # A graph would go on reading the tallies after they are freed.
+        if is_full and (tally.device == devices.CPU or not devices.capturing()):
+            with contextlib.suppress(torch.cuda.OutOfMemoryError):
+                self._fold()
+
+    def _fold(self) -> None:
+        if self._tallies:
+            self._count = self._count + tallies.count_nonfinite(torch.stack(self._tallies))
+            self._tallies = []
+
+    def take(self, if_risen: bool = False) -> dict[str, float]:
+        """Waits for the device."""
+        self._fold()
+        before, self._taken = self._taken, float(self._count)
+        return {} if if_risen and self._taken == before else {OVERFLOW_STEPS: self._taken}
 
 
 def of_vote(norm: float | None, loss: float | None, overflow: bool) -> dict[str, float]:

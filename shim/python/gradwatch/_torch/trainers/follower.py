@@ -92,6 +92,7 @@ class Follower:
         self.stopped = False
         self.skips = False  # The latest step.
         self._passes: list[Callable[[], object]] = []
+        self.overflows = scalars.OverflowCount()
         self._was_bad = False
         self._reruns = 0
         self._steps_in_doubt: int | None = None
@@ -125,6 +126,8 @@ class Follower:
         if session.loop.reading is None:
             self.read()
         result, (passes, self._passes) = session.end(step, sums=sums), (self._passes, [])
+        if session.latest_tally is not None:
+            self.overflows.add(session.latest_tally)
         if self._steps_in_doubt is not None:
             self._steps_in_doubt += 1
         if passes and session.latest_tally is not None:
@@ -217,6 +220,7 @@ class Follower:
         values = (
             {} if last or session.latest_tally is None else scalars.of_tally(session.latest_tally)
         )
+        values |= self.overflows.take(if_risen=last)
         return values | scalars.of_incidents(session.actions.take_unlogged())
 
     def close(self, error: BaseException | None) -> None:
