@@ -7,8 +7,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "daemon/incidents/wording.h"
-#include "daemon/merge/headroom.h"
 #include "daemon/merge/layers.h"
+#include "daemon/views/headroom.h"
 #include "daemon/views/page_values.h"
 
 namespace gradwatch::daemon {
@@ -44,38 +44,25 @@ std::vector<uint64_t> ChooseColumns(History& history, std::span<const Incident> 
   return columns;
 }
 
-// The tensors nearest to the top of `format`, or of their own.
-Table Headroom(const ClosedStep& step, std::optional<DType> format) {
-  constexpr size_t kRows = 6;
-  std::vector<std::pair<double, const Observation*>> shares;
-  for (const Observation& seen : step.tensors) {
-    const Kind kind = step.roster->tensors()[seen.tensor].kind;
-    const bool is_stored = Is(kind, kOfModule) || kind == Kind::kGrad || kind == Kind::kParam ||
-                           kind == Kind::kInnerActivation;
-    if (!is_stored || !seen.known_dtype || seen.summary.abs_max() == 0) continue;
-    Observation moved = seen;
-    moved.dtype = format.value_or(seen.dtype);
-    shares.emplace_back(ShareOfRange(moved, step.loss_scale.value_or(1)), &seen);
+// Every recorded step of the stretch, or as many as can be read in a fraction of a second.
+std::vector<uint64_t> ChooseForHeadroom(History& history, std::span<const Incident> incidents,
+                                        Stretch stretch) {
+  constexpr size_t kMostRows = 1'000'000;
+  constexpr size_t kRowsForARecord = 200;  // What it costs to fetch one.
+  size_t rows = 1;
+  for (const auto& [number, rank] : history.roster().ranks()) {
+    rows += kRowsForARecord + rank.catalog.size();
   }
-  std::ranges::stable_sort(shares, std::greater(), [](const auto& each) { return each.first; });
-  shares.resize(std::min(shares.size(), kRows));
-  Table table{
-      absl::StrCat("Nearest to the top of ", format ? std::string(NameOf(*format)) : "their format",
-                   " at step ", step.step),
-      {"tensor", "kind", "format", "abs max", "doublings left", "underflow in fp16"},
-      {},
-      3};
-  for (const auto& [share, seen] : shares) {
-    const TensorInfo& tensor = step.roster->tensors()[seen->tensor];
-    const Summary& s = seen->summary;
-    const double lost =
-        static_cast<double>(s.underflow) / static_cast<double>(std::max<int64_t>(s.count, 1));
-    table.rows.push_back(
-        {{tensor.name, std::string(NameOf(tensor.kind)), std::string(NameOf(seen->dtype)),
-          Number(s.abs_max()), Number(-std::log2(share)), Number(100 * lost) + "%"},
-         share >= 0.5});
-  }
-  return table;
+  std::vector<uint64_t> all = history.RecordedSequences();
+  std::erase_if(
+      all, [&](uint64_t sequence) { return sequence < stretch.first || sequence > stretch.last; });
+  if (all.size() * rows <= kMostRows) return all;
+  // Those that the charts have are read anyway, and count towards the limit.
+  stretch.columns = kMostRows / rows - std::min(kMostRows / rows, stretch.columns);
+  std::vector<uint64_t> some;
+  if (stretch.columns > 0) some = ChooseColumns(history, incidents, stretch);
+  some.push_back(all.front());
+  return some;
 }
 
 // The heat map's rows. They come from the catalog, so every answer has the same.
@@ -181,7 +168,7 @@ void AddRanks(const ClosedStep& step, std::set<uint32_t>& shown, SeriesList& ser
 }  // namespace
 
 void AddColumns(History& history, std::span<const Incident> incidents, Stretch stretch,
-                PageJson& page) {
+                bool with_headroom, PageJson& page) {
   const Rows rows(history.roster());
   std::vector<std::optional<size_t>> row_of;
   for (const TensorInfo& tensor : history.roster().tensors()) row_of.push_back(rows.Of(tensor));
@@ -193,17 +180,24 @@ void AddColumns(History& history, std::span<const Incident> incidents, Stretch s
   const std::vector<uint64_t> chosen = ChooseColumns(history, incidents, stretch);
   const size_t every = rows.gradients * chosen.size() * 2 / kMaxTensorValues + 1;
   SeriesList series;
-  std::optional<ClosedStep> last_good;
-  for (size_t i = 0; i < chosen.size(); ++i) {
-    std::optional<ClosedStep> step = history.Recorded(chosen[i]);
+  std::set<uint64_t> to_read(chosen.begin(), chosen.end());
+  if (with_headroom) {
+    for (const uint64_t each : ChooseForHeadroom(history, incidents, stretch)) to_read.insert(each);
+  }
+  WorstCases worst(history.roster());
+  bool after_good = false;
+  for (const uint64_t sequence : to_read) {
+    const std::optional<ClosedStep> step = history.Recorded(sequence);
     if (!step || !step->finished) continue;
-    page["columns"].push_back({{"at", chosen[i]}, {"step", step->step}});
+    if (with_headroom) worst.Add(*step);
+    const auto column = std::ranges::lower_bound(chosen, sequence);
+    if (column == chosen.end() || *column != sequence) continue;
+    page["columns"].push_back({{"at", sequence}, {"step", step->step}});
     series.NextColumn();
-    const bool first_bad =
-        step->overflow() && last_good && std::cmp_equal(last_good->sequence, chosen[i - 1]);
-    AddTensors(*step, rows, row_of, (chosen.size() - 1 - i) % every == 0 || first_bad, series);
+    const bool first_bad = std::exchange(after_good, !step->overflow()) && step->overflow();
+    const size_t later = chosen.end() - column - 1;
+    AddTensors(*step, rows, row_of, later % every == 0 || first_bad, series);
     if (history.row().world_size > 1) AddRanks(*step, ranks, series);
-    if (!step->overflow()) last_good = std::move(step);
   }
   std::vector<uint32_t> charted;
   for (const auto& [number, rank] : history.roster().ranks()) {
@@ -215,11 +209,7 @@ void AddColumns(History& history, std::span<const Incident> incidents, Stretch s
   }
   page["layers"] = rows.names;
   page["series"] = series.Take();
-  if (!last_good) return;
-  page["headroom"]["own"] = ToJson(Headroom(*last_good, std::nullopt));
-  for (const DType format : {DType::kFloat16, DType::kFloat8E4M3, DType::kFloat8E5M2}) {
-    page["headroom"][std::string(NameOf(format))] = ToJson(Headroom(*last_good, format));
-  }
+  if (with_headroom) page["headroom"] = worst.ToJson();
 }
 
 }  // namespace gradwatch::daemon

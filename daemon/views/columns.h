@@ -16,8 +16,8 @@ struct Stretch {
 };
 
 // Adds what the recorded steps show: `columns`, `series` of layers, ranks and tensors, and
-// `headroom`.
+// perhaps `headroom`, for which more steps are read.
 void AddColumns(History& history, std::span<const Incident> incidents, Stretch stretch,
-                nlohmann::json& page);
+                bool with_headroom, nlohmann::json& page);
 
 }  // namespace gradwatch::daemon

@@ -81,12 +81,13 @@ PageJson DataOf(History* history, std::span<History* const> all, Stretch stretch
   const std::string unheard = WhyUnheard(history->row(), incidents);
   page["unheard"] = unheard.empty() ? PageJson() : PageJson(unheard);
   if (const std::string part = history->WhichPart(); !part.empty()) page["notes"].push_back(part);
+  const bool is_zoom = stretch.last != kMaxSequence;
   // More steps may arrive meanwhile. The script asks for them next.
   stretch.last = std::min(stretch.last, std::max<uint64_t>(history->row().next_sequence, 1) - 1);
   if (stretch.first <= stretch.last && history->row().next_sequence > 0)
     page["curves"] = CurvesOf(*history, stretch);
   if (stretch.columns == 0) return page;
-  AddColumns(*history, incidents, stretch, page);
+  AddColumns(*history, incidents, stretch, /*with_headroom=*/!is_zoom, page);
   AddIncidents(history, incidents, stretch.first, page);
   for (auto other = all.rbegin(); other != all.rend() && page["others"].size() < kMaxListed;
        ++other) {

@@ -121,10 +121,23 @@ function charts(facts) {
   ];
 }
 
-function headroom(tables) {
-  const formats = Object.keys(tables).filter((name) => name !== "own");
-  return make("section", { id: "headroom" }, make("h2", {}, "Headroom ", choice("in ", "format", [["", "their own format"], ...formats.map((name) => [name, name])])),
-    make("div", { class: "tables" }, tableOf(formats.includes(view.format) ? tables[view.format] : tables.own)));
+function underflow({ underflows, countedFor }, format) {
+  // Where the values leave a doubt, the count is taken for fp16's, which is the default.
+  const measured = countedFor.includes(format) && (format === "float16" || countedFor.length === 1);
+  if (measured && underflows.length > 0) return tableOf({ title: `Most lost to underflow in ${format}`, columns: ["tensor", "kind", "step", "rounds to zero"], rows: underflows, text: 2 });
+  return make("p", { id: "underflow" }, `Underflow in ${format}: ${measured ? "none." : `not measured. To measure it, give the Watch underflow=torch.${format}.`}`);
+}
+
+function headroom(facts) {
+  const { steps, stepsWithInner, formats } = facts.headroom, names = Object.keys(formats).filter((name) => name !== "own");
+  const format = names.includes(view.format) ? view.format : null, { values, gradients } = formats[format ?? "own"];
+  const nearest = (what, rows) => rows.length > 0 && tableOf({ title: `Nearest to the top of ${format ?? "their format"}: ${what}`, columns: ["tensor", "kind", "format", "step", "abs max", "doublings left"], rows, text: 3 });
+  const unmeasured = stepsWithInner > 0 ? [] : [{ cells: ["inside the blocks", "", "", "", "", "not measured"], marked: format !== null }];
+  const inside = stepsWithInner > 0 ? `The inputs and outputs of the layers inside the blocks were read in ${stepsWithInner.toLocaleString("en")} of them.`
+    : 'Values inside the blocks were not measured, and may be far larger. To measure them, give the Watch every={"inner_activation": 10}, in a run without torch.compile.';
+  return make("section", { id: "headroom" }, make("h2", {}, "Headroom ", choice("in ", "format", [["", "their own format"], ...names.map((name) => [name, name])])),
+    make("p", { class: "dim" }, `The worst of ${steps.toLocaleString("en")} of the ${facts.steps.toLocaleString("en")} steps. ${inside}`),
+    make("div", { class: "tables" }, nearest("activations and weights", [...unmeasured, ...values]), nearest("gradients", gradients), format && underflow(facts.headroom, format)));
 }
 
 function summary(facts) {
@@ -145,7 +158,7 @@ function render() {
     facts.others.length > 0 && attempts(facts),
     worst,
     run.curves.length > 0 && [controls(facts), ...charts(facts)],
-    facts.headroom?.own.rows.length > 0 && headroom(facts.headroom),
+    facts.headroom?.steps > 0 && headroom(facts),
     rest, unlisted > 0 && make("p", { class: "dim" }, `${unlisted} more: gradwatch incidents`)));
 }
 

@@ -10,7 +10,7 @@ class Run {
 
   // `answer` goes on where the last one ended.
   add(answer) {
-    this.facts = { headroom: this.facts?.headroom, ...answer };
+    this.facts = { ...answer, headroom: worstOfBoth(this.facts?.headroom, answer.headroom) };
     this.curves.push(...answer.curves);
     this.columns += answer.columns?.length ?? 0;
     for (const { chart, name, values } of answer.series ?? []) {
@@ -40,6 +40,23 @@ class Run {
   lines(chart, axis) {
     return [...(this.charts.get(chart) ?? [])].map(([name, points]) => ({ name, points: points.map((point) => ({ ...point, x: point[axis] })) }));
   }
+}
+
+const WORST_ROWS = 6; // As many as the daemon sends for a table.
+
+// Joins the headroom of two stretches of steps.
+function worstOfBoth(earlier, later) {
+  if (!earlier || !later) return earlier ?? later;
+  const rows = (a, b) => [...a, ...b].sort((x, y) => y.badness - x.badness)
+    .filter((row, i, all) => all.findIndex(({ key }) => key === row.key) === i).slice(0, WORST_ROWS);
+  const tables = (a, b) => ({ values: rows(a.values, b.values), gradients: rows(a.gradients, b.gradients) });
+  return {
+    steps: earlier.steps + later.steps,
+    stepsWithInner: earlier.stepsWithInner + later.stepsWithInner,
+    underflows: rows(earlier.underflows, later.underflows),
+    countedFor: earlier.countedFor.filter((name) => later.countedFor.includes(name)),
+    formats: Object.fromEntries(Object.entries(later.formats).map(([name, each]) => [name, tables(earlier.formats[name], each)])),
+  };
 }
 
 async function ask(parameters) {

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import gradwatch
-from harness.models import Model, batch, loss_of, place
+from harness.models import Model, batch, gated_model, loss_of, place
 
 
 def train_in_fp16(model, steps, scale):
@@ -29,6 +29,12 @@ def test_a_value_near_the_top_inside_a_block_that_returns_fp32(daemon, layer):
     (incident,) = daemon.incidents()
     assert (incident["kind"], incident["origin"]["tensor"]) == ("headroom", f"blocks.2.{layer}")
     assert not model.blocks[2].up._forward_hooks
+
+
+def test_a_product_near_the_top_in_a_gated_mlp(daemon):
+    train_in_fp16(gated_model(200), 3, 1.0)
+    (incident,) = daemon.incidents()
+    assert (incident["kind"], incident["origin"]["tensor"]) == ("headroom", "blocks.1.down[input]")
 
 
 def test_a_forward_pass_that_always_overflows_is_one_page_with_the_origin(daemon):

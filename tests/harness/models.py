@@ -62,6 +62,26 @@ def routed_model(depth=2):
     return model
 
 
+class GatedBlock(Block):
+    def __init__(self):
+        super().__init__()
+        self.gate = nn.Linear(WIDTH, 2 * WIDTH)
+
+    def forward(self, x):
+        normed = self.norm(x)
+        return x + self.down(F.silu(self.gate(normed)) * self.up(normed))
+
+
+def gated_model(factor):
+    """In blocks.1, one product is about `factor` squared. The block's output does not show it."""
+    model = Model(depth=0)
+    model.blocks.extend(GatedBlock() for _ in range(2))
+    block = model.blocks[1]
+    block.gate.bias.data[0] = block.up.bias.data[0] = factor
+    block.down.weight.data[:, 0] = 0
+    return model
+
+
 def large_batch(step, rank=0):
     """Enough tokens for a reading of the load on a RoutedBlock's experts."""
     return torch.cat([batch(3 * step + part, rank) for part in range(3)])

@@ -27,6 +27,7 @@ class Options:
     address: str
     activations: str | list[str]
     every: dict[Kind, int]
+    reads_inner: bool  # In any format, because `every` names inner_activation.
     histogram_every: int
     include: list[str]
     exclude: list[str]

@@ -94,6 +94,7 @@ class Watch:
             address=_core.resolve_address(_options.check_text("address", address)),
             activations=_options.check_activations(activations),
             every=_options.check_every(every),
+            reads_inner="inner_activation" in (every or {}),
             histogram_every=_options.check_steps("histogram_every", histogram_every),
             include=_options.check_globs("include", include),
             exclude=_options.check_globs("exclude", exclude),

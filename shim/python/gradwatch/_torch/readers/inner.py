@@ -1,7 +1,7 @@
-"""Reads fp16 outputs inside blocks, now and then.
+"""Reads what enters and leaves the layers inside blocks, now and then.
 
-Under autocast a pre-norm block returns fp32, so its own output never shows how near the values
-inside it are to the top of fp16.
+A block's own output never shows how near the values inside it are to the top of a format. The
+largest is often no module's output: a gated MLP's product is only its last layer's input.
 """
 
 from collections.abc import Sequence
@@ -16,19 +16,26 @@ from gradwatch._torch.patches import takes_hooks
 from gradwatch._torch.readers.reader import Reader
 
 
-class InnerOutputs(Reader):
-    """It has hooks only during the steps that are due, and only in a job that uses fp16."""
+class InnerValues(Reader):
+    """It has hooks only during the steps that are due. Unless asked, it reads only fp16 values."""
 
-    what = "outputs inside blocks"
+    what = "values inside blocks"
 
     def start(self) -> None:
+        self._asked = self.job.options.reads_inner
         self._layers: list[names.Branch] = []
+        self._observed: set[int] = set()  # Those whose outputs are read anyway.
         self._compiled = False
 
     def follow(self, blocks: Sequence[names.Branch], roots: object) -> None:
-        observed = set(map(id, blocks)) if self.job.options.activations == "blocks" else set()
-        inside = (branch for block in blocks if id(block) in observed for branch in block.walk())
-        self._layers = [each for each in inside if id(each) not in observed and _multiplies(each)]
+        job, self._observed = self.job, set(map(id, blocks))
+        inside = {id(each): each for block in blocks for each in block.walk()}
+        self._layers = [
+            each
+            for key, each in inside.items()
+            if self._asked or (job.options.activations == "blocks" and key not in self._observed)
+            if _multiplies(each) and job.may_hook(each)
+        ]
 
     def note_compiled(self) -> None:
         """Hooks that come and go could make a graph be compiled again."""
@@ -42,20 +49,30 @@ class InnerOutputs(Reader):
     def enter(self, name: str) -> None:
         """From inside a module's forward pass, where autocast is on if it ever is."""
         device = self.job.device.type
-        is_half = (
+        reads = self._asked or (
             torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.float16
         )
-        for each in self._layers if is_half and not (self.patches.hooks or self._compiled) else ():
-            self._hook(self.rank.id_of(Kind.inner_activation, each.name), each.layers[-1])
+        for each in self._layers if reads and not (self.patches.hooks or self._compiled) else ():
+            self._hook(each)
 
-    def _hook(self, output_id: int, layer: nn.Module) -> None:
-        def after(module: nn.Module, args: object, output: object) -> None:
-            if torch.compiler.is_compiling() or module is not layer or type(output) is not Tensor:
+    def _hook(self, branch: names.Branch) -> None:
+        layer, reads_output = branch.layers[-1], id(branch) not in self._observed
+
+        def after(module: nn.Module, args: tuple[object, ...], output: object) -> None:
+            if torch.compiler.is_compiling() or module is not layer:
                 return
-            if output.dtype == torch.float16 and self.job.in_first_forward():
-                self.rank.observe(output_id, output)
+            if self.job.in_first_forward():
+                self._read(f"{branch.name}[input]", args[0] if args else None)
+                if reads_output:
+                    self._read(branch.name, output)
 
         self.patches.after_forward(layer, after)
+
+    def _read(self, name: str, value: object) -> None:
+        if type(value) is Tensor and (
+            value.is_floating_point() if self._asked else value.dtype == torch.float16
+        ):
+            self.rank.observe(self.rank.id_of(Kind.inner_activation, name), value)
 
 
 def _multiplies(branch: names.Branch) -> bool:

@@ -20,7 +20,7 @@ from gradwatch._torch.readers.buffers import Buffers
 from gradwatch._torch.readers.calls import Calls
 from gradwatch._torch.readers.dropped_batches import DroppedBatches
 from gradwatch._torch.readers.gradients import ClippedGradients, Gradients, UsedGradients
-from gradwatch._torch.readers.inner import InnerOutputs
+from gradwatch._torch.readers.inner import InnerValues
 from gradwatch._torch.readers.obstacles import Obstacles
 from gradwatch._torch.readers.optimizers import AdamUpdates
 from gradwatch._torch.readers.own_gradients import OwnGradients
@@ -33,7 +33,7 @@ from gradwatch._torch.vote.group import VoteGroup
 # In the order in which they hear of an event. If a step has too many rows, the last lose theirs.
 _READERS = (
     OwnGradients,
-    InnerOutputs,
+    InnerValues,
     Calls,
     AdamUpdates,
     Obstacles,
