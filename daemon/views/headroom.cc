@@ -94,9 +94,7 @@ void WorstCases::AddTensor(const Observation& seen, const ClosedStep& step, bool
     keep(underflows_, static_cast<double>(s.underflow) /
                           static_cast<double>(std::max<int64_t>(s.finite() - s.zeros, 1)));
   }
-  for (size_t i = 0; i < ruled_out_.size() && !seen.scaled; ++i) {
-    ruled_out_[i] |= RulesOut(s, kFormats[i]);
-  }
+  if (!seen.scaled) std::erase_if(counted_for_, [&](DType each) { return RulesOut(s, each); });
 }
 
 PageJson WorstCases::Nearest(std::optional<DType> format, bool gradients) const {
@@ -136,11 +134,8 @@ PageJson WorstCases::ToJson() const {
                              {"gradients", Nearest(format, true)}};
   };
   add("own", std::nullopt);
-  for (size_t i = 0; i < ruled_out_.size(); ++i) {
-    const std::string name(NameOf(kFormats[i]));
-    add(name, kFormats[i]);
-    if (!ruled_out_[i]) json["countedFor"].push_back(name);
-  }
+  for (const DType format : kFormats) add(std::string(NameOf(format)), format);
+  for (const DType format : counted_for_) json["countedFor"].push_back(NameOf(format));
   return json;
 }
 

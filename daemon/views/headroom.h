@@ -1,11 +1,11 @@
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <iterator>
 #include <map>
 #include <nlohmann/json_fwd.hpp>
 #include <optional>
+#include <vector>
 
 #include "daemon/merge/step.h"
 
@@ -44,7 +44,7 @@ class WorstCases {
   ByTensor fullest_;     // by share of their own format's range,
   ByTensor underflows_;  // and by the share of their elements that underflow.
   // A record does not name the format that it counts underflow for. Its values rule the others out.
-  std::array<bool, std::size(kFormats)> ruled_out_{};
+  std::vector<DType> counted_for_{std::begin(kFormats), std::end(kFormats)};
   uint64_t steps_ = 0;
   uint64_t steps_with_inner_ = 0;
 };
