@@ -83,6 +83,8 @@ void EncodeTensors(std::span<const TensorInfo> tensors, v1::Batch& message) {
     out.set_copies(tensor.copies);
     out.set_data_parallel(tensor.data_parallel);
     out.set_scattered(tensor.scattered);
+    out.set_may_differ(tensor.may_differ);
+    out.set_dense(tensor.dense);
   }
 }
 
@@ -95,7 +97,7 @@ std::vector<TensorInfo> DecodeTensors(const v1::Batch& message) {
                        .owner = in.owner(),
                        .copies = in.copies(),
                        .data_parallel = in.data_parallel(),
-                       .scattered = in.scattered()});
+                       .scattered = in.scattered(), .may_differ = in.may_differ(), .dense = in.dense()});
   }
   return tensors;
 }
@@ -225,6 +227,7 @@ void EncodeBatch(const Batch& batch, v1::Batch& message) {
     out.set_abandoned_origin(batch.heartbeat->abandoned_origin);
     out.set_unwatched(batch.heartbeat->unwatched);
     out.set_stops_itself(batch.heartbeat->stops_itself);
+    for (const std::string& each : batch.heartbeat->unseen) out.add_unseen(each);
   }
   if (batch.goodbye) EncodeGoodbye(*batch.goodbye, *message.mutable_goodbye());
   message.set_dropped(batch.dropped);
@@ -257,6 +260,9 @@ absl::StatusOr<Batch> DecodeBatch(v1::Batch& message) {
                        .abandoned_origin = Printable(Shortened(in.abandoned_origin())),
                        .unwatched = Printable(Shortened(in.unwatched())),
                        .stops_itself = in.stops_itself()};
+    for (int i = 0; i < std::min<int>(in.unseen_size(), kMaxUnseen); ++i) {
+      batch.heartbeat->unseen.push_back(Printable(Shortened(in.unseen(i))));
+    }
   }
   if (message.has_goodbye()) batch.goodbye = DecodeGoodbye(message.goodbye());
   GW_RETURN_IF_ERROR(DecodeRemarks(message, batch));

@@ -32,6 +32,7 @@ enum class Kind : uint8_t {
   kExpertLoad,
   kLeftoverGrad,
   kUsedGrad,
+  kWeightChange,
 };
 
 // Where in a step a tensor is read.
@@ -83,6 +84,7 @@ inline constexpr KindInfo kKinds[] = {
     {Kind::kExpertLoad, "expert_load", Pass::kForward, Role::kNone, 10},
     {Kind::kLeftoverGrad, "leftover_grad", Pass::kBackward, Role::kNone, 10, kLeastStands},
     {Kind::kUsedGrad, "used_grad", Pass::kAtVote, Role::kNone, 1, kInBadStep},
+    {Kind::kWeightChange, "weight_change", Pass::kAfterVote, Role::kNone, 10, kSentOnTime | kLastStands},
 };
 static_assert(InOrderOfKind(kKinds));
 

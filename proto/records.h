@@ -34,6 +34,7 @@ inline constexpr size_t kMaxPathBytes = 4096;
 inline constexpr size_t kMaxRemarks = 256;       // Checkpoints in one batch, and reruns.
 inline constexpr size_t kMaxCheckpoints = 1000;  // Of an attempt.
 inline constexpr size_t kMaxRates = 64;
+inline constexpr size_t kMaxUnseen = 16;
 inline constexpr size_t kMaxMessageBytes = size_t{16} << 20;
 
 enum class Phase : uint8_t { kUnknown, kParameter, kForward, kLoss, kBackward, kReduced };
@@ -41,7 +42,7 @@ enum class Phase : uint8_t { kUnknown, kParameter, kForward, kLoss, kBackward, k
 enum class Basis : uint8_t { kUnknown, kParameter, kMade, kOwnGradient, kReceived, kReduced };
 enum class Applied : uint8_t { kUnknown, kYes, kNo };
 enum class Stage : uint8_t { kBetweenSteps, kForward, kBackward, kVote };
-enum class Objective : uint8_t { kUnknown, kMinimize, kOther, kLikelyOther };
+enum class Objective : uint8_t { kUnknown, kMinimize, kOther, kLikelyOther, kMoving };
 
 inline constexpr std::string_view kPhaseNames[] = {"unknown", "parameter", "forward",
                                                    "loss",    "backward",  "reduced"};
@@ -72,6 +73,8 @@ struct TensorInfo {
   uint32_t copies = 1;
   bool data_parallel = false;
   bool scattered = false;
+  bool may_differ = false;
+  bool dense = false;
   bool frozen = false;  // A parameter that is not trained. This is not on the wire.
 
   bool operator==(const TensorInfo&) const = default;
@@ -186,6 +189,7 @@ struct StepRecord {
   bool updated = false;
   bool after_save = false;
   std::string resumed_from;
+  bool apart = false;
 };
 
 struct Heartbeat {
@@ -199,6 +203,7 @@ struct Heartbeat {
   std::string abandoned_origin;
   std::string unwatched;
   bool stops_itself = false;
+  std::vector<std::string> unseen;
 
   bool operator==(const Heartbeat&) const = default;
 };

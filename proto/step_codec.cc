@@ -275,6 +275,7 @@ std::string EncodeStep(const StepRecord& record) {
   out.set_updated(record.updated);
   out.set_after_save(record.after_save);
   out.set_resumed_from(record.resumed_from);
+  out.set_apart(record.apart);
   EncodeOptimizing(record, out);
   for (const ExponentCounts& histogram : record.histograms) {
     v1::Histogram& encoded = *out.add_histograms();
@@ -314,7 +315,8 @@ absl::StatusOr<StepRecord> DecodeStep(std::string_view bytes, size_t tensors) {
       .state_read = in.state_read(),
       .updated = in.updated(),
       .after_save = in.after_save(),
-      .resumed_from = in.resumed_from().substr(0, kMaxPathBytes)};
+      .resumed_from = in.resumed_from().substr(0, kMaxPathBytes),
+ .apart = in.apart()};
   if (record.rates.size() > kMaxRates) return Malformed("too many rates");
   if (in.has_vote()) record.vote = DecodeVote(in.vote());
   if (in.has_origin()) record.origin = DecodeOrigin(in.origin());

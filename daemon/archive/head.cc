@@ -37,6 +37,9 @@ absl::Status ReadAttempt(StoreSource& store, const std::string& job, const std::
     head.row.owner = row.Text(1);
     head.object.Add(kAskOwners.name, 0, row);
   }));
+  GW_RETURN_IF_ERROR(store.Ask(kAskUnseen, {}, [&](const Row& row) {
+    if (row.Integer(0) == head.row.id) head.object.Add(kAskUnseen.name, 0, row);
+  }));
   return store.Ask(kAskStarts, {head.row.id}, [&](const Row& row) {
     if (row.Integer(0) != head.row.id) return;
     head.start = Start::From(row);

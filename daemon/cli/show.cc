@@ -183,7 +183,7 @@ void AddUpdateRows(const ClosedStep& step, const ShowOptions& options, Filter& f
     for (const auto& [id, sums] : record.updates) add(rank->catalog[id], sums);
   }
   const auto size = [](const UpdateSums& sums) {
-    return std::isfinite(sums.update_rms()) ? sums.update_rms() : INFINITY;
+    return std::isfinite(sums.relative()) ? sums.relative() : INFINITY;
   };
   std::ranges::stable_sort(updates, [&](const auto& a, const auto& b) {
     if (options.sort == "name") return *a.first < *b.first;
@@ -191,9 +191,10 @@ void AddUpdateRows(const ClosedStep& step, const ShowOptions& options, Filter& f
   });
   table.columns = {"name", "count", "update", "relative", "surprise"};
   for (const auto& [name, sums] : updates) {
-    table.rows.push_back({{*name, absl::StrCat(sums.count), Number(sums.update_rms()),
-                           Number(sums.relative()), Number(sums.surprise_rms())},
-                          !std::isfinite(sums.update + sums.surprise)});
+    const auto of_adam = [](double value) { return std::isnan(value) ? "-" : Number(value); };
+    table.rows.push_back({{*name, absl::StrCat(sums.count), of_adam(sums.update_rms()),
+                           Number(sums.relative()), of_adam(sums.surprise_rms())},
+                          !std::isfinite(sums.relative())});
   }
 }
 

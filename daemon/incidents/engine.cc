@@ -213,6 +213,9 @@ std::optional<int64_t> Engine::Suspect() const {
 void Engine::OnEnd(Applied last_applied) {
   Resolve(last_applied);
   for (Slot& slot : slots_) {
+    if (std::optional<Finding> finding = slot.rule->AtEnd(); finding && latest_) {
+      Raise(slot, *std::move(finding), *latest_);
+    }
     if (slot.clear_steps == 0) continue;
     const Incident& incident = incidents_[*slot.open];
     if (!incident.harmful || incident.severity != Severity::kCritical) Close(slot, /*healed=*/true);
@@ -228,6 +231,14 @@ std::vector<Measure> Engine::measures() const {
   for (const Slot& slot : slots_) {
     const std::vector<Measure> own = slot.rule->measures();
     all.insert(all.end(), own.begin(), own.end());
+  }
+  return all;
+}
+
+std::vector<std::string_view> Engine::unseen() const {
+  std::vector<std::string_view> all;
+  for (const Slot& slot : slots_) {
+    if (const std::string_view signal = slot.rule->unseen(); !signal.empty()) all.push_back(signal);
   }
   return all;
 }

@@ -81,6 +81,7 @@ class Engine {
 
   std::span<const Incident> incidents() const { return incidents_; }
   std::vector<Measure> measures() const;
+  std::vector<std::string_view> unseen() const;
 
  private:
   struct Slot {

@@ -89,6 +89,12 @@ class Rule {
 
   virtual std::vector<Measure> measures() const { return {}; }
 
+  // What it cannot judge in this job, as "what: why". Or nothing.
+  virtual std::string_view unseen() const { return ""; }
+
+  // What it would have said had the attempt not ended so soon.
+  virtual std::optional<Finding> AtEnd() const { return std::nullopt; }
+
   // For a rule that looks at the ranks and the clock. One clear answer closes its incident.
   virtual Answer CheckTime(const Roster& /*roster*/, const std::optional<StepRow>& /*latest*/,
                            Seconds /*now*/) {

@@ -5,12 +5,21 @@
 namespace gradwatch::daemon {
 namespace {
 
-Verdict VerdictOf(const Incident& incident) {
+// Whether a warning leaves it open if the run is harmed. A spike does once it can no longer heal.
+bool LeavesDoubt(const Incident& warning, End end) {
+  const Family family = FamilyOf(warning.kind);
+  return !warning.healed && (family == Family::kIdle || warning.kind == IncidentKind::kDivergence ||
+                             (family == Family::kInstability && end == End::kClean));
+}
+
+Verdict VerdictOf(const Incident& incident, End end) {
   const Family family = FamilyOf(incident.kind);
   if (incident.kind == IncidentKind::kCrash) return Verdict::kCrashed;
   if (family == Family::kBlind) return Verdict::kUnwatched;
   if (family == Family::kHalt && !incident.healed) return Verdict::kStalled;
-  if (incident.severity != Severity::kCritical) return Verdict::kNoData;
+  if (incident.severity != Severity::kCritical) {
+ return LeavesDoubt(incident, end) ? Verdict::kUnsure : Verdict::kNoData;
+}
   if (incident.healed) return Verdict::kRecovered;
   return family == Family::kIdle ? Verdict::kNotLearning : Verdict::kDiverged;
 }
@@ -23,7 +32,7 @@ Verdict VerdictOf(std::span<const Incident> incidents, uint64_t next_sequence, E
                     : end == End::kCutShort ? Verdict::kInterrupted
                     : end == End::kUnheard  ? Verdict::kUnwatched
                                             : Verdict::kHealthy;
-  for (const Incident& incident : incidents) verdict = std::max(verdict, VerdictOf(incident));
+  for (const Incident& incident : incidents) verdict = std::max(verdict, VerdictOf(incident, end));
   return verdict;
 }
 

@@ -19,6 +19,7 @@ enum class Verdict : uint8_t {
   kHealthy,
   kFinished,
   kInterrupted,
+  kUnsure,
   kRecovered,
   kUnwatched,
   kStalled,
@@ -27,7 +28,7 @@ enum class Verdict : uint8_t {
   kDiverged
 };
 inline constexpr std::string_view kVerdictNames[] = {
-    "no data",   "healthy", "finished",     "interrupted", "recovered",
+    "no data",   "healthy", "finished",     "interrupted", "unsure", "recovered",
     "unwatched", "stalled", "not learning", "crashed",     "diverged"};
 inline std::string_view NameOf(Verdict value) { return kVerdictNames[static_cast<int>(value)]; }
 

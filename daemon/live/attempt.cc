@@ -276,6 +276,7 @@ void Attempt::Receive(uint32_t number, const Batch& batch, std::vector<StepRecor
   if (batch.heartbeat) {
     const std::optional<Heartbeat> before = std::exchange(rank.heartbeat, batch.heartbeat);
     if (before && before != batch.heartbeat) NoteProgress(rank, now);
+    for (const std::string& signal : batch.heartbeat->unseen) NoteUnseen(signal);
   }
   for (const Checkpoint& checkpoint : batch.checkpoints) NoteCheckpoint(rank, checkpoint);
   for (const Rerun& rerun : batch.reruns) engine_->NoteRerun(rerun);
@@ -330,6 +331,7 @@ void Attempt::Advance(Seconds now) {
   while (std::optional<ClosedStep> step = NextStep(now)) {
     NoteClosed(*step);
     engine_->OnStep(*step);
+    for (const std::string_view signal : engine_->unseen()) NoteUnseen(signal);
     if (const std::optional<int64_t> suspect = engine_->Suspect();
         start_ && start_->suspect != suspect) {
       start_->suspect = suspect;

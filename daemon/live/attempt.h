@@ -145,6 +145,7 @@ class Attempt {
   void ExcuseIfStopped(Rank& rank);
   void EndIfAllLeft();
   void NoteClosed(ClosedStep& step);
+  void NoteUnseen(std::string_view signal) { unseen_changed_ |= row_.AddUnseen(signal); }
 
   // These are in attempt_line.cc.
   std::optional<ClosedStep> NextStep(Seconds now);
@@ -199,6 +200,7 @@ class Attempt {
   std::set<const Rank*> changed_catalogs_;
   std::set<size_t> changed_incidents_;
   bool start_changed_ = false;
+  bool unseen_changed_ = false;
   uint64_t thinned_to_ = 0;
   uint64_t bytes_per_record_ = 0;
 };

@@ -23,6 +23,7 @@ std::vector<Attempt::Change> Attempt::Save(Seconds now) {
   if (row_.id == 0 || !changed_incidents_.empty()) store_.Put(row_);
   for (const size_t position : changed_incidents_) store_.Put(row_.id, incidents()[position]);
   if (start_ && start_changed_) store_.Put(row_.id, *start_);
+  if (unseen_changed_) store_.PutUnseen(row_);
   saves_.Save(store_);
   for (const Rank* rank : changed_ranks_) store_.Put(row_.id, *rank);
   for (const Rank* rank : changed_catalogs_) store_.PutCatalog(row_.id, *rank);
@@ -48,7 +49,7 @@ void Attempt::OnCommit(bool stored) {
   changed_ranks_.clear();
   changed_catalogs_.clear();
   changed_incidents_.clear();
-  start_changed_ = false;
+  start_changed_ = unseen_changed_ = false;
 }
 
 }  // namespace gradwatch::daemon

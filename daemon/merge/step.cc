@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <span>
 #include <utility>
 
 namespace gradwatch::daemon {
@@ -43,7 +44,48 @@ void MergeUpdates(const Roster& roster, ClosedStep& step) {
       if (std::exchange(counted[place.piece], 1) == 0) merged[place.tensor].Add(sums);
     }
   }
+  // What the weights show replaces what Adam's state implies, which knows nothing of rounding.
+  const bool is_due = !merged.empty() || step.sequence % InfoOf(Kind::kUpdate).every == 0;
+  for (const Observation& seen : std::span(step.tensors).first(is_due ? step.tensors.size() : 0)) {
+    const TensorInfo& tensor = roster.tensors()[seen.tensor];
+    if (tensor.kind != Kind::kWeightChange) continue;
+    const uint32_t id = roster.Find(Kind::kUpdate, tensor.name).value_or(seen.tensor);
+    const int64_t count = seen.summary.count;
+    UpdateSums& sums =
+        merged.try_emplace(id, UpdateSums{count, NAN, 0, NAN, static_cast<double>(count)}).first->second;
+    sums.change = seen.summary.nonfinite() > 0 ? NAN : sums.weight * std::pow(seen.summary.rms(), 2);
+  }
   for (const auto& [tensor, sums] : merged) step.updates.push_back({tensor, sums});
+}
+
+// What their vote would have given. Copies that are missing are taken to be like those here.
+void AddBallots(const Roster& roster, ClosedStep& step) {
+  double squared_norm = 0;
+  double loss = 0;
+  size_t norms = 0;
+  size_t losses = 0;
+  for (const auto& [rank, record] : step.ranks) {
+    const Vote vote = record.vote.value_or(Vote{});
+    squared_norm += std::pow(vote.grad_norm.value_or(0), 2);
+    norms += vote.grad_norm ? 1 : 0;
+    loss += vote.loss.value_or(0);
+    losses += vote.loss ? 1 : 0;
+    step.bad_gradient |= vote.bad_gradient > 0;
+    step.bad_loss |= vote.bad_loss > 0;
+  }
+  if (losses > 0) step.loss = loss / static_cast<double>(losses);
+  const std::vector<TensorInfo>& catalog = step.ranks.front().rank->catalog;
+  const auto gradient = std::ranges::find(catalog, Kind::kGrad, &TensorInfo::kind);
+  const double copies = gradient == catalog.end() ? 0 : gradient->copies;
+  if (step.bad_gradient) {
+    step.grad_norm = INFINITY;
+  } else if (norms == roster.ranks().size() && !roster.is_part()) {
+    step.grad_norm = std::sqrt(squared_norm);
+  } else if (norms > 0 && copies > static_cast<double>(norms)) {
+    step.grad_norm = std::sqrt(squared_norm * copies / static_cast<double>(norms));
+  } else {
+    step.grad_norm.reset();
+  }
 }
 
 }  // namespace
@@ -71,6 +113,8 @@ ClosedStep MergeRanks(const Roster& roster, std::vector<RankStep> ranks) {
   step.relative = lead.relative;
   step.vote = lead.vote;
   step.objective = lead.objective;
+  step.rates = lead.rates;
+  step.apart = lead.apart;
   step.finished = lead.vote.has_value();
   step.abandoned = std::ranges::all_of(ranks, [](auto& rank) { return rank.record.abandoned; });
   if (lead.vote) {
@@ -89,6 +133,7 @@ ClosedStep MergeRanks(const Roster& roster, std::vector<RankStep> ranks) {
   step.bad_parameter = step.origin.basis == Basis::kParameter;
   step.roster = &roster;
   step.ranks = std::move(ranks);
+  if (step.apart) AddBallots(roster, step);
   MergeTensors(roster, step);
   MergeUpdates(roster, step);
   return step;

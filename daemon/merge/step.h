@@ -49,8 +49,11 @@ struct ClosedStep : StepRow {
   // With the Roster's ids, in order of first observation. Shards and the ranks' samples are
   // concatenated, and one copy stands for all.
   std::vector<Observation> tensors;
-  std::vector<Update> updates;  // The same, for those of the step before.
+  // The same, for those of the step before. Only Adam's have an `update` and a `surprise`.
+  std::vector<Update> updates;
   Objective objective = Objective::kUnknown;
+  std::vector<double> rates;  // Each group's, in the steps that have them.
+  bool apart = false;  // The ranks did not vote together, so their ballots were added up here.
 
   // Whether the weights were read, if only to be known again.
   bool ReadWeights() const {

@@ -26,7 +26,8 @@ class ActivationGrowthRule final : public Rule {
     sizes_.clear();
     for (const Observation& seen : step.tensors) {
       const TensorInfo& tensor = step.roster->tensors()[seen.tensor];
-      if (tensor.kind != Kind::kActivation || seen.summary.finite() == 0 ||
+      // A further output may be a state that counts upward by design, as an LSTM's cell does.
+      if (tensor.kind != Kind::kActivation || tensor.name != ModuleOf(tensor.name) || seen.summary.finite() == 0 ||
           IsProbeOf(Kind::kAttentionLogit, tensor) || settings_.Silences(tensor.name)) {
         continue;
       }

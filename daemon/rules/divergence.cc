@@ -31,12 +31,12 @@ Finding DivergenceFrom(Point first, std::string began, std::string evidence) {
 }  // namespace
 
 // How far above its best the level may be: more than its noise, and than a share of both its size
-// and its progress. A loss that never made any must at least double.
+// and its progress. One that never made any may be in a warm-up, and gets more room.
 double Departure::Margin(const LossTrend& trend) const {
   // The noise of a loss that diverges grows with it, and must not raise the bar for ever.
   const double noise = std::min(trend.noise(), away_.diverged ? away_.noise : 4 * calm_noise_);
   const double size = std::fabs(trend.best());
-  if (trend.progress() <= 4 * noise) return std::max(size, 10 * noise);
+  if (trend.progress() <= 4 * noise) return std::max(2 * margin_ * size, 4 * noise);
   return std::max(3 * noise, margin_ * std::max(size, trend.progress()));
 }
 
@@ -99,9 +99,12 @@ std::optional<Finding> Departure::Check(const LossTrend& trend, const StepRow& s
     rate_ = *step.learning_rate;
   }
   if (!trend.has_level() || !Diverged(trend)) return std::nullopt;
+  return Describe(trend);
+}
 
+Finding Departure::Describe(const LossTrend& trend) const {
   Finding finding = DivergenceFrom(left_at_, "around that step, when the loss left its best level",
-                                   absl::StrCat("the loss had fallen to ", Number(trend.best()),
+                                   absl::StrCat("the loss had been down at ", Number(trend.best()),
                                                 ", and now stays near ", Number(trend.level())));
   finding.baseline = trend.best();
   finding.before = clean_;
@@ -114,6 +117,16 @@ std::optional<Finding> Departure::Check(const LossTrend& trend, const StepRow& s
     finding.before = Point{at.sequence - 1, at.step - 1};
   }
   return finding;
+}
+
+bool Runaway::Check(const LossTrend& trend) {
+  constexpr int kStepsOver = 3;
+  const double usual = trend.recent().Median();
+  if (over_ == 0) bar_ = std::max(10 * usual, 3 * trend.first());
+  const bool is_calm = trend.latest() <= usual + 3 * trend.noise();
+  if (std::exchange(was_calm_, is_calm) && over_ == 0) first_ = trend.points().back();
+  over_ = trend.age() > kLevelSteps && usual > 0 && trend.latest() > bar_ ? over_ + 1 : 0;
+  return over_ >= kStepsOver;
 }
 
 std::optional<Finding> BadStart::Check(const LossTrend& trend) {

@@ -1,4 +1,4 @@
-// The two tests that page for a high loss.
+// The three tests that page for a high loss.
 #pragma once
 
 #include <deque>
@@ -29,6 +29,9 @@ class Departure {
     return clean_ ? clean_->sequence : trend.start().sequence - 1;
   }
 
+  // What it would say, should it diverge.
+  Finding Describe(const LossTrend& trend) const;
+
  private:
   struct Away {
     bool diverged = false;
@@ -53,6 +56,22 @@ class Departure {
   Point left_at_;
   std::optional<Point> clean_;
   Away away_;
+};
+
+// The loss is many times what the run began with, so there is no need to wait for its level.
+class Runaway {
+ public:
+  // After `trend` has been given the step's loss.
+  bool Check(const LossTrend& trend);
+
+  // The first step of the climb.
+  Point first() const { return first_; }
+
+ private:
+  double bar_ = 0;
+  int over_ = 0;  // Steps in a row.
+  bool was_calm_ = true;
+  Point first_;
 };
 
 // The run blew up in its first steps, before it had a best level to leave. Its first loss, that of

@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "daemon/incidents/wording.h"
+#include "daemon/rules/batch_share.h"
 #include "daemon/rules/rules.h"
 #include "daemon/rules/stillness.h"
 #include "daemon/rules/window.h"
@@ -23,6 +24,9 @@ constexpr size_t kStepsForBaseline = 10;
 constexpr size_t kBumpySteps = 50;
 constexpr size_t kYoungSteps = 100;
 constexpr int kStepsOverLimit = 3;
+// A loss that is summed has large norms, and no harm. So the default limit is at least this many
+// times the run's own norms at their calmest.
+constexpr double kAboveOwnNorms = 100;
 // A climb is a row of steps that each grow by kClimbStep. It is an explosion once it has lasted
 // kClimbSteps, grown by kClimbTotal, and left the usual range a tenth as far behind.
 constexpr double kClimbStep = 1.5;
@@ -38,14 +42,14 @@ class TensorSpikes {
   };
 
   // The tensor that is furthest above its usual norm, of those well above their recent peak too.
-  Spike Check(const ClosedStep& step, const Settings& settings) {
+  Spike Check(const ClosedStep& step, double batch, const Settings& settings) {
     constexpr int kWarmUp = 20;
     constexpr double kAbovePeak = 4;
     Spike worst;
     if (!step.tensors.empty()) pasts_.resize(step.roster->tensors().size());
     for (const Observation& observation : step.tensors) {
       const TensorInfo& tensor = step.roster->tensors()[observation.tensor];
-      const double size = tensor.kind == Kind::kGrad ? observation.summary.rms() : 0;
+      const double size = tensor.kind == Kind::kGrad ? batch * observation.summary.rms() : 0;
       if (size == 0) continue;
       Past& past = pasts_[observation.tensor];
       if (past.steps >= kWarmUp && size > kAbovePeak * past.peak &&
@@ -116,14 +120,14 @@ class GradientRule final : public Rule {
     const double share = applied_.Of(step);
     if (!step.grad_norm || !std::isfinite(*step.grad_norm)) return Unknown{};
     const double norm = share * *step.grad_norm;
-    TensorSpikes::Spike tensor = tensors_.Check(step, settings_);
+    const double batch = batch_.Of(step);
+    TensorSpikes::Spike tensor = tensors_.Check(step, batch, settings_);
     // Some gradients, such as those of queries and keys, start tiny and come alive all at once.
     if (recent_.size() < kYoungSteps && norm < recent_.Median()) tensor = {};
     Follow(step, norm);
 
     const bool known = recent_.size() >= kStepsForBaseline && recent_.Median() > 0;
-    const bool spike = over_limit_ > 0 || (known && norm > grad_spike_factor_ * recent_.Median() &&
-                                           norm > 2 * recent_.High());
+    const bool spike = over_limit_ > 0 || (known && batch * norm > grad_spike_factor_ * recent_.Median() && batch * norm > 2 * recent_.High());
     // An episode lasts until the norm is back, or has become the new normal.
     const bool lingers =
         episode_ && known && norm > 3 * std::max(recent_.Median(), episode_->usual);
@@ -165,17 +169,19 @@ class GradientRule final : public Rule {
       climb_ = 0;
     }
     climb_ = climbs ? climb_ + 1 : 0;
-    over_limit_ = norm > grad_norm_limit_ ? over_limit_ + 1 : 0;
-    if (!previous_step_) first_norm_ = norm;
-    always_over_ = always_over_ && over_limit_ > 0;
+    // A few first steps may be tiny, as under a warm-up of the loss's weight.
+    const double lately = recent_.size() == 0 ? norm : recent_.High();
+    calmest_ = recent_.size() <= kStepsForBaseline ? lately : std::min(calmest_, lately);
+    const bool by_default = grad_norm_limit_ == kNormLimit.by_default;
+    const double limit = std::max(grad_norm_limit_, by_default ? kAboveOwnNorms * calmest_ : 0);
+    over_limit_ = norm > limit || (over_limit_ > 0 && norm > limit_) ? over_limit_ + 1 : 0;
+    if (over_limit_ <= 1) limit_ = limit;
     previous_norm_ = norm;
     previous_step_ = PointOf(step);
   }
 
   bool Explodes(double norm) const {
-    // A run may start over the limit, as long as it is coming down.
-    const bool settling = always_over_ && norm < first_norm_ / 2;
-    return (over_limit_ >= kStepsOverLimit && !settling) ||
+    return over_limit_ >= kStepsOverLimit ||
            (climb_ >= kClimbSteps && norm >= kClimbTotal * onset_.norm_before &&
             norm >= kClimbTotal / 10 * onset_.high);
   }
@@ -230,8 +236,9 @@ class GradientRule final : public Rule {
   Window recent_{kRecentSteps};
   TensorSpikes tensors_;
   AppliedShare applied_;
-  double first_norm_ = 0;
-  bool always_over_ = true;  // Whether every step so far was over the limit.
+  BatchShare batch_;
+  double calmest_ = 0;
+  double limit_ = 0;  // When the norm passed it.
   double previous_norm_ = 0;
   std::optional<Point> previous_step_;
   bool was_high_ = false;

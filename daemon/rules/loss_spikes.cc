@@ -26,12 +26,12 @@ double JumpBar(const LossTrend& trend) {
 
 }  // namespace
 
-std::optional<Finding> LossJump::Check(const LossTrend& trend, Point at, double loss) {
+std::optional<Finding> LossJump::Check(const LossTrend& trend, Point at, double loss, double batch) {
   if (trend.age() < kLossesForBaseline) return std::nullopt;
   const double usual = trend.recent().Median();
   const double least = std::max(0.1 * std::fabs(usual), 0.05 * trend.progress());
   const bool ongoing = spike_ && at.sequence < last_ + Rule::kClearSteps;
-  if (loss - usual <= least || loss - usual <= (ongoing ? bar_ / 2 : JumpBar(trend))) {
+  if (loss - usual <= least || batch * (loss - usual) <= (ongoing ? bar_ / 2 : JumpBar(trend))) {
     return std::nullopt;
   }
   if (!ongoing) {

@@ -11,8 +11,8 @@ namespace gradwatch::daemon {
 // One loss is far above the range of those before it.
 class LossJump {
  public:
-  // Before `trend` has been given the loss.
-  std::optional<Finding> Check(const LossTrend& trend, Point at, double loss);
+  // Before `trend` has been given the loss. `batch` is from BatchShare.
+  std::optional<Finding> Check(const LossTrend& trend, Point at, double loss, double batch);
 
   // Whether the latest jump had begun by this sequence, and was not over by then.
   bool lasted_from(int64_t sequence) const {

@@ -1,16 +1,22 @@
-// not_learning (critical): for many steps, all gradients are zero, no step is applied, or no weight
-// moves.
+// not_learning: for many steps, all gradients are zero, no step is applied, or no weight moves. It
+// is critical, or a warning where that may be as planned.
 #include <cmath>
 
 #include "absl/strings/str_cat.h"
 #include "daemon/incidents/wording.h"
 #include "daemon/rules/rules.h"
 #include "daemon/rules/stillness.h"
+#include "daemon/rules/window.h"
 
 namespace gradwatch::daemon {
 namespace {
 
 constexpr Setting kIdleSteps{"not_learning_steps", 25, 0, 1e9};
+
+// For so many times as long, a rate of zero may be a pause in the schedule, or its late start.
+constexpr double kPlannedPause = 4;
+constexpr double kPlannedStart = 40;
+constexpr size_t kComparedLosses = 5;
 
 // Steps in a row, and the last one before them.
 struct Streak {
@@ -44,14 +50,11 @@ class NotLearningRule final : public Rule {
     if (step.grad_norm) zero_.Count(*step.grad_norm == 0, PointOf(step));
     const bool learns = LearnsAllTheSame(step);
     previous_ = step;
+    has_had_rate_ |= step.learning_rate > 0;
     weights_.Add(step);
 
     const auto limit = static_cast<uint64_t>(std::ceil(not_learning_steps_));
-    if (zero_.length >= limit && !learns) {
-      return Describe(
-          zero_, "every gradient has been zero for ",
-          "check that the loss depends on the weights; look for a mask, a detach or frozen layers");
-    }
+    if (zero_.length >= limit && (!learns || step.vote)) return DescribeZeros(step, learns);
     if (skipped_.length < limit) {
       if (weights_.all()) return DescribeStillness(step);
       if (were_still_ && !weights_.compared()) return Unknown{};
@@ -64,12 +67,29 @@ class NotLearningRule final : public Rule {
   }
 
  private:
-  // Some trainers log a norm of 0 when they do not compute one. Their loss gives them away.
+  // Some trainers log a norm of 0 when they do not compute one, and some loops have used their
+  // gradients by the time that they are read. The loss gives them away.
   bool LearnsAllTheSame(const ClosedStep& step) {
-    if (step.vote || !step.loss || !std::isfinite(*step.loss)) return false;
-    if (zero_.length <= 1) first_loss_ = loss_ = *step.loss;
-    loss_ += (*step.loss - loss_) / 5;
-    return loss_ < first_loss_ - 0.05 * std::fabs(first_loss_);
+    if (!step.loss || !std::isfinite(*step.loss)) return false;
+    if (zero_.length <= 1) first_loss_ = *step.loss;
+    if (zero_.length <= kComparedLosses) first_loss_ = std::min(first_loss_, *step.loss);
+    losses_.Add(*step.loss);
+    return losses_.Quantile(step.vote ? 1 : 0.5) < first_loss_ - 0.02 * std::fabs(first_loss_);
+  }
+
+  Finding DescribeZeros(const ClosedStep& step, bool learns) const {
+    Finding finding = Describe(
+        zero_, "every gradient has been zero for ",
+        "check that the loss depends on the weights; look for a mask, a detach or frozen layers");
+    if (learns) {
+      finding.advice = "the loss falls all the same, so the gradients are used and cleared before they are read; call watch.step before that";
+    } else if (step.objective > Objective::kMinimize) {
+      finding.advice = "in RL that is so while all answers to a prompt get equal rewards; nothing if rewards are rare, or else check the reward function";
+    } else {
+      return finding;
+    }
+    finding.severity = Severity::kWarning;
+    return finding;
   }
 
   static Finding Describe(const Streak& streak, const char* what, const char* advice) {
@@ -85,8 +105,12 @@ class NotLearningRule final : public Rule {
   Finding DescribeStillness(const ClosedStep& step) const {
     const Stillness::Still& last = *std::ranges::max_element(
         weights_.still(), {}, [](const Stillness::Still& still) { return still.since.sequence; });
+    const bool may_be_planned =
+        last.cause == Stillness::Cause::kZeroRate &&
+        static_cast<double>(step.sequence - last.since.sequence) <
+            not_learning_steps_ * (has_had_rate_ ? kPlannedPause : kPlannedStart);
     return {.kind = IncidentKind::kNotLearning,
-            .severity = Severity::kCritical,
+            .severity = may_be_planned ? Severity::kWarning : Severity::kCritical,
             .first = last.since,
             .before = PointBefore(last.since),
             .baseline = weights_.still().size(),
@@ -104,7 +128,8 @@ class NotLearningRule final : public Rule {
   Streak zero_;
   Streak skipped_;
   double first_loss_ = 0;
-  double loss_ = 0;
+  Window losses_{kComparedLosses};
+  bool has_had_rate_ = false;
 };
 
 }  // namespace

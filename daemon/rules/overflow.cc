@@ -154,7 +154,7 @@ class OverflowRule final : public Rule {
     if (step.overflow()) return;
     for (const Observation& seen : step.tensors) {
       if (step.roster->tensors()[seen.tensor].kind != Kind::kGrad) continue;
-      unused_.emplace_back(seen.tensor, seen.summary.zeros);
+      if (seen.summary.zeros < seen.summary.count) unused_.emplace_back(seen.tensor, seen.summary.zeros);
     }
   }
 
@@ -163,14 +163,16 @@ class OverflowRule final : public Rule {
   // ever since they were last read.
   bool WasInUse(const ClosedStep& step) const {
     int64_t bad = 0;
+    bool shows = false;  // A NaN in a dense layer does, also where dead units leave no gradient.
     for (const Observation& seen : step.tensors) {
       const auto& tensor = step.roster->tensors()[seen.tensor];
       if (tensor.kind == Kind::kParam && tensor.name == step.origin.tensor) {
         bad = seen.summary.nonfinite();
+        shows = tensor.dense && seen.summary.nan > 0;
       }
     }
     return bad > 0 && std::ranges::any_of(unused_, [&](const auto& entry) {
-             return entry.second < bad &&
+             return (shows || entry.second < bad) &&
                     step.roster->tensors()[entry.first].name == step.origin.tensor;
            });
   }

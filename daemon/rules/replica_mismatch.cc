@@ -1,5 +1,5 @@
 // replica_mismatch: copies that must be equal are not. It is critical for data-parallel copies, and
-// a warning for others. The vote detects it on every node; the fingerprints here name it.
+// a warning for others and for those that nothing is known to keep equal. The vote detects it on every node; the fingerprints here name it.
 #include <algorithm>
 #include <map>
 #include <utility>
@@ -19,7 +19,7 @@ std::optional<Origin> FindDifference(const ClosedStep& step, Kind kind) {
   for (const auto& [rank, record] : step.ranks) {
     for (const Observation& seen : record.observations) {
       const TensorInfo& tensor = rank->catalog[seen.tensor];
-      if (tensor.kind != kind || tensor.copies < 2) continue;
+      if (tensor.kind != kind || tensor.copies < 2 || tensor.may_differ) continue;
       pieces[rank->places[seen.tensor].piece][seen.summary.fingerprint].push_back(rank);
       infos[rank->places[seen.tensor].piece] = &tensor;
     }
@@ -53,6 +53,13 @@ bool HasGivenUp(const ClosedStep& step) {
   });
 }
 
+// No wrapper has made the gradients equal. The optimizer may do that, or nothing, as in local SGD.
+bool HasUnreducedGradients(const ClosedStep& step) {
+  return std::ranges::any_of(step.roster->tensors(), [](const TensorInfo& tensor) {
+    return tensor.kind == Kind::kGrad && tensor.may_differ;
+  });
+}
+
 class ReplicaRule final : public Rule {
  public:
   std::string_view name() const override { return "replica_mismatch"; }
@@ -66,18 +73,22 @@ class ReplicaRule final : public Rule {
     const bool read_weights = step.Has(Kind::kParam) && !step.bad_loss;
     if (read_weights) {
       has_copies_ = std::ranges::any_of(step.roster->tensors(), [](const TensorInfo& tensor) {
-        return tensor.kind == Kind::kParam && tensor.copies > 1;
+        return tensor.kind == Kind::kParam && tensor.copies > 1 && !tensor.may_differ;
       });
     }
-    if (step.vote->data_parallel_mismatch || step.vote->other_copies_mismatch) {
-      const Severity severity =
-          step.vote->data_parallel_mismatch ? Severity::kCritical : Severity::kWarning;
-      if (!finding_ || severity > finding_->severity) Begin(step, read_weights, severity);
+    if (step.apart ? read_weights && FindDifference(step, Kind::kParam)
+                   : step.vote->data_parallel_mismatch || step.vote->other_copies_mismatch) {
+      const bool unreduced = HasUnreducedGradients(step);
+      const Severity severity = step.vote->data_parallel_mismatch && !unreduced ? Severity::kCritical : Severity::kWarning;
+      if (!finding_ || severity > finding_->severity) {
+        Begin(step, read_weights, severity);
+        if (unreduced) AllowForDesign();
+      }
       weights_differ_ |= read_weights;
     } else if (read_weights || !weights_differ_) {
       // Weights are read now and then, so they differ until they are seen not to.
       finding_.reset();
-      weights_differ_ = false;
+      have_met_again_ |= std::exchange(weights_differ_, false);
       if (read_weights) weights_seen_equal_ = previous_;
     }
     previous_ = PointOf(step);
@@ -119,8 +130,21 @@ class ReplicaRule final : public Rule {
                         "and the last backward before it is outside no_sync"};
   }
 
+  // Copies that updates had kept equal, and that then part for the first time, are harmed.
+  void AllowForDesign() {
+    if (weights_seen_equal_ && !have_met_again_) {
+      finding_->evidence = "the ranks had kept their weights equal, and now train different models";
+      finding_->advice = "once every rank reduces, clips and steps alike";
+      return;
+    }
+    finding_->harmful = finding_->needs_restart = false;
+    finding_->evidence = "neither the ranks' gradients nor their weights are equal";
+    finding_->advice = "nothing if that is by design, as in local SGD; if not, average the gradients before each update";
+  }
+
   std::optional<Finding> finding_;
   bool weights_differ_ = false;
+  bool have_met_again_ = false;
   bool has_copies_ = false;
   std::optional<Point> previous_;
   std::optional<Point> weights_seen_equal_;

@@ -165,7 +165,7 @@ class ResumeRule final : public Rule {
     if (step.loss && std::isfinite(*step.loss)) losses_.Add(*step.loss);
     if (loss_ && step.sequence <= kCheckedRates) {
       if (step.sequence == 0) first_ = PointOf(step);
-      if (step.objective != Objective::kOther && step.objective != Objective::kLikelyOther) {
+      if (step.objective <= Objective::kMinimize) {
         loss_->Add(step);
       }
       rate_->Add(step);

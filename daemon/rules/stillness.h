@@ -19,6 +19,7 @@ class Stillness {
     Cause cause;
     DType dtype;
     bool excused;  // It is a 16-bit copy, and a master copy may be moving.
+    double share = 1;  // Of its elements.
   };
 
   // An obstacle that the ranks report counts once it has stood for `patience` steps.
@@ -28,7 +29,9 @@ class Stillness {
   bool Add(const ClosedStep& step);
 
   const std::vector<Still>& still() const { return still_; }
-  bool all() const { return !still_.empty() && still_.size() == trained_; }
+  bool all() const {
+ return !still_.empty() && still_.size() == trained_ && std::ranges::all_of(still_, [](const Still& each) { return each.share == 1; });
+}
   // Whether two readings of the weights have been compared.
   bool compared() const { return compared_; }
 
@@ -48,16 +51,31 @@ class Stillness {
     Point obstacle_since;
     bool moves_anyway = false;  // Something other than the optimizer changes it.
     bool direct = false;        // A rank has said that its updates go straight into it.
+
+    // The rest is for its sample, which is read more often than all of it.
+    double rms = 0;
+    bool has_small_elements = false;  // As random values have, and a norm's gains have not.
+    int firm_pushes = 0;              // Those in which nearly every element had a gradient.
+    double gradient_rms = 0;          // At the last of them.
+    std::optional<Point> sampled_still;  // Since when most of its sample has not moved.
+    double unmoved_share = 0;
+    int64_t longest_rest = 0;  // In steps, after which it moved again.
+    bool should_have_moved = false;
   };
 
   void NotePushes(const ClosedStep& step);
   bool NoteObstacles(const ClosedStep& step);
   bool NoteReadings(const ClosedStep& step);
+  bool NoteSamples(const ClosedStep& step);
+  bool ShouldHaveMoved(const Weight& weight, const ClosedStep& step, int64_t samples) const;
   void Judge(const ClosedStep& step);
 
   const double patience_;
   std::vector<Weight> weights_;  // By their gradients' ids.
   std::optional<Point> zero_rate_since_;
+  Point sampled_;  // The step of the last samples.
+  double sampled_rate_ = 0;
+  double highest_rate_ = 0;
   std::vector<Still> still_;
   size_t trained_ = 0;
   bool compared_ = false;

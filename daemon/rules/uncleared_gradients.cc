@@ -8,6 +8,14 @@ namespace {
 
 constexpr int kLooksUncleared = 3;
 
+// A weight that only the loss uses has its gradient before a rank sees the backward pass begin.
+bool IsInCalledModule(const ClosedStep& step, const std::string& weight) {
+  return std::ranges::any_of(step.tensors, [&](const Observation& seen) {
+    const TensorInfo& tensor = step.roster->tensors()[seen.tensor];
+    return tensor.kind == Kind::kActivationGrad && weight.starts_with(tensor.name + ".");
+  });
+}
+
 class UnclearedRule final : public Rule {
  public:
   std::string_view name() const override { return "uncleared_gradients"; }
@@ -25,15 +33,14 @@ class UnclearedRule final : public Rule {
     }
     if (largest == nullptr) return Unknown{};
     norm_ = largest->summary.norm();
-    // A weight that only the loss uses has its gradient before a rank sees the backward pass begin.
-    if (uncleared < std::min<size_t>(looked_at, 2)) {
+    const std::string& name = step.roster->tensors()[largest->tensor].name;
+    if (uncleared == 0 || (uncleared == 1 && looked_at > 1 && !IsInCalledModule(step, name))) {
       looks_ = 0;
       cleared_at_ = PointOf(step);
       return Clear{};
     }
     if (looks_++ == 0) since_ = PointOf(step);
     if (looks_ < kLooksUncleared) return Unknown{};
-    const std::string& name = step.roster->tensors()[largest->tensor].name;
     return Finding{
         .kind = IncidentKind::kUnclearedGradients,
         .severity = Severity::kWarning,

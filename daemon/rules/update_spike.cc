@@ -1,4 +1,5 @@
-// update_spike (warning): Adam's update of a weight jumps, or its second moment is out of date.
+// update_spike (warning): a weight's change jumps, or Adam's update does, because its second
+// moment is out of date.
 #include <algorithm>
 #include <cmath>
 
@@ -11,6 +12,59 @@ namespace {
 
 constexpr Setting kSurpriseLimit{"update_surprise_limit", 2.3, 1};
 
+// A few elements may jump by chance.
+constexpr int64_t kFewestElements = 1000;
+constexpr int kReadingsToKnow = 3;
+
+// What the weights themselves show, under any optimizer.
+class RealChanges {
+ public:
+  struct Jump {
+    uint32_t tensor;
+    double change;
+    double peak;
+  };
+
+  // The largest, if there is one.
+  std::optional<Jump> Check(const ClosedStep& step, const Settings& settings) {
+    constexpr double kAbovePeak = 5;
+    std::optional<Jump> worst;
+    largest_.reset();
+    pasts_.resize(step.roster->tensors().size());
+    for (const auto& seen : step.tensors) {
+      const TensorInfo& tensor = step.roster->tensors()[seen.tensor];
+      const Summary& sample = seen.summary;
+      // Few rows of an embedding move in a step, so its sample comes and goes.
+      if (tensor.kind != Kind::kWeightChange || sample.count < kFewestElements ||
+          sample.nonfinite() > 0 || 2 * sample.zeros > sample.count) {
+        continue;
+      }
+      const double change = sample.rms();
+      largest_ = std::max(largest_.value_or(0), change);
+      Past& past = pasts_[seen.tensor];
+      if (past.readings == kReadingsToKnow && !past.climbs && change > kAbovePeak * past.peak &&
+          (!worst || change / past.peak > worst->change / worst->peak) && !settings.Silences(tensor.name)) {
+        worst = {seen.tensor, change, past.peak};
+      }
+      // A weight that began at zero changes by all of its size at first.
+      past = {std::min(past.readings + 1, kReadingsToKnow),
+              past.readings < 2 ? change : std::max(change, past.peak), change > 2 * past.peak};
+    }
+    return worst;
+  }
+
+  std::optional<double> largest() const { return largest_; }
+
+ private:
+  struct Past {
+    int readings = 0;
+    double peak = 0;
+    bool climbs = false;  // As in a warm-up.
+  };
+  std::vector<Past> pasts_;
+  std::optional<double> largest_;
+};
+
 class UpdateSpikeRule final : public Rule {
  public:
   explicit UpdateSpikeRule(const Settings& settings)
@@ -21,7 +75,51 @@ class UpdateSpikeRule final : public Rule {
   int64_t reach() const override { return last_reading_ ? last_reading_->sequence : kNoReach; }
 
   Answer Check(const ClosedStep& step) override {
-    if (step.updates.empty() || step.previous_applied == Applied::kNo) return Unknown{};
+    if (!step.Has(Kind::kUpdate) && !step.Has(Kind::kWeightChange)) return Unknown{};
+    const std::vector<double> rates = std::exchange(rates_, step.rates);
+    if (step.previous_applied == Applied::kNo) return Unknown{};
+    const std::optional<RealChanges::Jump> jump = changes_.Check(step, settings_);
+    std::optional<Finding> found = step.updates.empty() ? std::nullopt : CheckAdam(step);
+    if (jump && !found) found = DescribeJump(step, *jump, rates);
+    if (changes_.largest()) relative_ = changes_.largest();
+    if (!found && (step.updates.empty() || !(update_ || changes_.largest()))) return Unknown{};
+    const std::optional<Point> calm =
+        std::exchange(last_reading_, Point{step.sequence - 1, step.step - 1});
+    if (!found) {
+      if (++clear_ >= kClearReadings) spike_.reset();
+      return Clear{};
+    }
+    clear_ = 0;
+    found->before = calm;
+    if (!spike_) spike_ = std::move(found);
+    return *spike_;
+  }
+
+  std::vector<Measure> measures() const override {
+    return {{"update_rms_max", "The largest RMS of Adam's update, before the rate.", update_},
+            {"update_relative_max", "The largest share by which a step moved a weight.", relative_},
+            {"update_surprise_max", "The largest RMS of a gradient over Adam's scale.", surprise_}};
+  }
+
+ private:
+  static constexpr uint64_t kClearReadings = 3;
+  static constexpr double kFade = 0.95;
+
+  // Peaks that fade.
+  struct Past {
+    int readings = 0;
+    double update = 0;
+    double surprise = 0;
+  };
+
+  // One hard batch surprises too, but only gradients that stay large lift the update itself.
+  bool Jumps(const Past& past, double update, double surprise) const {
+    if (past.readings < kReadingsToKnow || past.update == 0) return false;
+    const bool stale = surprise > surprise_limit_ && surprise > 2 * past.surprise;
+    return update > 2 * past.update && (stale || update > 0.75);
+  }
+
+  std::optional<Finding> CheckAdam(const ClosedStep& step) {
     pasts_.resize(step.roster->tensors().size());
     const Update* worst = nullptr;
     double usual = 0;
@@ -43,67 +141,43 @@ class UpdateSpikeRule final : public Rule {
       past = {std::min(past.readings + 1, kReadingsToKnow), std::max(update, kFade * past.update),
               std::max(surprise, kFade * past.surprise)};
     }
-    if (!update_) return Unknown{};
-    const std::optional<Point> calm =
-        std::exchange(last_reading_, Point{step.sequence - 1, step.step - 1});
-    if (worst == nullptr) {
-      if (++clear_ >= kClearReadings) spike_.reset();
-      return Clear{};
+    if (worst == nullptr) return std::nullopt;
+    return Describe(step, worst->tensor,
+                    absl::StrCat("Adam's update had an RMS of ", Number(worst->sums.update_rms()),
+                                 ", and had been at most ", Number(usual), "; the gradient was ",
+                                 Number(worst->sums.surprise_rms()), " times the size that Adam expected"),
+                    "beta2 or the learning rate");
+  }
+
+  static Finding DescribeJump(const ClosedStep& step, const RealChanges::Jump& jump,
+                              const std::vector<double>& rates_before) {
+    std::string evidence = absl::StrCat("it changed by ", Number(jump.change),
+                                        " of its size in one step, and had by at most ", Number(jump.peak));
+    const auto [was, is] = std::ranges::mismatch(rates_before, step.rates, [](double before, double now) { return !(now > 2 * before); });
+    if (was != rates_before.end() && is != step.rates.end()) {
+      absl::StrAppend(&evidence, "; the learning rate of group ", was - rates_before.begin(),
+                      " rose from ", Number(*was), " to ", Number(*is));
     }
-    clear_ = 0;
-    if (!spike_) spike_ = Describe(step, *worst, usual, calm);
-    return *spike_;
+    return Describe(step, jump.tensor, evidence, "the learning rate");
   }
 
-  std::vector<Measure> measures() const override {
-    return {{"update_rms_max", "The largest RMS of Adam's update, before the rate.", update_},
-            {"update_relative_max", "The largest share by which a step moved a weight.", relative_},
-            {"update_surprise_max", "The largest RMS of a gradient over Adam's scale.", surprise_}};
-  }
-
- private:
-  // A few elements may jump by chance.
-  static constexpr int64_t kFewestElements = 1000;
-  static constexpr int kReadingsToKnow = 3;
-  static constexpr uint64_t kClearReadings = 3;
-  static constexpr double kFade = 0.95;
-
-  // Peaks that fade.
-  struct Past {
-    int readings = 0;
-    double update = 0;
-    double surprise = 0;
-  };
-
-  // One hard batch surprises too, but only gradients that stay large lift the update itself.
-  bool Jumps(const Past& past, double update, double surprise) const {
-    if (past.readings < kReadingsToKnow || past.update == 0) return false;
-    const bool stale = surprise > surprise_limit_ && surprise > 2 * past.surprise;
-    return update > 2 * past.update && (stale || update > 0.75);
-  }
-
-  static Finding Describe(const ClosedStep& step, const Update& update, double usual,
-                          std::optional<Point> calm) {
-    const std::string& name = step.roster->tensors()[update.tensor].name;
+  static Finding Describe(const ClosedStep& step, uint32_t tensor, std::string evidence, const char* lower) {
+    const std::string& name = step.roster->tensors()[tensor].name;
     return {.kind = IncidentKind::kUpdateSpike,
             .severity = Severity::kWarning,
             .first = {step.sequence - 1, step.step - 1},
-            .before = calm,
             .origin = {.tensor = name},
             .began = "in the update of " + Quoted(name),
-            .evidence = absl::StrCat(
-                "Adam's update had an RMS of ", Number(update.sums.update_rms()),
-                ", and had been at most ", Number(usual), "; the gradient was ",
-                Number(update.sums.surprise_rms()), " times the size that Adam expected"),
-            .advice =
-                "expect a loss spike; if these recur, lower beta2 or the learning rate, or "
-                "clip the update"};
+            .evidence = std::move(evidence),
+            .advice = absl::StrCat("expect a loss spike; if these recur, lower ", lower, ", or clip the update")};
   }
 
   const Settings& settings_;
   const double surprise_limit_;
   std::vector<Past> pasts_;
   std::optional<Point> last_reading_;
+  RealChanges changes_;
+  std::vector<double> rates_;
   std::optional<Finding> spike_;
   uint64_t clear_ = 0;
   std::optional<double> update_, surprise_, relative_;

@@ -12,6 +12,14 @@ bool AttemptRow::unheard() const {
                       WallTime() - updated > 6 * kRenewedEvery);
 }
 
+bool AttemptRow::AddUnseen(std::string_view signal) {
+  const std::string_view what = signal.substr(0, signal.find(": ") + 1);
+  const auto is_it = [&](const std::string& known) { return known.starts_with(what); };
+  if (unseen.size() == kMaxUnseen || std::ranges::any_of(unseen, is_it)) return false;
+  unseen.emplace_back(signal);
+  return true;
+}
+
 Verdict VerdictOf(const AttemptRow& attempt, std::span<const Incident> incidents) {
   return VerdictOf(incidents, attempt.next_sequence,
                    attempt.unheard() ? End::kUnheard : attempt.end);

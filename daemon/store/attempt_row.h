@@ -2,6 +2,8 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
+#include <vector>
 
 #include "daemon/incidents/verdict.h"
 #include "daemon/store/row.h"
@@ -36,6 +38,7 @@ struct AttemptRow {
   uint64_t stride = 1;
   Writer writer = Writer::kStoring;  // This is not stored.
   std::string owner;  // From the owners table. Empty if the ranks are of an older release.
+  std::vector<std::string> unseen;  // From the table of that name. Each is "what: why".
 
   // A daemon renews `updated` this often, for as long as a rank is connected.
   static constexpr double kRenewedEvery = 30;
@@ -58,6 +61,9 @@ struct AttemptRow {
 
   // Whether it may have gone on, or ended, without this row knowing.
   bool unheard() const;
+
+  // Returns whether the signal is new. The first reason stands.
+  bool AddUnseen(std::string_view signal);
 
   static AttemptRow From(const Row& row);
 };

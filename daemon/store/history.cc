@@ -23,8 +23,11 @@ void History::AddPart(Part part) {
   // A node that has not seen the end may only have been stopped before it.
   const End end = std::max(row_.end, part.row.end);
   const auto standing = [](const AttemptRow& row) { return std::pair(row.steps, !row.unheard()); };
+  std::vector<std::string> unseen = row_.unseen;
   if (parts_.empty() || standing(part.row) > standing(row_)) row_ = part.row;
   row_.end = end;
+  row_.unseen = std::move(unseen);
+  for (const std::string& signal : part.row.unseen) row_.AddUnseen(signal);
   // A node's own store stands in for what it has archived, unless that is newer.
   const auto twin = std::ranges::find_if(parts_, [&](const Part& other) {
     return other.archived != part.archived && other.row.node == part.row.node &&

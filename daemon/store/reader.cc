@@ -77,6 +77,10 @@ std::vector<AttemptRow> Reader::Attempts() {
   std::map<int64_t, std::string> owners;
   Ask(kAskOwners, {}, [&](const Row& row) { owners[row.Integer(0)] = row.Text(1); });
   for (AttemptRow& each : attempts) each.owner = owners[each.id];
+  Ask(kAskUnseen, {}, [&](const Row& row) {
+    const auto of = std::ranges::find(attempts, row.Integer(0), &AttemptRow::id);
+    if (of != attempts.end()) of->AddUnseen(row.Text(1));
+  });
   return attempts;
 }
 

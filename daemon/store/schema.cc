@@ -135,6 +135,12 @@ CREATE TABLE IF NOT EXISTS owners (
   attempt INTEGER PRIMARY KEY,
   owner TEXT NOT NULL);
 
+-- The signals that could not be read in the attempt.
+CREATE TABLE IF NOT EXISTS unseen (
+  attempt INTEGER NOT NULL,
+  signal TEXT NOT NULL,
+  PRIMARY KEY (attempt, signal)) WITHOUT ROWID;
+
 -- start.h describes the columns.
 CREATE TABLE IF NOT EXISTS starts (
   attempt INTEGER PRIMARY KEY,

@@ -74,6 +74,7 @@ inline constexpr Question kAskAllDigests = {
     "ORDER BY sequence DESC LIMIT ?3",
     "snapshots"};
 inline constexpr Question kAskOwners = {"owners", "SELECT attempt, owner FROM owners", "owners"};
+inline constexpr Question kAskUnseen = {"unseen", "SELECT attempt, signal FROM unseen", "unseen"};
 inline constexpr uint64_t kHashedStepsInAnswer = 256;
 inline constexpr Question kAskHashes = {"hashes",
                                         "SELECT sequence, rank, data FROM hashes WHERE attempt = "
@@ -83,7 +84,7 @@ inline constexpr Question kAskHashes = {"hashes",
 inline constexpr const Question* kQuestions[] = {
     &kAskAttempts, &kAskRanks,       &kAskIncidents, &kAskSteps,      &kAskSequences,
     &kAskRecords,  &kAskCheckpoints, &kAskHashes,    &kAskSaves,      &kAskStarts,
-    &kAskDigests,  &kAskSnapshots,   &kAskPoints,    &kAskAllDigests, &kAskOwners};
+    &kAskDigests,  &kAskSnapshots,   &kAskPoints,    &kAskAllDigests, &kAskOwners, &kAskUnseen};
 
 // Each answer is of one moment. No transaction stays open between two, since that would keep the
 // daemon's write-ahead log growing for as long as a reader is stuck.

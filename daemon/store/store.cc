@@ -223,6 +223,12 @@ void Store::Put(AttemptRow& a) {
   update();
 }
 
+void Store::PutUnseen(const AttemptRow& attempt) {
+  for (const std::string& signal : attempt.unseen) {
+    database_->Run("INSERT OR IGNORE INTO unseen VALUES (?, ?)", attempt.id, signal);
+  }
+}
+
 void Store::Put(int64_t attempt, const Rank& rank) {
   database_->Run("INSERT OR REPLACE INTO ranks VALUES (?, ?, ?, ?, ?, ?, ?)", attempt, rank.number,
                  rank.host, rank.device, rank.next_sequence, rank.dropped, EndOf(rank));

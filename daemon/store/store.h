@@ -55,6 +55,7 @@ class Store {
   // Gives a new attempt its id.
   void Put(AttemptRow& attempt);
   void Put(int64_t attempt, const Rank& rank);
+  void PutUnseen(const AttemptRow& attempt);
   void PutCatalog(int64_t attempt, const Rank& rank);
   void Put(int64_t attempt, const StepRow& step);
   void Put(int64_t attempt, const Incident& incident);

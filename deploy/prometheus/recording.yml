@@ -94,6 +94,7 @@ groups:
           or on (owner, training_job) max by (owner, training_job, verdict) (gradwatch_verdict{verdict="stalled"} == 1)
           or on (owner, training_job) max by (owner, training_job, verdict) (gradwatch_verdict{verdict="unwatched"} == 1)
           or on (owner, training_job) max by (owner, training_job, verdict) (gradwatch_verdict{verdict="recovered"} == 1)
+          or on (owner, training_job) max by (owner, training_job, verdict) (gradwatch_verdict{verdict="unsure"} == 1)
           or on (owner, training_job) max by (owner, training_job, verdict) (gradwatch_verdict{verdict="interrupted"} == 1)
           or on (owner, training_job) max by (owner, training_job, verdict) (gradwatch_verdict{verdict="finished"} == 1)
           or on (owner, training_job) max by (owner, training_job, verdict) (gradwatch_verdict{verdict="healthy"} == 1)

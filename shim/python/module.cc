@@ -101,7 +101,8 @@ void BindEnums(nb::module_& module) {
       .value("unknown", Objective::kUnknown)
       .value("minimize", Objective::kMinimize)
       .value("other", Objective::kOther)
-      .value("likely_other", Objective::kLikelyOther);
+      .value("likely_other", Objective::kLikelyOther)
+      .value("moving", Objective::kMoving);
 
   module.attr("STOP_STATUS") = kStopStatus;
   module.attr("SHED") = shim::kShed;

@@ -41,13 +41,14 @@ void TensorRank::Open(shim::Collector::Options options, int device, DType narrow
 }
 
 uint32_t TensorRank::IdOf(Kind kind, const std::string& name, std::optional<Placement> placement,
-                          bool frozen) {
+                          bool frozen, bool dense) {
   auto key = std::tuple(kind, name, placement, frozen);
   if (const auto known = ids_.find(key); known != ids_.end()) return known->second;
-  const auto [owner, copies, data_parallel, scattered] =
-      placement.value_or(Placement{number_, 1, false, false});
-  const uint32_t id =
-      Unwrap(collector()->Register({name, kind, owner, copies, data_parallel, scattered, frozen}));
+  const auto [owner, copies, data_parallel, scattered, gradients_differ, weights_differ] =
+      placement.value_or(Placement{number_, 1, false, false, false, false});
+  const bool may_differ = kind == Kind::kParam ? weights_differ : gradients_differ;
+  const uint32_t id = Unwrap(collector()->Register(
+      {name, kind, owner, copies, data_parallel, scattered, may_differ, dense, frozen}));
   if (id != shim::kShed) ids_.emplace(std::move(key), id);
   return id;
 }
@@ -59,7 +60,7 @@ void TensorRank::Observe(uint32_t id, nb::handle tensor, nb::handle scale) {
     const auto found = reader_->Read(tensor, temporaries);
     if (!found) return NoteUnreadable(id, tensor);
     Item item = ItemOf(id, *found, reader_->ReadScale(scale, found->offloaded));
-    item.leading = found->leading;
+    item.leading = batch_first ? found->leading : 0;
     ObserveItems({&item, 1}, CurrentStream());
   });
 }

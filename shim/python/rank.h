@@ -18,8 +18,8 @@ namespace gradwatch::python {
 // call that reads a tensor raises.
 class TensorRank : public shim::Rank {
  public:
-  // The lowest rank that holds a piece, its copies, and whether it is data-parallel and scattered.
-  using Placement = std::tuple<uint32_t, uint32_t, bool, bool>;
+  // The fields of the package's Placement, in their order.
+  using Placement = std::tuple<uint32_t, uint32_t, bool, bool, bool, bool>;
 
   using Rank::Rank;
 
@@ -28,7 +28,7 @@ class TensorRank : public shim::Rank {
 
   // Registers the tensor if it is new. Past the catalog's limit the id is kShed.
   uint32_t IdOf(Kind kind, const std::string& name, std::optional<Placement> placement = {},
-                bool frozen = false);
+                bool frozen = false, bool dense = false);
 
   // These read transient tensors now. The second returns whether it could read them all.
   void Observe(uint32_t id, nb::handle tensor, nb::handle scale);
@@ -62,6 +62,8 @@ class TensorRank : public shim::Rank {
   const TensorReader& reader() const { return *reader_; }
 
   bool on = false;  // While it is false, nothing is read.
+  bool batch_first = true;  // If not, no sample is named.
+  bool votes_apart = false;
 
  private:
   template <class Action>

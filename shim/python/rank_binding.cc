@@ -55,6 +55,7 @@ void Finish(TensorRank& self, uintptr_t tally, std::optional<int64_t> step,
   if (obstacles) facts.obstacles = {(*obstacles)[0], (*obstacles)[1], (*obstacles)[2]};
   facts.random = random;
   facts.rates = std::move(rates);
+  facts.apart = self.votes_apart;
   self.Finish(std::move(facts), tally, scale);
 }
 
@@ -70,12 +71,14 @@ void Close(TensorRank& self, shim::Outcome last, const nb::str& error, const nb:
 void BindReading(Class& rank) {
   rank.def("open", &Open)
       .def_rw("on", &TensorRank::on)
+      .def_rw("batch_first", &TensorRank::batch_first)
+      .def_rw("votes_apart", &TensorRank::votes_apart)
       .def(
           "id_of",
           [](TensorRank& self, Kind kind, const nb::str& name,
              std::optional<TensorRank::Placement> placement,
-             bool frozen) { return self.IdOf(kind, Bytes(name), placement, frozen); },
-          "kind"_a, "name"_a, "placement"_a = nb::none(), "frozen"_a = false)
+             bool frozen, bool dense) { return self.IdOf(kind, Bytes(name), placement, frozen, dense); },
+          "kind"_a, "name"_a, "placement"_a = nb::none(), "frozen"_a = false, "dense"_a = false)
       .def("sends", [](TensorRank& self, Kind kind) { return self.collector()->Sends(kind); })
       .def("at_vote", OfCollector(&shim::Collector::AtVote))
       .def("count_lost", OfCollector(&shim::Collector::CountLost))
@@ -121,6 +124,10 @@ void BindSteps(Class& rank) {
       .def("note_unwatched",
            [](TensorRank& self, const nb::str& reason) {
              if (self.collector() != nullptr) self.collector()->NoteUnwatched(Bytes(reason));
+           })
+      .def("note_unseen",
+           [](TensorRank& self, const nb::str& what, const nb::str& why) {
+             if (self.collector() != nullptr) self.collector()->NoteUnseen(Bytes(what) + ": " + Bytes(why));
            })
       .def(
           "add_note",

@@ -27,6 +27,19 @@ std::optional<uint32_t> SampleOf(const Observation& bad, uint32_t batch_size) {
   return summary.first_nonfinite / each;
 }
 
+// Whether the first dimension is the batch's, as far as the shapes and the job's notes show. If it
+// were the sequence's, the pass would not end in it, or no list would have an item for each row.
+bool LeadsWithBatch(uint32_t batch_size, const std::vector<uint32_t>& outputs,
+                    const BatchPlace& place, std::span<const Note> notes) {
+  const auto last = std::find_if(outputs.rbegin(), outputs.rend(), std::identity());
+  const auto fits = [&](const Note& note) {
+    return note.length == batch_size || note.length == size_t{batch_size} * place.micro_batches;
+  };
+  if (std::ranges::any_of(notes, fits)) return true;
+  const bool has_list = std::ranges::any_of(notes, [](const Note& each) { return each.length > 1; });
+  return !has_list && batch_size > 0 && last != outputs.rend() && *last % batch_size == 0;
+}
+
 // A name that was noted once in each micro-batch counts for this one. A list as long as the
 // micro-batch, or as the whole batch, gives the sample's item.
 std::string NotesOn(const BatchPlace& place, uint32_t batch_size, std::span<const Note> notes) {
@@ -55,6 +68,7 @@ BatchPlace PlaceInBatch(std::span<const TensorInfo> catalog, std::span<const Obs
                         size_t bad, bool locates, std::span<const Note> notes) {
   BatchPlace place;
   std::vector<uint32_t> leading;
+  std::vector<uint32_t> outputs;  // Of those, each module's first.
   uint32_t input = 0;  // The first dimension of the model's first argument, if that was read.
   bool in_forward = false;
   for (size_t row = 0; row < rows.size(); ++row) {
@@ -65,19 +79,25 @@ BatchPlace PlaceInBatch(std::span<const TensorInfo> catalog, std::span<const Obs
       ++place.micro_batches;
       if (row <= bad) {
         leading.clear();
+        outputs.clear();
         input = catalog[rows[row].tensor].name == kModelInput ? rows[row].leading : 0;
       }
     }
     if (row == bad && place.micro_batches > 0) place.micro_batch = place.micro_batches - 1;
     if (forward && (row <= bad || place.micro_batch == place.micro_batches - 1)) {
       leading.push_back(rows[row].leading);
+      if (const std::string& name = catalog[rows[row].tensor].name; name == ModuleOf(name)) {
+ outputs.push_back(rows[row].leading);
+}
     }
   }
   if (!place.micro_batch) return {};
   uint32_t batch_size = BatchSizeOf(leading);
   // A model may fold the positions into the first dimension.
   if (input > 1 && batch_size % input == 0) batch_size = input;
-  if (locates) place.sample = SampleOf(rows[bad], batch_size);
+  if (locates && LeadsWithBatch(batch_size, outputs, place, notes)) {
+ place.sample = SampleOf(rows[bad], batch_size);
+}
   place.notes = NotesOn(place, batch_size, notes);
   return place;
 }

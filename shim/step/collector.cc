@@ -168,6 +168,10 @@ void Collector::NoteUnwatched(const std::string& reason) {
   if (!inert()) state_->pending.NoteUnwatched(Shortened(reason));
 }
 
+void Collector::NoteUnseen(const std::string& signal) {
+  if (!inert()) state_->pending.NoteUnseen(Shortened(signal));
+}
+
 StepCount Collector::Latest() {
   if (inert()) return {};
   std::unique_lock lock(state_->mutex);

@@ -87,6 +87,9 @@ class Collector {
   // Tells the daemon that a part of the job is no longer observed. The first reason stands.
   void NoteUnwatched(const std::string& reason);
 
+  // Tells the daemon of a signal that cannot be read in this job, as "what: why".
+  void NoteUnseen(const std::string& signal);
+
   // The steps that have ended. Once a whole step is in a CUDA graph, only the device knows. The
   // caller must then have waited for the device, and this waits for the sender thread.
   StepCount Latest();

@@ -41,6 +41,13 @@ void PendingSteps::NoteUnwatched(std::string_view reason) {
   if (said_.unwatched.empty()) said_.unwatched = reason;
 }
 
+void PendingSteps::NoteUnseen(std::string signal) {
+  const std::lock_guard lock(mutex_);
+  if (said_.unseen.size() < kMaxUnseen && std::ranges::count(said_.unseen, signal) == 0) {
+    said_.unseen.push_back(std::move(signal));
+  }
+}
+
 std::vector<PendingSteps::Counted> PendingSteps::TakeVotes() {
   const std::lock_guard lock(mutex_);
   std::vector<Counted> votes(votes_.begin(), votes_.end());

@@ -44,6 +44,7 @@ class PendingSteps {
   void SetPaused(bool paused);
   void SetAbandoned(uint32_t passes, std::string origin);
   void NoteUnwatched(std::string_view reason);
+  void NoteUnseen(std::string signal);
 
   // Whether a step with non-finite values has come back since the last call.
   bool TakeBadStep() { return bad_step_.exchange(false, std::memory_order_relaxed); }

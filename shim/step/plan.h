@@ -39,6 +39,7 @@ struct StepFacts {
   std::vector<double> rates;
   bool state_read = false;
   std::string resumed_from;
+  bool apart = false;
 };
 
 struct StepCount {

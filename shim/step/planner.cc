@@ -15,7 +15,9 @@ Role RoleOf(const TensorInfo& tensor, uint32_t rank) {
   Role role{.weight = use == Role::kGradient ? 1.0 / tensor.copies : rank + 1,
             .use = use,
             .data_parallel = tensor.data_parallel};
-  if (Is(tensor.kind, kCompared)) role.check_weight = rank == tensor.owner ? 1 - tensor.copies : 1;
+  if (Is(tensor.kind, kCompared) && !tensor.may_differ) {
+ role.check_weight = rank == tensor.owner ? 1 - tensor.copies : 1;
+}
   return role;
 }
 

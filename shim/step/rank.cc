@@ -41,6 +41,7 @@ absl::Status Rank::Finish(StepFacts facts, std::span<const Item> if_nonfinite, c
 }
 
 bool Rank::WantsRates() const {
+  if (collector_ && collector_->Sends(Kind::kWeightChange)) return true;
   const std::lock_guard lock(mutex_);
   return !has_stepped_ || saved_;
 }

@@ -48,7 +48,7 @@ class Rank {
   absl::Status Finish(StepFacts facts, std::span<const Item> if_nonfinite, const double* tally,
                       Scale loss_scale, Stream stream);
 
-  // The rates go with the first step, and with the one after a checkpoint.
+  // The rates go with the first step, the one after a checkpoint, and the weights' change.
   bool WantsRates() const;
 
   void AddNote(Note note);

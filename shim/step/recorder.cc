@@ -141,7 +141,8 @@ StepRecord Recorder::Record(std::span<const TensorInfo> catalog, const Frame& fr
                     .state_read = facts.state_read,
                     .updated = facts.updated,
                     .after_save = plan.finished && header.tally[kSaved] > 0,
-                    .resumed_from = facts.resumed_from};
+                    .resumed_from = facts.resumed_from,
+ .apart = facts.apart};
   if (facts.has_loss_scale) record.loss_scale = header.loss_scale;
   if (plan.finished) record.vote = ReadTally(header.tally);
 
@@ -155,6 +156,7 @@ StepRecord Recorder::Record(std::span<const TensorInfo> catalog, const Frame& fr
   // After their update, weights do not show what they were when the step began.
   const bool weights_tell = !facts.updated || record.sequence == 0;
   record.origin = origin_finder_.Find(catalog, in_order_, record.vote, weights_tell, facts.notes);
+  if (auto earlier = OriginInDropped(catalog, frame, plan, record)) record.origin = earlier;
   // The loss is only to blame if the outputs that went into it were read.
   const auto is_output = [&](uint32_t tensor) { return catalog[tensor].kind == Kind::kActivation; };
   if (record.origin && record.origin->phase == Phase::kLoss &&
@@ -199,6 +201,32 @@ std::vector<ExponentCounts> Recorder::ReadRows(std::span<const TensorInfo> catal
   counts.reserve(histograms.size());
   for (const auto& [tensor, histogram] : histograms) counts.push_back(Trimmed(tensor, histogram));
   return counts;
+}
+
+// A pass whose gradients were cleared may have moved the weights first, as in sharpness-aware
+// minimization. It is the origin if bad weights now lie outside the module in which it went bad.
+std::optional<RankOrigin> Recorder::OriginInDropped(std::span<const TensorInfo> catalog,
+                                                    const Frame& frame, const Plan& plan,
+                                                    const StepRecord& record) {
+  if (!record.origin || record.origin->basis != Basis::kParameter || overflowed_ ||
+      !SawNonFinite(frame.header.tally)) {
+    return std::nullopt;
+  }
+  std::vector<Observation> dropped;
+  for (const size_t row : FilledRows(frame, plan)) {
+    const Plan::Entry& entry = plan.rows[row];
+    if (!entry.discarded || entry.histogram) continue;
+    dropped.push_back(
+        {entry.tensor, entry.dtype, entry.scaled, frame.rows[row].summary, true, entry.leading});
+  }
+  const std::optional<RankOrigin> origin =
+      origin_finder_.Find(catalog, dropped, record.vote, false, plan.facts.notes);
+  const auto is_bad_elsewhere = [&](const Observation& seen) {
+    const TensorInfo& tensor = catalog[seen.tensor];
+    return tensor.kind == Kind::kParam && seen.summary.nan > 0 &&
+           !tensor.name.starts_with(origin->tensor + ".");
+  };
+  return origin && std::ranges::any_of(in_order_, is_bad_elsewhere) ? origin : std::nullopt;
 }
 
 size_t Recorder::DropPacked(std::span<const TensorInfo> catalog) {

@@ -31,6 +31,8 @@ class Recorder {
   std::vector<ExponentCounts> ReadRows(std::span<const TensorInfo> catalog, const Frame& frame,
                                        const Plan& plan);
   size_t DropPacked(std::span<const TensorInfo> catalog);
+  std::optional<RankOrigin> OriginInDropped(std::span<const TensorInfo> catalog, const Frame& frame,
+                                            const Plan& plan, const StepRecord& record);
   void SetWeightsAside(std::span<const TensorInfo> catalog, StepRecord& record);
   std::vector<Observation> MergeRepeats(std::span<const TensorInfo> catalog);
 

@@ -25,6 +25,8 @@ class Placement(NamedTuple):
     copies: int = 1
     data_parallel: bool = False
     scattered: bool = False
+    gradients_differ: bool = False  # By design, between the copies, at the time they are read.
+    weights_differ: bool = False
 
 
 def _key(*parts: object) -> int:
