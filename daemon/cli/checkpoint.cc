@@ -142,8 +142,8 @@ WhereToResume AnswerFor(const Selected& selected, bool attached) {
     // A trainer's adapter numbers the steps.
     if (attached && latest->start() && !latest->start()->numbered) {
       return CannotTell(
-          "--attach does not see what a script's own loop saves; declare that with "
-          "watch.checkpoint, or use an adapter");
+          "--attach has seen no save of the weights, but the script may save in a way that it does "
+          "not see; if it has saved nothing, start it without --resume");
     }
     if (!latest->HearsFirstRank()) {
       return CannotTell(

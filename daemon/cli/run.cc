@@ -92,7 +92,7 @@ void PrintVerdicts(const Node& node, int status, bool attached) {
     Log(absl::StrCat("no data: the command failed, with status ", status, ", before it reported"));
   } else if (!any) {
     Log(absl::StrCat("no data: nothing reported. ",
-                     attached ? "Does the command train with a torch.optim optimizer, in a Python "
+                     attached ? "Does the command call backward, in a Python "
                                 "that has gradwatch installed"
                               : "Does the command create a gradwatch.Watch (if not, use --attach)",
                      ", and is GRADWATCH_DISABLE unset?"));

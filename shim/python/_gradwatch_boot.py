@@ -13,10 +13,13 @@ _MODULES = (
     "safetensors.torch",
     "torch.distributed.checkpoint",
     "torch.distributed.fsdp.sharded_grad_scaler",
+    "torch.distributed.pipelining.schedules",
     "accelerate.accelerator",
     "deepspeed.runtime.engine",
     "lightning.pytorch.trainer.trainer",
+    "peft.peft_model",
     "pytorch_lightning.trainer.trainer",
+    "ray.train.v2._internal.execution.worker_group.thread_runner",
     "transformers.modeling_utils",
     "transformers.trainer",
 )
@@ -26,7 +29,7 @@ class _Finder:
     """It finds nothing itself, and only hears when one of those modules has been run."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name not in _MODULES:
+        if name not in _MODULES or (name.startswith("ray.") and "torch" not in sys.modules):
             return None
         others = (each for each in sys.meta_path if each is not self and hasattr(each, "find_spec"))
         spec: Any = next(

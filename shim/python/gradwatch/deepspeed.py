@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gradwatch._core import Outcome
-from gradwatch._rank.session import Framework
+from gradwatch._rank.framework import Framework
 from gradwatch._releases import refuse_old
 from gradwatch._torch import private
 from gradwatch._torch.model.pieces import Master, Piece, Sharing, whole

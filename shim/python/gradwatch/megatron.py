@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from gradwatch._core import Outcome
 from gradwatch._log import warn
-from gradwatch._rank.session import Framework
+from gradwatch._rank.framework import Framework
 from gradwatch._torch.model.names import Branch, join
 from gradwatch._torch.model.pieces import Master, Piece, Sharing
 from gradwatch._torch.model.tensors import Scale, unwrapped, why_opaque
@@ -80,7 +80,9 @@ def attach(
     def may_hook(branch: Branch) -> bool:
         return id(branch.layers[-1]) not in graphed
 
-    framework = Framework(_Updates(optimizer), find, _global_name, may_hook)
+    framework = Framework(
+        _Updates(optimizer), find, rename=_global_name, may_hook=may_hook, batch_first=False
+    )
     follower = Follower(modules, framework=framework, **options)
     if graphed:
         warn("Megatron's CUDA graphs allow no hooks, so its graphed layers' outputs are not read")

@@ -52,6 +52,10 @@ class OptimizerSteps:
         if torch.compiler.is_compiling():
             self._traced = True
 
+    def take_compiled_update(self) -> Outcome | None:
+        traced, self._traced = self._traced, False
+        return Outcome.applied if traced else None
+
     def at_step_end(self) -> None:
         if self._traced:
             self._traced = False

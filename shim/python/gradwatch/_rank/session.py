@@ -13,11 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from gradwatch import _core
-from gradwatch._core import Kind, Outcome, on_error
+from gradwatch._core import Kind, Outcome, Read, on_error
 from gradwatch._log import SayOnce, describe, topic_of
 from gradwatch._options import Options
 from gradwatch._rank.actions import Actions
 from gradwatch._rank.ending import Ending, Exits
+from gradwatch._rank.framework import PYTORCH, Framework
 from gradwatch._rank.optimizer_steps import OptimizerSteps
 from gradwatch._result import StepResult
 from gradwatch._torch import private
@@ -25,7 +26,7 @@ from gradwatch._torch.loop import Loop
 from gradwatch._torch.model import devices, names
 from gradwatch._torch.model.layout import Layout, Placement
 from gradwatch._torch.model.movement import Movement
-from gradwatch._torch.model.pieces import Piece, find_pieces
+from gradwatch._torch.model.pieces import find_pieces
 from gradwatch._torch.model.tensors import all_finite, parameters_of
 from gradwatch._torch.model.updates import Updates
 from gradwatch._torch.patches import Call, Patches
@@ -46,26 +47,6 @@ _BLIND_STEPS = 3
 _GONE = "the gradients are gone by the time of watch.step"
 
 
-@dataclasses.dataclass(frozen=True)
-class Framework:
-    """Where a framework differs from PyTorch. One that keeps the gradients has a fixed model."""
-
-    updates: Updates | None = None
-    find_pieces: Callable[[], list[Piece]] | None = None
-    rename: Callable[[nn.Module, str], str] | None = None  # From a model, and a name in it.
-    may_hook: Callable[[names.Branch], bool] = lambda branch: True
-
-    def roots_of(self, models: list[nn.Module]) -> list[names.Branch]:
-        roots = [names.tree(model) for model in models]
-        for model, root in zip(models, roots, strict=True):
-            for branch in root.walk() if self.rename else ():
-                branch.name = self.rename(model, branch.name)  # type: ignore[misc]
-        return roots
-
-
-PYTORCH = Framework()
-
-
 class _Reading(NamedTuple):
     tally: Tensor
     loss: Tensor | None
@@ -80,7 +61,7 @@ class Session:
         self.updates = framework.updates or Updates(options.optimizers, options.scaler)
         self._roots = find_roots = functools.partial(framework.roots_of, options.models)
         self._find = framework.find_pieces or (
-            lambda: find_pieces(find_roots(), options.optimizers)
+            lambda: framework.choose_pieces(find_pieces(find_roots(), options.optimizers))
         )
         self._follows = framework.find_pieces is None
         self.pieces = self._find()
@@ -97,6 +78,7 @@ class Session:
         self._blind_steps = 0
         self._latest_scale: object = None
         self._ending: Ending | None = None
+        self.before_close: list[Callable[[], object]] = []
 
         every = (
             tensor for model in options.models for tensor in (*model.parameters(), *model.buffers())
@@ -112,10 +94,13 @@ class Session:
             options.group, home, options.job, options.address, options.timeout
         )
         self.vote = Vote(group)
-        self._layout = Layout(self.pieces, options.replicas, group.rank, group.ranks, group.gather)
+        self.layout = Layout(self.pieces, options.replicas, group.rank, group.ranks, group.gather)
         self.say = SayOnce(group.rank)
         self.rank = _core.Rank(_core.StopOn[options.stop_on or "never"])
         self.loop = Loop(self.rank, alone=len(group.ranks) == 1)
+        self.rank.batch_first = framework.batch_first and not any(
+            vars(each).get("batch_first") is False for each in names.modules_of(find_roots())
+        )
         self.patches, self._join_hooks = Patches(self._fail), Patches(self._fail)
 
         known = [*names.names_by_id(find_roots()).values(), *(piece.name for piece in self.pieces)]
@@ -125,8 +110,8 @@ class Session:
         self.actions = Actions(
             options, self.rank, group.rank, group.rank == group.ranks[0], home, self.say
         )
-        self._exits = Exits(self.patches)
-        self._optimizer_steps = OptimizerSteps(
+        self.exits = Exits(self.patches)
+        self.optimizer_steps = OptimizerSteps(
             self.updates, self.loop, self._tell, self._before_step_in_backward, self.patches
         )
         if self.readers is not None:
@@ -187,6 +172,11 @@ class Session:
         self.rank.note_unwatched(reason)
         self.say(reason, topic)
 
+    def note_own_gradients(self, why: str) -> None:
+        self.rank.note_unseen(
+            "the averaged gradient", f"{why}, so the norm is the RMS of the ranks' norms"
+        )
+
     def _join(self, numbers: Iterator[int], call: Call) -> None:
         self._join_hooks.close()
         call.result = hook = VotingJoinHook(
@@ -208,7 +198,7 @@ class Session:
         if self._ending is None:
             self.options.optimizers[:] = optimizers
             self.revision += 1
-            self._optimizer_steps.follow()
+            self.optimizer_steps.follow()
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -225,7 +215,7 @@ class Session:
         saved: dict[int, Tensor | None] = {}
         with on_error(self.readers.fail):
             # Another thread may be in the middle of changing the weights.
-            if threading.current_thread() is self._exits.thread and not devices.capturing():
+            if threading.current_thread() is self.exits.thread and not devices.capturing():
                 devices.wait_for(self.group.device)  # Only the device has counted a graph's steps.
                 if self.options.every[Kind.param]:
                     self.readers.tell("add_saved", saved)
@@ -242,22 +232,25 @@ class Session:
         """Reads the gradients. The reason `blind`, or the flag `doubt`, voids the norm."""
         tally = self.vote.new_ballot()
         blind = self._cast(tally, loss, votes) or blind
-        if self._layout.unreduced and self.loop.ends_step:  # The script may average it later.
-            blind = f'the backward pass does not reduce the gradient of "{self._layout.unreduced}"'
         if blind or doubt is not None:
             fallback.void(tally, None if blind else doubt)
         for entry in self.rank.requests():
             tally[entry].fill_(1)
+        self.loop.reading, self.loop.is_apart = _Reading(tally, loss, blind), True
         if votes:
-            self.vote.count(tally)
-        self.loop.reading = _Reading(
-            tally, loss, blind if self.vote.possible else "the all-reduce in watch.step has failed"
-        )
+            self.count()
+
+    def count(self) -> None:
+        """Collective. It makes the latest reading that of all ranks."""
+        self.vote.count(self.loop.reading.tally)
+        self.loop.is_apart = False
 
     def end(self, step: int | None, *, sums: bool = False) -> StepResult:
         """With `sums`, it waits for the device, and sets `gradient_sums` for each piece."""
         (tally, loss, blind), consumed = self.loop.reading, self.loop.updated_in_backward
-        self._exits.note_progress()
+        blind = blind if self.vote.possible else "the all-reduce in watch.step has failed"
+        self.rank.votes_apart = self.loop.is_apart
+        self.exits.note_progress()
         if self.rank.on and not self.rank.has_cast():  # A pass has come since the vote.
             self._cast(self.vote.new_ballot(), loss, votes=False)
         self._blind_steps = self._blind_steps + 1 if blind else 0
@@ -270,14 +263,20 @@ class Session:
         self.actions.act()
         stops = self.options.stop_on is not None and not self.updates.guarded
         if stops and self.loop.ends_step and saw_nonfinite(tally):  # They may have been repaired.
-            stops = consumed or not all_finite(piece.grad() for piece in self.pieces)
+            stops = (
+                consumed
+                or self.loop.is_late
+                or not all_finite(piece.grad() for piece in self.pieces)
+            )
         return StepResult(tally, self._result_device, stops)
 
     def _finish(self, tally: Tensor, step: int | None) -> None:
         updated, previous = self.loop.updated_in_backward, Outcome.unknown
+        # Weights that the vote has not read are read now, if at all.
+        updated |= self.loop.is_late and self.rank.on and self.rank.at_vote(Kind.param) != Read.yes
         self.latest_tally, random = tally, self.actions.end_step(step)
         try:
-            self._optimizer_steps.at_step_end()
+            self.optimizer_steps.at_step_end()
             previous = self.loop.end_step()
             previous = self._movement.correct(previous, self.pieces) if self._follows else previous
             self._latest_scale = self._mark_of_scale()
@@ -300,7 +299,7 @@ class Session:
         """Fills the ballot. Returns why the gradients could not be measured, if so."""
         consumed, readers = self.loop.updated_in_backward, self.readers
         try:
-            meets = votes and not self._layout.is_resolved
+            meets = votes and not self.layout.is_resolved
             if meets or self.placements is None or (self._snapshot and self._snapshot.changed()):
                 # What an optimizer has consumed in this step was read under the old layout.
                 self._missed_gradients |= consumed
@@ -345,13 +344,15 @@ class Session:
             gradients = [piece.grad() for piece in self.pieces]
         except Exception:
             if meets:
-                self._layout.resolve([], [])  # The others are waiting.
+                self.layout.resolve([], [])  # The others are waiting.
             raise
         self.placements = (
-            self._layout.resolve(self.pieces, gradients)
+            self.layout.resolve(self.pieces, gradients)
             if meets
-            else self._layout.follow(self.pieces)
+            else self.layout.follow(self.pieces)
         )
+        if self.layout.unreduced:
+            self.note_own_gradients(f'each rank has its own for "{self.layout.unreduced}"')
         self.all_replicated = all(
             where.copies == len(self.group.ranks) for where in self.placements
         )
@@ -425,12 +426,15 @@ class Session:
     def close(self) -> None:
         if os.getpid() != self._pid:
             return  # A forked child has no goodbye to say.
-        self._ending = ending = self._ending or self._exits.find()
+        self._ending = ending = self._ending or self.exits.find()
+        while self.before_close:
+            with on_error(self._fail):
+                self.before_close.pop(0)()
         # Alone, a rank has nobody else to blame.
         secondary = len(self.group.ranks) > 1 and (ending.secondary or not self.vote.possible)
         speaks = ending.crash and self.readers is not None and self.rank.is_heard()
         first = self.group.fails_first(secondary) if speaks else None
-        self._optimizer_steps.at_step_end()
+        self.optimizer_steps.at_step_end()
         self.actions.before_goodbye()
         self._close_readers(
             self._movement.if_unseen(self.loop.outcome),

@@ -41,12 +41,16 @@ class Loop:
     def __init__(self, rows: Rows, alone: bool) -> None:
         self._rows = rows
         self.ends_step: Callable[[], object] | None = None
+        # For updates that are not heard: the outcome of one that has come since the backward pass.
+        self.find_update: Callable[[], Outcome | None] | None = None
+        self.is_late = False  # The step is being ended after its update.
         self.sees_updates = False  # Whether an update would be heard of, so that none is a skip.
         self.shares_passes = False  # Whether another model's passes leave gradients in this one.
         self.paused = False
         self.passes: list[Pass] = []
         self.loss: Any = None  # The sum of the micro-batches' parts so far.
         self.reading: Any = None  # The latest vote on this step's gradients.
+        self.is_apart = False  # The other ranks had no part in that.
         self.is_open = False  # Whether a use of the gradients would now end the step.
         self.saw_backward = False  # In this step.
         self.holds_gradients = False  # The last backward pass left some, and no update has come.
@@ -63,6 +67,8 @@ class Loop:
 
     def forward(self, compiled: bool = False) -> None:
         """A training pass begins."""
+        if self.is_open:
+            self.catch_up()
         self.guesses = bool(self.passes) and self.passes[-1].compiled
         if self._backward_since_forward:
             self._backward_since_forward, self.dropped_in_a_row = False, 0
@@ -92,16 +98,30 @@ class Loop:
             self.is_open = False
             self.ends_step()
 
+    def catch_up(self) -> None:
+        """Ends the step, if its update has come and gone."""
+        outcome = self.find_update() if self.is_open and self.find_update else None
+        if outcome is not None:
+            self.is_late = self.sees_updates = True
+            try:
+                self.used()
+            finally:
+                self.is_late = False
+            self.any_update()
+            self.end_update(outcome)
+
     def cleared(self) -> None:
         """Gradients that were not used have gone, or are about to.
 
         That skips a step, unless it is how this loop works: in a closure, in a GAN, or before every
         update, as with sharpness-aware minimization. Nor are gradients that no vote has seen a
-        step, since the other ranks would not count it.
+        step, since the other ranks would not count it, or those of a model that is never updated.
         """
+        self.catch_up()
         if not (self.is_open or self.holds_gradients):
             return
-        if self.is_open and self.reading is not None:
+        trains = self.sees_updates or self.find_update is None
+        if self.is_open and self.reading is not None and trains and not self.is_apart:
             is_routine = self._habit >= _HABIT and self._clearings == 0
             self._clearings += 1
             if self.passes and not (is_routine or self.is_updating or self.shares_passes):

@@ -28,8 +28,6 @@ from gradwatch._torch import private
 _FILTERS = ("__getstate__", "__prepare_scriptable__")
 _NOTHING = object()
 
-_idle_step_hooks: list[Any] = []  # Handles that could not be removed when their Patches closed.
-
 
 @dataclasses.dataclass
 class Call:
@@ -187,20 +185,9 @@ class Patches:
         self, before: Callable[..., None], after: Callable[..., None]
     ) -> None:
         """Of every optimizer in the process, but not in compiled code."""
-        actions = [before, after]
-
-        @private.never_compile_alone
-        def hook(which: int, optimizer: Any, args: Any, kwargs: Any) -> None:
-            if not torch.compiler.is_compiling() and actions:
-                with on_error(self.fail):
-                    actions[which](optimizer, args, kwargs)
-
-        handles = [
-            register_optimizer_step_pre_hook(functools.partial(hook, 0)),
-            register_optimizer_step_post_hook(functools.partial(hook, 1)),
-        ]
-        self.on_close(functools.partial(_remove_step_hooks, handles))
-        self.on_close(actions.clear)
+        listener = [before, after, self.fail]
+        _step_hooks.add(listener)
+        self.on_close(functools.partial(_step_hooks.remove, listener))
 
     def before_forward(
         self, module: nn.Module, hook: Callable[..., None], *, first: bool = False
@@ -254,16 +241,43 @@ class Patches:
             self._undos.pop()()
 
 
-def _remove_step_hooks(handles: list[Any]) -> None:
-    """An optimizer that is running its hooks raises if one goes. The next close removes them."""
-    _idle_step_hooks.extend(handles)
-    frames: list[Any] = list(sys._current_frames().values())  # noqa: SLF001
-    for frame in frames:
-        if frame.f_globals.get("__name__") == "torch.optim.optimizer":
+class _StepHooks:
+    """One pair for all listeners. An optimizer that is running its hooks raises if they change."""
+
+    def __init__(self) -> None:
+        self._listeners: list[list[Any]] = []
+        self._handles: list[Any] = []
+
+    @private.never_compile_alone
+    def _tell(self, which: int, optimizer: Any, args: Any, kwargs: Any) -> None:
+        if torch.compiler.is_compiling():
             return
-        frames += filter(None, [frame.f_back])
-    while _idle_step_hooks:
-        _idle_step_hooks.pop().remove()
+        for listener in self._listeners:  # Also one that is added meanwhile.
+            if listener:
+                with on_error(listener[2]):
+                    listener[which](optimizer, args, kwargs)
+
+    def add(self, listener: list[Any]) -> None:
+        self._listeners.append(listener)
+        self._handles = self._handles or [
+            register_optimizer_step_pre_hook(functools.partial(self._tell, 0)),
+            register_optimizer_step_post_hook(functools.partial(self._tell, 1)),
+        ]
+
+    def remove(self, listener: list[Any]) -> None:
+        """Inside an optimizer's step it is only emptied, and goes at the next call."""
+        listener.clear()
+        frames: list[Any] = list(sys._current_frames().values())  # noqa: SLF001
+        for frame in frames:
+            if frame.f_globals.get("__name__") == "torch.optim.optimizer":
+                return
+            frames += filter(None, [frame.f_back])
+        self._listeners = list(filter(None, self._listeners))
+        while self._handles and not self._listeners:
+            self._handles.pop().remove()
+
+
+_step_hooks = _StepHooks()
 
 
 def takes_hooks(module: nn.Module) -> bool:

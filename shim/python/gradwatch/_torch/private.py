@@ -91,7 +91,9 @@ buffer_table = operator.attrgetter("_buffers")
 unsaved_buffers = operator.attrgetter("_non_persistent_buffers_set")
 compiled_call = operator.attrgetter("_compiled_call_impl")
 MODULES, COMPILED, FSDP1_WRAPPED = "_modules", "_orig_mod", "_fsdp_wrapped_module"
-WRAPPED = (COMPILED, FSDP1_WRAPPED, "_checkpoint_wrapped_module")  # Wrappers' one child.
+# The child in a wrapper. The last is Fabric's.
+WRAPPED = (COMPILED, FSDP1_WRAPPED, "_checkpoint_wrapped_module", "_forward_module")
+ONLY_CHILD = "_module"  # Of Opacus's wrapper.
 PRE_HOOKS = "_forward_pre_hooks"
 HOOK_TABLES = (PRE_HOOKS, "_forward_hooks")
 HOOK_FLAGS = (
@@ -104,6 +106,7 @@ HOOK_FLAGS = (
 loss_scale = operator.attrgetter("_scale")
 scaler_states = operator.attrgetter("_per_optimizer_states")
 STEP_HOOKS, TAKES_LOSS_SCALE = "_optimizer_step_post_hooks", "_step_supports_amp_scaling"
+SORTS_FOR_CLIPPING = "_group_tensors_by_device_and_dtype"  # Every clip_grad_* calls it first.
 
 # Distributed training.
 default_store = _find("distributed.distributed_c10d._get_default_store")
@@ -116,6 +119,13 @@ flat_layout = operator.attrgetter(
 FLAT_PARAMETER, SAVED_SHARD, FSDP1_REPLICAS = "_flat_param", "_saved_grad_shard", "_inter_node_pg"
 FSDP2_STATE, DDP_IGNORED = "_get_fsdp_state", "_ddp_ignored"
 TIMEOUT, BACKEND, ABORT = "_timeout", "_get_backend", "_abort_process_group"
+COMM_HOOKS = "_comm_hooks"  # Of DDP.
+
+# Pipeline schedules.
+STAGE, STAGES, COLLECTS_LOSSES = "_stage", "_stages", "_update_losses"
+STAGE_PROBES = ("_initialize_stage", "_initialize_stages")  # They run passes on made-up inputs.
+schedule_trains = operator.attrgetter("_has_backward")
+schedule_losses = operator.attrgetter("_internal_losses")
 
 # Compilers.
 is_tracing: Callable[[], bool] = _find("_C._is_tracing", _never)
@@ -132,6 +142,11 @@ def is_exporting() -> bool:
 def graphs_compiled() -> int:
     dynamo = sys.modules.get("torch._dynamo.utils")
     return dynamo.counters["stats"].get("unique_graphs", 0) if dynamo else 0
+
+
+def compile_callbacks() -> Any:
+    """None until the compiler has been imported."""
+    return getattr(sys.modules.get("torch._dynamo.callback"), "callback_handler", None)
 
 
 def order_effects(library: Any, operator: str) -> None:

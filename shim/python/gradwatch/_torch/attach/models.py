@@ -1,4 +1,4 @@
-"""Finds the model that an optimizer trains."""
+"""Finds the model that an optimizer or a backward pass trains."""
 
 import gc
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from gradwatch._torch import private
+from gradwatch._torch.model import names
 
 
 def ids_in(module: nn.Module) -> set[int]:
@@ -16,12 +17,24 @@ def _is_sharded(module: nn.Module) -> bool:
     return any("FSDP" in type(each).__name__ for each in module.modules())
 
 
+def smallest_holder(model: nn.Module, parameters: Sequence[Tensor]) -> nn.Module:
+    """It does not look inside a wrapper, which may reduce the gradients."""
+    wanted, branch = set(map(id, parameters)) & ids_in(model), names.tree(model)
+    inner = (each.layers[0] for each in branch.children if wanted <= ids_in(each.layers[0]))
+    child = next(inner, None) if wanted and len(branch.layers) == 1 else None
+    return model if child is None or _is_sharded(model) else smallest_holder(child, parameters)
+
+
 def model_of(called: nn.Module, parameters: Sequence[Tensor]) -> list[nn.Module]:
     """`called` is the first module that has been called with any of these parameters in it."""
-    wanted = set(map(id, parameters))
     # FSDP shows other objects than the optimizer's while a module is gathered.
-    if _is_sharded(called) or wanted <= ids_in(called):
+    if _is_sharded(called) or set(map(id, parameters)) <= ids_in(called):
         return [called]
+    return holders_of(parameters)
+
+
+def holders_of(parameters: Sequence[Tensor]) -> list[nn.Module]:
+    wanted = set(map(id, parameters))
     holders = [
         each
         for each in gc.get_objects()
@@ -50,4 +63,4 @@ def model_of(called: nn.Module, parameters: Sequence[Tensor]) -> list[nn.Module]
     for place, each in enumerate(parameters):
         if id(each) in wanted:
             private.parameter_table(loose)[f"parameter_{place}"] = each
-    return [*models, loose] if wanted else models
+    return [*models, loose] if wanted and parts else [loose] if wanted else models

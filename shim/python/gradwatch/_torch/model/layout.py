@@ -13,11 +13,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gradwatch._log import warn
+from gradwatch._torch import private
 from gradwatch._torch.model import names
 from gradwatch._torch.model.digest import Digest, digest_of
 from gradwatch._torch.model.pieces import Piece
 
 _KEYS_AT_ONCE = 1 << 20  # That a rank gathers.
+_LOCAL_SGD = "localSGD"
 
 
 class Placement(NamedTuple):
@@ -37,6 +39,12 @@ def _content(piece: Piece, digest: Digest | None) -> int:
     if digest is None:
         return _key(piece.name, piece.sharing.shard)
     return _key(piece.name, piece.sharing.shard, tuple(piece.parameter.shape), digest)
+
+
+def _hooks_of(ddp: Any) -> list[str]:
+    """The modules of its communication hooks, other than those known to give all ranks one sum."""
+    modules = (getattr(hook, "__module__", "") for hook, _ in getattr(ddp, private.COMM_HOOKS, ()))
+    return [each for each in modules if not each.startswith("torch.") or _LOCAL_SGD in each]
 
 
 class Layout:
@@ -59,6 +67,7 @@ class Layout:
         self._compared: dict[str, Placement] = {}
         self._warned = False
         self.is_resolved = False
+        self.is_reduced = True  # False if the gradients will be read before anything averages them.
         self.unreduced: str | None = None  # A copy whose gradient differed at the first vote.
         names.warn_if_unmatched("replicas", replicas, [piece.name for piece in pieces])
         unknown = [piece for piece in pieces if self._declared(piece) is None]
@@ -97,7 +106,19 @@ class Layout:
 
     def follow(self, pieces: list[Piece]) -> list[Placement]:
         """For a model that has changed since `resolve`. Other ranks may not know of the change."""
-        return [self._declared(piece) or self._undeclared(piece) for piece in pieces]
+        return [
+            self._with_differences(piece, self._declared(piece) or self._undeclared(piece))
+            for piece in pieces
+        ]
+
+    def _with_differences(self, piece: Piece, where: Placement) -> Placement:
+        """One gradient that differs speaks for all that were compared, as others may be zero."""
+        hooks = _hooks_of(piece.ddp)
+        was_seen = self.unreduced is not None and piece.name in self._compared
+        if where.copies == 1 or not (hooks or was_seen or not self.is_reduced):
+            return where
+        is_local = any(_LOCAL_SGD in each for each in hooks)
+        return where._replace(gradients_differ=True, weights_differ=is_local)
 
     def _undeclared(self, piece: Piece) -> Placement:
         if piece.name not in self._compared:

@@ -40,7 +40,9 @@ def _wrapped_by(module: nn.Module) -> nn.Module | None:
     if isinstance(module, (nn.parallel.DistributedDataParallel, nn.DataParallel)):
         inner: nn.Module = module.module
         return inner
-    return next((child for key, child in module.named_children() if key in private.WRAPPED), None)
+    children = dict(module.named_children())
+    keys = (*private.WRAPPED, private.ONLY_CHILD) if len(children) == 1 else private.WRAPPED
+    return next((children[key] for key in keys if key in children), None)
 
 
 def tree(module: nn.Module, name: str = "", seen: set[int] | None = None) -> Branch:
@@ -81,12 +83,28 @@ def _is_repeated(branch: Branch) -> bool:
     return most >= 2 and 2 * most >= len(branch.children)
 
 
-def blocks(branch: Branch) -> Iterator[Branch]:
-    """The members of the outermost repeated containers, and the modules outside those."""
+def _size(branch: Branch) -> int:
+    """In layers, since a wrapper may have flattened the parameters."""
+    return sum(not each.children for each in branch.walk())
+
+
+def blocks(branch: Branch, whole: int | None = None) -> Iterator[Branch]:
+    """The members of the outermost repeated containers, and the modules outside those.
+
+    What is half of the `whole` model or more would say little as an origin, so its parts are taken.
+    """
     repeated = _is_repeated(branch)
+    has_models = whole is None and isinstance(branch.layers[-1], nn.ModuleDict) and not repeated
     for child in branch.children:
-        if not child.callable or (not repeated and any(map(_is_repeated, child.walk()))):
-            yield from blocks(child)
+        size = _size(child)
+        total = size if has_models else whole or _size(branch)
+        is_large = len(child.children) > 1 and (size == total if repeated else 2 * size >= total)
+        if (
+            not child.callable
+            or is_large
+            or (not repeated and any(map(_is_repeated, child.walk())))
+        ):
+            yield from blocks(child, total)
         else:
             yield child
 

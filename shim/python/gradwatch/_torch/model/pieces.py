@@ -51,6 +51,13 @@ class Piece:
     ddp: Any = None
     # Where a framework optimizes something other than `parameter`: see `optimized`.
     master: Callable[[], Master | None] | None = None
+    is_lent: bool = False  # Another job of this process trains it, and has its gradient.
+
+    def is_trained(self) -> bool:
+        return self.parameter.requires_grad and not self.is_lent
+
+    def lent(self) -> "Piece":
+        return dataclasses.replace(self, grad=type(None), shows_own_grad=False, is_lent=True)
 
     def optimized(self) -> Master | None:
         """None if that is not known, or is on other ranks."""

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import operator
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -45,6 +46,18 @@ def leaves(value: object, path: str = "", depth: int = 0) -> Iterator[tuple[str,
             yield from leaves(item, f"{path}[{key}]", depth + 1)
     elif value.is_floating_point() or value.is_complex():
         yield path, value
+
+
+def made_from(value: object, most_nodes: int | None = None) -> list[Tensor]:
+    """What a backward pass from a nested value would give gradients to, the furthest first."""
+    nodes: list[Any] = [each.grad_fn for _, each in leaves(value) if each.grad_fn is not None]
+    seen = set(nodes)
+    for node in itertools.islice(nodes, most_nodes):
+        for following, _ in node.next_functions:
+            if following is not None and following not in seen:
+                seen.add(following)
+                nodes.append(following)
+    return [node.variable for node in reversed(nodes) if type(node).__name__ == "AccumulateGrad"]
 
 
 def local(tensor: Tensor) -> Tensor:

@@ -48,7 +48,7 @@ class Gradients(Reader):
             gradients = [None if i in self._consumed else each for i, each in enumerate(gradients)]
             self._consumed = set()
         left_out = rank.stage(ids, gradients, scales, self._quiet)
-        rank.expect([ids[i] for i in left_out if job.pieces[i].parameter.requires_grad])
+        rank.expect([ids[i] for i in left_out if job.pieces[i].is_trained()])
         job.tell("before_vote")
         rank.cast(ballot.data_ptr())
         if unread := {i for i in left_out if gradients[i] is not None}.union(self._shed):
@@ -84,6 +84,8 @@ class UsedGradients(Reader):
     def after_vote(self, tally: Tensor) -> None:
         job, kind = self.job, Kind.used_grad
         if job.loop.ends_step is None or job.updates.guarded or self.rank.at_vote(kind) is Read.no:
+            return
+        if job.loop.is_late:  # They may have been cleared.
             return
         if job.is_placed and (job.device != CPU or saw_nonfinite(tally)):  # A GPU decides itself.
             self._ids = self._ids or [self.rank.id_of(kind, p.name, at) for p, at in job.placed]

@@ -1,11 +1,10 @@
-"""Finds what keeps the optimizers from moving a weight, and whether they are rivals."""
+"""Finds what keeps the optimizers from moving a weight."""
 
 from torch.optim import Optimizer
 
 from gradwatch._core import SHED, Kind
 from gradwatch._torch import private
 from gradwatch._torch.model import devices
-from gradwatch._torch.model.tensors import parameters_of
 from gradwatch._torch.model.updates import rate_of
 from gradwatch._torch.readers.reader import Reader
 
@@ -19,44 +18,20 @@ class Obstacles(Reader):
 
     def start(self) -> None:
         self._steps = -1
-        self._busy: set[int] = set()  # The ids of those that have stepped since the last review.
-        # Those that stepped after each of the last backward passes. Networks that are trained in
-        # turn, as in a GAN, alternate. Optimizers that share a loss do not.
-        self._rounds: list[set[int]] = [set(), set(), set()]
-        self._versions: dict[int, int] = {}  # Of the weights that no optimizer held, by id.
+        self._versions: dict[int, int] = {}  # Of the weights that no optimizer may hold, by id.
 
     def place(self) -> None:
         ids = (
             (self.rank.id_of(Kind.grad, each.name, where), each) for each, where in self.job.placed
         )
-        self._trained = [(i, each.parameter) for i, each in ids if each.parameter.requires_grad]
-
-    def begin_step(self) -> None:
-        self._steps += 1
-
-    def before_backward(self) -> None:
-        first, second, last = self._rounds
-        if last and last == second:
-            last.clear()
-        elif last:
-            self.job.has_rival |= last == first and last.isdisjoint(second)
-            self._rounds = [second, last, set()]
-
-    def after_update(self, optimizer: Optimizer) -> None:
-        self._busy.add(id(optimizer))
-        if private.graph_task_id() == -1:
-            self._rounds[-1].add(id(optimizer))
+        self._trained = [(i, each.parameter) for i, each in ids if each.is_trained()]
+        self._versions = {i: private.version(parameter) for i, parameter in self._trained}
 
     def after_vote(self, tally: object) -> None:
-        job = self.job
+        job, self._steps = self.job, self._steps + 1
         if self._steps == 0 or self._steps % _REVIEW_EVERY or not job.placed or devices.capturing():
             return
-        ours, busy, self._busy = job.optimizers(), self._busy, set()
-        job.has_rival |= bool(ours) and any(
-            id(each) in busy and each not in ours and parameters_of(each)
-            for each in job.updates.seen
-        )
-        holders, idle = _holders(ours), job.updates.all_rates_zero()
+        holders, idle = _holders(job.optimizers()), job.updates.all_rates_zero()
         unheld: dict[int, int] = {}
         zero_rate, indirect = [], []
         for grad_id, parameter in self._trained:

@@ -82,8 +82,8 @@ class AdamUpdates(Reader):
             ordered: list[Any] = [
                 (i, _in_one_order(arrays, None), *rest) for i, arrays, *rest in unusual
             ]
-            for i in self.rank.observe_updates(ordered):
-                self.rank.skip(ordered[i][0], "its optimizer's state has another form")
+            if self.rank.observe_updates(ordered):
+                self.rank.note_unseen("some of Adam's updates", "its state has another form")
             if self._silent:
                 self._silent.discard(self._id_of(optimizer))
         elif not hasattr(optimizer, "optim"):  # ZeroRedundancyOptimizer's own has been measured.

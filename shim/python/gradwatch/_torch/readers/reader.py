@@ -50,7 +50,7 @@ class Job:
     trains_in_eval_mode: bool = False  # Some do, to keep dropout off. The last step tells.
     visitors: list[Any] = dataclasses.field(default_factory=list)  # For `enter` and `leave`.
     obstacles: tuple[list[int], list[int], list[int]] | None = None  # As in ingest.proto.
-    has_rival: bool = False  # Two networks are trained against each other, as in a GAN.
+    objective: _core.Objective = _core.Objective.unknown  # As far as it has been inferred.
 
     def is_training(self, grad_enabled: bool | None = None) -> bool:
         """Inside the model's forward, its start decides: reentrant checkpointing and frozen parts

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gradwatch import _core
-from gradwatch._core import Objective, Outcome
+from gradwatch._core import Kind, Objective, Outcome
 from gradwatch._log import SayOnce, describe, topic_of, warn
 from gradwatch._torch import private
 from gradwatch._torch.model import devices
@@ -18,15 +18,18 @@ from gradwatch._torch.model.pieces import Piece
 from gradwatch._torch.model.tensors import lies_ready, plain, why_opaque
 from gradwatch._torch.readers.buffers import Buffers
 from gradwatch._torch.readers.calls import Calls
+from gradwatch._torch.readers.compiling import Compilations
 from gradwatch._torch.readers.dropped_batches import DroppedBatches
 from gradwatch._torch.readers.gradients import ClippedGradients, Gradients, UsedGradients
 from gradwatch._torch.readers.inner import InnerValues
+from gradwatch._torch.readers.objective import Objectives
 from gradwatch._torch.readers.obstacles import Obstacles
 from gradwatch._torch.readers.optimizers import AdamUpdates
 from gradwatch._torch.readers.own_gradients import OwnGradients
 from gradwatch._torch.readers.passes import Branches, Passes
 from gradwatch._torch.readers.reader import Job, Reader
 from gradwatch._torch.readers.stale_gradients import StaleGradients
+from gradwatch._torch.readers.weight_changes import WeightChanges
 from gradwatch._torch.readers.weights import OptimizerState, Weights
 from gradwatch._torch.vote.group import VoteGroup
 
@@ -37,6 +40,8 @@ _READERS = (
     Calls,
     AdamUpdates,
     Obstacles,
+    Objectives,
+    Compilations,
     StaleGradients,
     ClippedGradients,
     DroppedBatches,
@@ -44,8 +49,17 @@ _READERS = (
     Weights,
     Buffers,
     UsedGradients,
+    WeightChanges,
     OptimizerState,
 )
+# The kinds whose absence leaves a rule blind.
+_SIGNALS = {
+    Kind.activation: "activations",
+    Kind.param: "weights",
+    Kind.weight_change: "the change of the weights",
+    Kind.attention_logit: "attention logits",
+    Kind.expert_load: "expert load",
+}
 
 
 class Readers:
@@ -68,6 +82,11 @@ class Readers:
             *(options.narrow, options.every, options.histogram_every, options.log is not None),
             self,
         )
+        for kind, signal in _SIGNALS.items():
+            if not options.every[kind]:
+                job.rank.note_unseen(signal, f'every={{"{kind.name}": 0}}')
+        if options.activations == "none":
+            job.rank.note_unseen("activations, attention and routing", 'activations="none"')
         self.gradients, self.passes = Gradients(job), Passes(job)
         self._on: list[Reader] = [self.gradients, *(kind(job) for kind in _READERS), self.passes]
         self._listeners: dict[str, list[Reader]] = {}
@@ -92,6 +111,7 @@ class Readers:
             self.job.visitors = [each for each in self.job.visitors if each is not reader]
             reason = f"{reader.what} are no longer read ({describe(error)})"
             self.job.rank.note_unwatched(reason)
+            self.job.rank.note_unseen(reader.what, f"reading them failed ({describe(error)})")
             self._say(f"{reason}. Training goes on.", topic_of(error))
             reader.patches.close()
 
@@ -141,12 +161,6 @@ class Readers:
                 job.masters.setdefault(id(found[0]), []).append((piece, where, found[1]))
         self.tell("place")
 
-    def objective(self) -> Objective:
-        given = self.job.options.objective
-        return (
-            Objective.likely_other if given is Objective.unknown and self.job.has_rival else given
-        )
-
     def finish(
         self, tally: Tensor, step: int | None, previous: Outcome, updated: bool, random: int
     ) -> None:
@@ -154,7 +168,9 @@ class Readers:
         self.tell("after_vote", tally)
         rate, rates = updates.learning_rate(), updates.rates() if job.rank.wants_rates() else []
         obstacles, job.obstacles = job.obstacles, None
-        facts = updates.guarded, previous, updated, self.objective(), obstacles, random, rates
+        given = job.options.objective
+        objective = job.objective if given is Objective.unknown else given
+        facts = updates.guarded, previous, updated, objective, obstacles, random, rates
         job.rank.finish(tally.data_ptr(), step, rate, updates.loss_scale(), *facts)
         job.visitors = []
         self.tell("begin_step")
@@ -166,9 +182,7 @@ class Readers:
             cleared = job.rank.on and self.passes.gradients_were_cleared()
             job.loop.leave_out_dropped(ending=True)
             self.tell("before_close")
-            rates = (
-                job.updates.rates() if job.placed and job.options.every[_core.Kind.param] else []
-            )
+            rates = job.updates.rates() if job.placed and job.options.every[Kind.param] else []
         finally:
             for reader in self._on:
                 reader.patches.close()

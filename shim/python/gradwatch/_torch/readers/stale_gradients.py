@@ -37,12 +37,16 @@ class StaleGradients(Reader):
 
     def place(self) -> None:
         self.start()
-        trained = [each for each in self.job.reported if each[0].parameter.requires_grad]
+        trained = [each for each in self.job.reported if each[0].is_trained()]
         run = max(1, -(-len(trained) // _WITNESSES))
         self._witnesses = [
             min(trained[start : start + run], key=lambda each: each[0].parameter.numel() or 1e18)
             for start in range(0, len(trained), run)
         ]
+        for optimizer in self.job.optimizers()[:_WITNESSES]:
+            held = set(map(id, parameters_of(optimizer)))
+            if held.isdisjoint(id(piece.parameter) for piece, _ in self._witnesses):
+                self._witnesses += [each for each in trained if id(each[0].parameter) in held][:1]
 
     def begin_step(self) -> None:
         if self._has_looked and self._cleared:

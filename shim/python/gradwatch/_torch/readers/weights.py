@@ -1,8 +1,9 @@
 """Reads the parameters, and their optimizer state."""
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradwatch._core import Kind, Read
+from gradwatch._torch.model import names
 from gradwatch._torch.model.devices import CPU
 from gradwatch._torch.model.layout import Placement
 from gradwatch._torch.model.pieces import Piece
@@ -11,6 +12,8 @@ from gradwatch._torch.readers.reader import Reader
 from gradwatch._torch.vote.tally import calls_for_weights
 
 _SPARE_ROWS = 64  # For one parameter's optimizer state.
+# Each call of these uses every element of their weights.
+_DENSE = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.LayerNorm, nn.RMSNorm, nn.GroupNorm)
 
 
 class Weights(Reader):
@@ -20,8 +23,16 @@ class Weights(Reader):
         self._all: dict[int, Piece] = {}
 
     def place(self) -> None:
+        layers = (each for each in names.modules_of(self.job.find_roots()) if type(each) in _DENSE)
+        dense = {id(each) for layer in layers for each in layer.parameters(recurse=False)}
         self._all = {
-            self.rank.id_of(Kind.param, piece.name, where, not piece.parameter.requires_grad): piece
+            self.rank.id_of(
+                Kind.param,
+                piece.name,
+                where,
+                not piece.parameter.requires_grad,
+                id(piece.parameter) in dense,
+            ): piece
             for piece, where in self.job.reported
         }
         # Those to read on a bad step. The device decides that for its own, at no cost to the host.

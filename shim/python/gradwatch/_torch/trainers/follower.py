@@ -19,7 +19,8 @@ from gradwatch._log import say_unwatched, warn
 from gradwatch._options import Options, check_path
 from gradwatch._rank import scalars
 from gradwatch._rank.actions import parse
-from gradwatch._rank.session import PYTORCH, Framework, Session
+from gradwatch._rank.framework import PYTORCH, Framework
+from gradwatch._rank.session import Session
 from gradwatch._result import StepResult
 from gradwatch._torch.patches import Call, Patches
 from gradwatch._torch.trainers.options import TrainerOptions

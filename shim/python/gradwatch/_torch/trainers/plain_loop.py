@@ -2,28 +2,37 @@
 
 The gradients are read when each backward pass ends, which is before any change to them. The ranks
 vote there if that pass has reduced the gradients, since all of them are then sure to be there.
+Where no pass does, each rank reports alone, and the daemon adds up their ballots.
 """
 
 import functools
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.nn.parallel import DistributedDataParallel
 
-from gradwatch._core import on_error
+from gradwatch._core import Outcome, on_error
+from gradwatch._rank.framework import Framework
 from gradwatch._torch import private
 from gradwatch._torch.model import devices, names
-from gradwatch._torch.model.tensors import gradient_of, leaves, local, parameters_of
+from gradwatch._torch.model.pieces import Piece
+from gradwatch._torch.model.tensors import any_gradient, gradient_of, leaves, local, parameters_of
+from gradwatch._torch.patches import Call
 from gradwatch._torch.trainers.follower import Follower
+from gradwatch._torch.trainers.hand_updates import HandUpdates
 from gradwatch._torch.trainers.user_hooks import UserHooks
 
 # Hooks on parameters are looked for, and compared, in the first steps and now and then.
 _FIRST_STEPS = 20
 _EVERY = 100
+_OWN_STEPS = 3
 _UNREDUCED = "neither DDP nor FSDP has reduced a step's gradients (write a Watch of your own)"
+CHANGED = "the gradients have been changed since the backward pass"
 
 
 def _is_wrapper(module: nn.Module) -> bool:
@@ -45,17 +54,46 @@ def reducers(branch: names.Branch) -> Iterator[names.Branch]:
         yield branch
 
 
+def _choose(left_out: set[int], lent: set[int], pieces: list[Piece]) -> list[Piece]:
+    kept = (each for each in pieces if id(each.parameter) not in left_out)
+    return [each.lent() if id(each.parameter) in lent else each for each in kept]
+
+
+def _ids(optimizers: list[Any]) -> set[int]:
+    return {id(each) for one in optimizers for each in parameters_of(one)}
+
+
 class PlainLoop(Follower):
-    def __init__(self, models: list[nn.Module], optimizers: list[Any], **options: Any) -> None:
-        super().__init__(models, optimizers, **options)
+    """It leaves out the parameters of `others`, which are optimizers. If it `is_pipeline`, all
+    ranks are at the end of each pass that is said to be the last."""
+
+    def __init__(
+        self,
+        models: list[nn.Module],
+        optimizers: list[Any],
+        others: list[Any] | None = None,
+        is_pipeline: bool = False,
+        **options: Any,
+    ) -> None:
+        self._lent: set[int] = set()
+        choose = functools.partial(_choose, _ids(others or []), self._lent)
+        super().__init__(models, optimizers, framework=Framework(choose_pieces=choose), **options)
         session = self.session
         self.steps = 0
+        self.optimizers = list(optimizers)  # Those whose updates end its steps.
         self.end_steps_with(self._end)
+        finds = weakref.WeakMethod(self._find_update)
+        session.loop.find_update = lambda: (find := finds()) and find()
+        session.before_close.append(session.loop.catch_up)
+        self._by_hand = HandUpdates()
+        self._have_stepped: set[int] = set()  # The ids of optimizers.
         self._parts: Tensor | None = None  # The sum of the latest losses.
         self._marks: list[object] = []
         self._is_reducing = [False]  # The backward pass that is running.
+        self._was_averaged = False  # By hand, since the gradients were read.
+        self._own_steps = 0  # In a row, whose gradients were read before any averaging.
         self._hooks = UserHooks(session.patches, session.group.device)
-        self._alone = len(session.group.ranks) == 1
+        self._alone, self._is_pipeline = len(session.group.ranks) == 1, is_pipeline
         found = (
             []
             if self._alone
@@ -63,11 +101,35 @@ class PlainLoop(Follower):
         )
         for branch in found:
             self._listen_to(branch)
-        # With no such module the ranks cannot vote, unless the user has asked them to act together.
-        asked = session.options.stop_on or self.options.skip_overflow
-        self._votes_at_end = not (self._alone or found) and bool(asked)
-        if not (self._alone or found):
+        self._is_apart = self._votes_at_end = False
+        if not (self._alone or found or is_pipeline):
+            # The ranks cannot vote, unless the user has asked them to act together.
+            self._votes_at_end = bool(session.options.stop_on or self.options.skip_overflow)
+            self._part()
             session.place(meets=True)
+
+    def _part(self) -> None:
+        """From now on, a pass that reduces nothing is read too."""
+        self._is_apart, self.session.layout.is_reduced = True, False
+        alive = weakref.ref(self)
+
+        def after_sum(call: Call) -> None:
+            if (loop := alive()) and call.argument(0, "tensor").numel() > 1:
+                loop._was_averaged = True  # noqa: SLF001
+
+        def before_clip(call: Call) -> None:
+            if loop := alive():
+                loop._read_again()  # noqa: SLF001
+
+        self.patch(dist.distributed_c10d, "all_reduce", after=after_sum, aliases=[dist])
+        if hasattr(nn.utils.clip_grad, private.SORTS_FOR_CLIPPING):
+            self.patch(nn.utils.clip_grad, private.SORTS_FOR_CLIPPING, before_clip)
+
+    def _read_again(self) -> None:
+        loop = self.session.loop
+        if self._was_averaged and loop.reading is not None and loop.is_apart:
+            self.session.read(loop.loss, votes=False)
+            self._was_averaged, self._own_steps = False, -1
 
     def _listen_to(self, branch: names.Branch) -> None:
         """With a hook of its own, since a rank whose readers are off must still vote."""
@@ -92,7 +154,50 @@ class PlainLoop(Follower):
 
     @property
     def parameters(self) -> list[Tensor]:
-        return [each for one in self.session.updates.optimizers for each in parameters_of(one)]
+        if not self.optimizers:
+            return [each.parameter for each in self.session.pieces if each.parameter.requires_grad]
+        return [each for one in self.optimizers for each in parameters_of(one)]
+
+    def add_optimizer(self, optimizer: Any) -> None:
+        """It replaces those with which it shares a parameter."""
+        ours, given = _ids([optimizer]), self.session.updates.optimizers
+        kept = [each for each in given if ours.isdisjoint(_ids([each]))]
+        self.optimizers = [*(each for each in self.optimizers if each in kept), optimizer]
+        self.watch.set_optimizer([*kept, optimizer])
+
+    def rivals_of(self, optimizer: Any) -> list[Any]:
+        """It is about to step. If that is its first turn, with a loss of its own, these are the
+        optimizers that have had none. Those that share a loss step after the same pass."""
+        if id(optimizer) in self._have_stepped or self.steps > _FIRST_STEPS:
+            return []
+        first = [each for each in self.optimizers if id(each) in self._have_stepped]
+        rest = [each for each in self.optimizers if each not in first]
+        self._have_stepped.add(id(optimizer))
+        is_turn = first and self.session.loop.is_open and _ids(first).isdisjoint(_ids(rest))
+        return rest if is_turn else []
+
+    def lend(self, optimizers: list[Any]) -> tuple[Tensor | None, str | None]:
+        """To another job. Returns the latest pass's loss, and why its norm is lost, if it is."""
+        session = self.session
+        found = session.loop.loss, None if self._mark_gradients() == self._marks else CHANGED
+        self.optimizers = [each for each in self.optimizers if each not in optimizers]
+        self._lent |= _ids(optimizers)
+        session.loop.shares_passes = True
+        if not any_gradient(self.parameters):
+            session.loop.cleared()
+        session.place(meets=False)
+        return found
+
+    def join_step(self, loss: Tensor | None, blind: str | None) -> None:
+        """For a job that begins at its first update, which all ranks have come to."""
+        loop = self.session.loop
+        loop.loss, loop.is_open = loss, True
+        self.session.read(loss, votes=not self._is_apart, blind=blind)
+
+    def _find_update(self) -> Outcome | None:
+        if self.optimizers:
+            return self.session.optimizer_steps.take_compiled_update()
+        return self._by_hand.find()
 
     def _mark_gradients(self) -> list[object]:
         gradients = [each for each in map(gradient_of, self.parameters) if each is not None]
@@ -101,10 +206,14 @@ class PlainLoop(Follower):
         return [object() for _ in gradients]
 
     def before_backward(self) -> None:
+        self.session.loop.catch_up()
         self.exit_if_stopped()
-        self._is_reducing[0], self._marks = False, self._mark_gradients()
+        self._is_reducing[0] = self._was_averaged = False
+        self._marks = self._mark_gradients()
         if not self._marks and self.session.loop.is_open and self._alone:
             self.session.loop.cleared()
+        if not (self.optimizers or self.session.loop.is_open):
+            self._by_hand.mark(self.parameters)
         self._hooks.compares = self.steps < _FIRST_STEPS or self.steps % _EVERY == 0
         if self._hooks.compares:
             self._hooks.follow(self.parameters)
@@ -120,12 +229,16 @@ class PlainLoop(Follower):
                 "(write a Watch of your own)"
             )
         # With several models, only its gradients tell whose pass it is.
-        is_ours = loop.updated_in_backward or self._mark_gradients() != self._marks
+        before, self._marks = self._marks, self._mark_gradients()
+        is_ours = loop.updated_in_backward or self._marks != before
+        is_ours |= self._is_pipeline and is_last is not None
         is_ours |= self._is_reducing[0] and not loop.shares_passes  # FSDP may hold them back.
         if is_ours and loss is not None:
             self._add_loss(loss)
         if self._is_reducing[0] or (is_ours and (self._alone if is_last is None else is_last)):
             session.read(loop.loss, doubt=self._hooks.changed)
+        elif is_ours and may_be_last and self._is_apart:
+            session.read(loop.loss, votes=False, doubt=self._hooks.changed)
         loop.is_open |= may_be_last and is_ours
         if loop.updated_in_backward:
             loop.used()
@@ -144,10 +257,27 @@ class PlainLoop(Follower):
 
     def _end(self) -> None:
         session = self.session
-        if session.loop.reading is None:
-            if not (self._alone or self._votes_at_end):  # The ranks may now count differently.
+        loop = session.loop
+        if loop.reading is None and not (self._alone or session.vote.held):
+            self._part()  # As in local SGD under no_sync.
+            is_changed = self._mark_gradients() != self._marks
+            session.read(loop.loss, votes=False, blind=CHANGED if is_changed else None)
+        elif loop.reading is None:
+            if not self._alone:  # The ranks may now count differently.
                 session.note_unwatched(f"{_UNREDUCED}, so the norm is not known")
-            session.read(session.loop.loss, votes=self._votes_at_end, blind=_UNREDUCED)
+            session.read(loop.loss, votes=False, blind=_UNREDUCED)
+        if self._is_apart and loop.is_apart:
+            if not loop.is_late:
+                self._read_again()
+            self._own_steps += 1
+            if self._own_steps == _OWN_STEPS and any(
+                at.copies > 1 for at in session.placements or ()
+            ):
+                session.note_own_gradients(
+                    "the ranks' gradients are not averaged before the update"
+                )
+            if self._votes_at_end and not loop.is_late:
+                session.count()
         if self._hooks.has_changed():
             session.note_unwatched(
                 "a parameter's hook changes its gradient, perhaps to clip it, so the norm is not "

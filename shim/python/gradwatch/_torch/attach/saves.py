@@ -1,0 +1,182 @@
+"""Overhears what a script saves and loads. A file is a job's checkpoint if it has its weights."""
+
+import collections
+import contextlib
+import io
+import itertools
+import os
+import threading
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from gradwatch._log import warn
+from gradwatch._torch.attach.jobs import Jobs
+from gradwatch._torch.model import names
+from gradwatch._torch.model.tensors import items_of
+from gradwatch._torch.model.witnesses import head_of, spread
+from gradwatch._torch.patches import Call
+from gradwatch._torch.trainers.follower import exit_for_stop, exiting
+from gradwatch._torch.trainers.plain_loop import PlainLoop
+
+_MOST_ITEMS = 100_000  # That are looked at in what is saved or loaded.
+_DEEPEST = 8
+_MOST_LOADS = 64  # Before the first step. A script that loads more is reading its data.
+_MOST_NEIGHBOURS = 4096  # Among which a save that has been renamed is looked for.
+
+
+def _values_in(value: object, depth: int = 0) -> Iterator[object]:
+    yield value
+    if isinstance(value, nn.Module):
+        yield from value.parameters()
+    elif type(value).__name__ == "ShardedTensor":
+        yield from (each.tensor for each in value.local_shards())  # type: ignore[attr-defined]
+    elif depth < _DEEPEST:
+        # To ask such an object for its state might be a collective.
+        has_state = hasattr(type(value), "state_dict") and hasattr(value, "__dict__")
+        for _, item in items_of(vars(value) if has_state else value):
+            yield from _values_in(item, depth + 1)
+
+
+class _Contents:
+    def __init__(self, path: str | None) -> None:
+        self.path = path
+        self._heads: dict[torch.dtype, set[str | None]] = collections.defaultdict(set)
+
+    def add(self, value: object) -> None:
+        for each in itertools.islice(_values_in(value), _MOST_ITEMS):
+            if isinstance(each, Tensor) and type(each).__name__ != "ShardedTensor":
+                self._heads[each.dtype].add(head_of(each))
+
+    def has_all(self, tensors: list[Tensor]) -> bool:
+        """Perhaps in another type. An EMA, or a copy of earlier weights, has other values."""
+        types = [each for each in self._heads if each.is_floating_point or each.is_complex]
+        readable = spread([each for each in tensors if each.numel()])
+        return bool(readable) and all(
+            any((head := head_of(each, kind)) and head in self._heads[kind] for kind in types)
+            for each in readable
+        )
+
+    def is_of(self, loop: PlainLoop) -> bool:
+        values = (piece.value() for piece in loop.session.pieces if piece.is_trained())
+        return self.has_all([each for each in values if each is not None])
+
+
+def _path_of(target: object) -> str | None:
+    """Of a path, an open file, or a distributed checkpoint's storage."""
+    found = target if isinstance(target, (str, os.PathLike)) else getattr(target, "name", None)
+    found = found or getattr(target, "path", None)
+    return os.fsdecode(found) if isinstance(found, (str, os.PathLike)) else None
+
+
+def _new_names(path: Path, inode: int) -> list[Path]:
+    """A script may rename or link a save, or rename the folder around it."""
+    found = []
+    for folder, inside in ((path.parent, ""), (path.parent.parent, path.name)):
+        with contextlib.suppress(OSError):
+            for each in itertools.islice(folder.iterdir(), _MOST_NEIGHBOURS):
+                with contextlib.suppress(OSError):
+                    found += [each / inside] * ((each / inside).lstat().st_ino == inode)
+    return sorted(set(found))
+
+
+class Saves:
+    """A save or a load inside another one, as in `save_pretrained`, is a part of that."""
+
+    def __init__(self, jobs: Jobs) -> None:
+        self._jobs = jobs
+        jobs.on_attach = self._after_attach
+        self._under_way: dict[int, _Contents] = {}  # By thread.
+        self._unsettled: list[tuple[PlainLoop, Path, int]] = []
+        self._loaded: list[_Contents] = []
+        self._filled: list[tuple[weakref.ref[nn.Module], _Contents]] = []
+
+    def _begin(self, call: Call, target: object) -> bool:
+        """Returns whether it is the outermost."""
+        if (thread := threading.get_ident()) in self._under_way:
+            return False
+        self._under_way[thread] = _Contents(_path_of(target))
+        call.contexts.callback(self._under_way.pop, thread)
+        return True
+
+    def around_save(self, call: Call, value: object, target: object) -> None:
+        # Pickling a tensor saves it to memory, and another thread finishes an earlier save.
+        if isinstance(target, io.BytesIO):
+            return
+        thread = threading.current_thread()
+        loops = [each for each in self._jobs.loops if each.session.exits.thread is thread]
+        for loop in loops:
+            loop.session.loop.catch_up()
+            if not loop.optimizers:
+                loop.exit_if_stopped()
+        if exiting.is_set() and thread is threading.main_thread():
+            # A script may save in a `finally`, or at exit. Raising also keeps it from renaming.
+            warn("nothing is saved, because the job was stopped for an incident")
+            exit_for_stop()
+        if not loops:
+            return
+        is_outermost = self._begin(call, target)
+        contents = self._under_way[thread.ident or 0]
+        contents.add(value)
+
+        def declare(failure: object, *rest: object) -> None:
+            path = contents.path or _path_of(call.result)
+            for loop in filter(contents.is_of, loops) if path and not failure else ():
+                loop.watch.checkpoint(path or "")
+                with contextlib.suppress(OSError):
+                    place = Path(path or "").resolve()
+                    self._unsettled.append((loop, place, place.stat().st_ino))
+
+        if is_outermost:
+            self.settle()
+            call.contexts.push(declare)
+            for loop in loops:
+                call.contexts.enter_context(loop.session.paused())
+
+    def settle(self) -> None:
+        """Declares the latest saves under their final names, while the weights are the same."""
+        unsettled, self._unsettled = self._unsettled, []
+        for loop, path, inode in unsettled:
+            for each in () if path.exists() else _new_names(path, inode):
+                loop.watch.checkpoint(each)
+
+    def _is_starting(self) -> bool:
+        jobs = self._jobs
+        has_begun = any(loop.steps for loop in jobs.loops) and not jobs.is_waiting
+        return jobs.is_on and not has_begun and len(self._loaded) < _MOST_LOADS
+
+    def around_load(self, call: Call, source: object, into: object = None) -> None:
+        self.settle()
+        if not self._is_starting() or torch.utils.data.get_worker_info() is not None:
+            return
+        if self._begin(call, source):
+            self._loaded.append(self._under_way[threading.get_ident()])
+        contents = self._under_way[threading.get_ident()]
+        call.contexts.callback(lambda: contents.add(call.result if into is None else into))
+
+    def before_filling(self, call: Call) -> None:
+        """For `load_state_dict`, which may take only a part of what it is given."""
+        self.settle()
+        if self._loaded and len(self._filled) < _MOST_LOADS and self._is_starting():
+            given = _values_in(call.argument(1, "state_dict"))
+            weights = [
+                each for each in given if isinstance(each, Tensor) and each.is_floating_point()
+            ]
+            sources = [each for each in self._loaded if each.has_all(weights)]
+            self._filled += [(weakref.ref(call.args[0]), each) for each in sources[-1:]]
+
+    def _after_attach(self, loop: PlainLoop) -> None:
+        loop.session.before_close.append(self.settle)
+        roots = [names.tree(each) for each in loop.session.options.models]
+        layers = {id(layer) for root in roots for layer in root.layers}
+        sources = [
+            contents
+            for module, contents in self._filled
+            if (found := module()) is not None and not layers.isdisjoint(map(id, found.modules()))
+        ]
+        for contents in (sources or list(filter(lambda it: it.is_of(loop), self._loaded)))[-1:]:
+            if contents.path:
+                loop.note_loaded(contents.path)

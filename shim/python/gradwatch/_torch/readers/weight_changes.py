@@ -1,0 +1,125 @@
+"""Now and then, reads what one step has really done to a fixed sample of each weight.
+
+It needs no code for each optimizer, and it sees what rounding has left of an update.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from gradwatch._core import Kind
+from gradwatch._torch import private
+from gradwatch._torch.model import devices
+from gradwatch._torch.model.pieces import Piece
+from gradwatch._torch.model.witnesses import spread
+from gradwatch._torch.readers.reader import Reader
+
+_SAMPLES = 1024
+_MOST_WEIGHTS = 1024  # So a copy of all samples has 4 MiB at most.
+_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+class _Group(NamedTuple):
+    """Weights whose samples can be the rows of one matrix."""
+
+    ids: list[int]
+    pieces: list[Piece]
+    strides: list[tuple[int]]
+
+
+@functools.lru_cache(_MOST_WEIGHTS)
+def _stride(count: int) -> int:
+    """It shares no factor with the count, so the sample is not a few columns."""
+    strides = range(max(count // _SAMPLES, 1), 0, -1)
+    return next(each for each in strides if math.gcd(each, count) == 1)
+
+
+def _is_one_run(value: Tensor | None) -> bool:
+    if value is None or type(value) not in (Tensor, nn.Parameter) or value.dtype not in _TYPES:
+        return False
+    return (
+        value.layout == torch.strided
+        and value.numel() > 0
+        and (value.is_contiguous() or value.is_contiguous(memory_format=torch.channels_last))
+    )
+
+
+class WeightChanges(Reader):
+    """It samples at two votes in a row. Whatever updates the weights comes between those."""
+
+    what = "the changes of weights"
+
+    def start(self) -> None:
+        self._every, self._step = self.job.options.every[Kind.weight_change], 0
+        self._groups: dict[tuple[object, object, int], _Group] = {}
+        self._before: list[Tensor] = []  # At the last step's vote.
+        self._earlier: list[Tensor] = []  # At the last reading.
+        self._changes: dict[int, Tensor] | None = None  # In this step.
+
+    def place(self) -> None:
+        self._groups, self._before, self._earlier = {}, [], []
+        trained = [each for each in self.job.reported if self._every and each[0].is_trained()]
+        for piece, where in spread(trained, _MOST_WEIGHTS):
+            if (value := piece.value()) is not None and _is_one_run(value):
+                key = value.device, value.dtype, min(value.numel(), _SAMPLES)
+                group = self._groups.setdefault(key, _Group([], [], []))
+                group.ids.append(self.rank.id_of(Kind.weight_change, piece.name, where))
+                group.pieces.append(piece)
+                group.strides.append((_stride(value.numel()),))
+            elif value is not None and value.numel():
+                why = f'"{piece.name}" does not store plain values'
+                self.rank.note_unseen("the change of some weights", why)
+
+    def after_vote(self, tally: Tensor) -> None:
+        self._step, self._changes = self._step + 1, None
+
+    def before_vote(self) -> None:
+        if not self._groups or (self._step + 1) % self._every > 1:
+            return
+        if self._changes is None and not devices.capturing():
+            try:
+                with torch.no_grad(), private.without_dispatch_modes(), private.without_autocast():
+                    self._changes = self._read()
+            except (RuntimeError, AttributeError):  # A weight is away, or the memory is full.
+                self._changes, self._before = {}, []
+                self.rank.count_lost(1)
+        if self._changes and self.rank.room() >= len(self._changes):
+            self.rank.stage(list(self._changes), list(self._changes.values()))
+
+    def _sample(self) -> list[Tensor]:
+        """No view is kept, since a framework may free or replace what it points to."""
+        return [
+            torch.stack(
+                [
+                    piece.value().as_strided((count,), stride)  # type: ignore[union-attr]
+                    for piece, stride in zip(group.pieces, group.strides, strict=True)
+                ]
+            )
+            for (_, _, count), group in self._groups.items()
+        ]
+
+    def _read(self) -> dict[int, Tensor]:
+        now, changes = self._sample(), {}
+        if self._step % self._every == 0:
+            for group, *samples in zip(
+                self._groups.values(),
+                now,
+                self._before,
+                self._earlier or self._before,
+                strict=False,
+            ):
+                changes.update(zip(group.ids, self._compare(*samples).unbind(), strict=True))
+            self._earlier = now
+        self._before = now if (self._step + 1) % self._every == 0 else []
+        return changes
+
+    def _compare(self, now: Tensor, before: Tensor, earlier: Tensor) -> Tensor:
+        """A step may be skipped, and some optimizers step only now and then."""
+        now = now.to(torch.promote_types(now.dtype, torch.float32))
+        change = now - before
+        change = change.where(change.any(1, keepdim=True), (now - earlier) / self._every)
+        size = torch.maximum(now.abs(), before.abs()).square().mean(1, keepdim=True).sqrt()
+        return change / size.clamp(min=1e-30)
