@@ -97,7 +97,9 @@ std::vector<TensorInfo> DecodeTensors(const v1::Batch& message) {
                        .owner = in.owner(),
                        .copies = in.copies(),
                        .data_parallel = in.data_parallel(),
-                       .scattered = in.scattered(), .may_differ = in.may_differ(), .dense = in.dense()});
+                       .scattered = in.scattered(),
+                       .may_differ = in.may_differ(),
+                       .dense = in.dense()});
   }
   return tensors;
 }

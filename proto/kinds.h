@@ -84,7 +84,8 @@ inline constexpr KindInfo kKinds[] = {
     {Kind::kExpertLoad, "expert_load", Pass::kForward, Role::kNone, 10},
     {Kind::kLeftoverGrad, "leftover_grad", Pass::kBackward, Role::kNone, 10, kLeastStands},
     {Kind::kUsedGrad, "used_grad", Pass::kAtVote, Role::kNone, 1, kInBadStep},
-    {Kind::kWeightChange, "weight_change", Pass::kAfterVote, Role::kNone, 10, kSentOnTime | kLastStands},
+    {Kind::kWeightChange, "weight_change", Pass::kAfterVote, Role::kNone, 10,
+     kSentOnTime | kLastStands},
 };
 static_assert(InOrderOfKind(kKinds));
 

@@ -316,7 +316,7 @@ absl::StatusOr<StepRecord> DecodeStep(std::string_view bytes, size_t tensors) {
       .updated = in.updated(),
       .after_save = in.after_save(),
       .resumed_from = in.resumed_from().substr(0, kMaxPathBytes),
- .apart = in.apart()};
+      .apart = in.apart()};
   if (record.rates.size() > kMaxRates) return Malformed("too many rates");
   if (in.has_vote()) record.vote = DecodeVote(in.vote());
   if (in.has_origin()) record.origin = DecodeOrigin(in.origin());

@@ -197,8 +197,8 @@ void Updates(History& history, const ExportOptions& options, const Write& write)
     for (const auto& [id, sums] : step.updates) {
       if (!IsWanted(step.roster->tensors()[id], options)) continue;
       write({history.row().job, history.row().name, number(Kind::kUpdate),
-             step.roster->tensors()[id].name, sums.count, of_adam(sums.update_rms()), sums.relative(),
-             of_adam(sums.surprise_rms())});
+             step.roster->tensors()[id].name, sums.count, of_adam(sums.update_rms()),
+             sums.relative(), of_adam(sums.surprise_rms())});
     }
   });
 }

@@ -99,7 +99,8 @@ void Terminal::PrintVerdict(const AttemptRow& attempt, std::span<const Incident>
                      "; attempt ", attempt.name, ")\n"));
   if (const std::string why = WhyUnheard(attempt, incidents); !why.empty()) Print(why + "\n");
   if (!part.empty()) Print(part + "\n");
-  for (const std::string& signal : attempt.unseen) Print(Styled(kDim, "  not seen") + " " + signal + "\n");
+  for (const std::string& signal : attempt.unseen)
+    Print(Styled(kDim, "  not seen") + " " + signal + "\n");
 }
 
 }  // namespace gradwatch::daemon

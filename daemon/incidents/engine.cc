@@ -1,4 +1,5 @@
 #include "daemon/incidents/engine.h"
+#include "daemon/incidents/verdict.h"
 
 #include <algorithm>
 #include <utility>
@@ -213,12 +214,13 @@ std::optional<int64_t> Engine::Suspect() const {
 void Engine::OnEnd(Applied last_applied) {
   Resolve(last_applied);
   for (Slot& slot : slots_) {
-    if (std::optional<Finding> finding = slot.rule->AtEnd(); finding && latest_) {
-      Raise(slot, *std::move(finding), *latest_);
-    }
     if (slot.clear_steps == 0) continue;
     const Incident& incident = incidents_[*slot.open];
     if (!incident.harmful || incident.severity != Severity::kCritical) Close(slot, /*healed=*/true);
+  }
+  if (!latest_ || VerdictOf(incidents_, 1, End::kClean) >= Verdict::kUnsure) return;
+  for (Slot& slot : slots_) {
+    if (auto finding = slot.rule->AtEnd()) Raise(slot, *std::move(finding), *latest_);
   }
 }
 

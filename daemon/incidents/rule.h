@@ -92,7 +92,7 @@ class Rule {
   // What it cannot judge in this job, as "what: why". Or nothing.
   virtual std::string_view unseen() const { return ""; }
 
-  // What it would have said had the attempt not ended so soon.
+  // What it would have said had the attempt not ended so soon. It is asked if all seems well.
   virtual std::optional<Finding> AtEnd() const { return std::nullopt; }
 
   // For a rule that looks at the ranks and the clock. One clear answer closes its incident.

@@ -18,8 +18,8 @@ Verdict VerdictOf(const Incident& incident, End end) {
   if (family == Family::kBlind) return Verdict::kUnwatched;
   if (family == Family::kHalt && !incident.healed) return Verdict::kStalled;
   if (incident.severity != Severity::kCritical) {
- return LeavesDoubt(incident, end) ? Verdict::kUnsure : Verdict::kNoData;
-}
+    return LeavesDoubt(incident, end) ? Verdict::kUnsure : Verdict::kNoData;
+  }
   if (incident.healed) return Verdict::kRecovered;
   return family == Family::kIdle ? Verdict::kNotLearning : Verdict::kDiverged;
 }

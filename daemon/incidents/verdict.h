@@ -28,7 +28,7 @@ enum class Verdict : uint8_t {
   kDiverged
 };
 inline constexpr std::string_view kVerdictNames[] = {
-    "no data",   "healthy", "finished",     "interrupted", "unsure", "recovered",
+    "no data",   "healthy", "finished",     "interrupted", "unsure",  "recovered",
     "unwatched", "stalled", "not learning", "crashed",     "diverged"};
 inline std::string_view NameOf(Verdict value) { return kVerdictNames[static_cast<int>(value)]; }
 

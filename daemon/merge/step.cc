@@ -52,8 +52,10 @@ void MergeUpdates(const Roster& roster, ClosedStep& step) {
     const uint32_t id = roster.Find(Kind::kUpdate, tensor.name).value_or(seen.tensor);
     const int64_t count = seen.summary.count;
     UpdateSums& sums =
-        merged.try_emplace(id, UpdateSums{count, NAN, 0, NAN, static_cast<double>(count)}).first->second;
-    sums.change = seen.summary.nonfinite() > 0 ? NAN : sums.weight * std::pow(seen.summary.rms(), 2);
+        merged.try_emplace(id, UpdateSums{count, NAN, 0, NAN, static_cast<double>(count)})
+            .first->second;
+    sums.change =
+        seen.summary.nonfinite() > 0 ? NAN : sums.weight * std::pow(seen.summary.rms(), 2);
   }
   for (const auto& [tensor, sums] : merged) step.updates.push_back({tensor, sums});
 }

@@ -27,8 +27,9 @@ class ActivationGrowthRule final : public Rule {
     for (const Observation& seen : step.tensors) {
       const TensorInfo& tensor = step.roster->tensors()[seen.tensor];
       // A further output may be a state that counts upward by design, as an LSTM's cell does.
-      if (tensor.kind != Kind::kActivation || tensor.name != ModuleOf(tensor.name) || seen.summary.finite() == 0 ||
-          IsProbeOf(Kind::kAttentionLogit, tensor) || settings_.Silences(tensor.name)) {
+      if (tensor.kind != Kind::kActivation || tensor.name != ModuleOf(tensor.name) ||
+          seen.summary.finite() == 0 || IsProbeOf(Kind::kAttentionLogit, tensor) ||
+          settings_.Silences(tensor.name)) {
         continue;
       }
       sizes_.push_back({seen.tensor, seen.summary.rms()});

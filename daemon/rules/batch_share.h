@@ -13,9 +13,9 @@ class BatchShare {
  public:
   // What to multiply this step's excursions by, to compare them with a full batch's.
   double Of(const ClosedStep& step) {
-    const auto first = std::ranges::find(step.tensors, Kind::kActivation, [&](const Observation& seen) {
-      return step.roster->tensors()[seen.tensor].kind;
-    });
+    const auto first = std::ranges::find(
+        step.tensors, Kind::kActivation,
+        [&](const Observation& seen) { return step.roster->tensors()[seen.tensor].kind; });
     if (first == step.tensors.end() || step.partial || first->summary.count == 0) return 1;
     const auto size = static_cast<double>(first->summary.count);
     sizes_.Add(size);

@@ -30,8 +30,9 @@ class BufferRule final : public Rule {
 
   Answer Check(const ClosedStep& step) override {
     blind_ |= step.ranks.empty();
-    // Bad weights are the greater harm, and the overflow rule tells of them.
-    if (step.bad_parameter) return Unknown{};
+    // The overflow rule tells of bad weights, and of the bad pass in which a process has ended.
+    const bool is_cut = !step.finished && !step.abandoned && step.origin.phase == Phase::kForward;
+    if (step.bad_parameter || is_cut) return Unknown{};
     const Reading reading = Read(step);
     const bool unconfirmed = step.overflow();
     if (reading.origin) {

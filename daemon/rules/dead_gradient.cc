@@ -62,7 +62,8 @@ class DeadGradientRule final : public Rule {
                               dead > 1 ? " and " + Counted(dead - 1, "other tensor") : ""),
         .evidence = absl::StrCat("its gradient has been ", first->how, " for ",
                                  Counted(first->steps, "step")),
-        .advice = IsOutsideModel(name) ? "the optimizer holds this weight and the model does not; build the "
+        .advice = IsOutsideModel(name)
+                      ? "the optimizer holds this weight and the model does not; build the "
                         "optimizer after the model's last change"
                       : "look for a detach, or a reentrant checkpoint whose input needs no "
                         "gradient; if it is unused on purpose, freeze it"};
@@ -85,8 +86,10 @@ class DeadGradientRule final : public Rule {
   void NoteUnheld(const ClosedStep& step) {
     for (const auto& [rank, record] : step.ranks) {
       if (!record.obstacles) continue;
-      for (size_t id = 0; id < rank->places.size(); ++id) states_[rank->places[id].tensor].unheld = false;
-      for (const uint32_t id : record.obstacles->no_optimizer) states_[rank->places[id].tensor].unheld = true;
+      for (size_t id = 0; id < rank->places.size(); ++id)
+        states_[rank->places[id].tensor].unheld = false;
+      for (const uint32_t id : record.obstacles->no_optimizer)
+        states_[rank->places[id].tensor].unheld = true;
     }
   }
 

@@ -31,12 +31,16 @@ Finding DivergenceFrom(Point first, std::string began, std::string evidence) {
 }  // namespace
 
 // How far above its best the level may be: more than its noise, and than a share of both its size
-// and its progress. One that never made any may be in a warm-up, and gets more room.
+// and its progress. One that never made any must pass its start, or double.
 double Departure::Margin(const LossTrend& trend) const {
   // The noise of a loss that diverges grows with it, and must not raise the bar for ever.
   const double noise = std::min(trend.noise(), away_.diverged ? away_.noise : 4 * calm_noise_);
   const double size = std::fabs(trend.best());
-  if (trend.progress() <= 4 * noise) return std::max(2 * margin_ * size, 4 * noise);
+  if (trend.progress() <= 4 * noise) {
+    const double past_start = std::max(trend.first() - trend.best(), 0.0);
+    return std::min(std::max(size, 10 * noise),
+                    std::max(2 * margin_ * size, past_start + 4 * noise));
+  }
   return std::max(3 * noise, margin_ * std::max(size, trend.progress()));
 }
 
@@ -122,8 +126,10 @@ Finding Departure::Describe(const LossTrend& trend) const {
 bool Runaway::Check(const LossTrend& trend) {
   constexpr int kStepsOver = 3;
   const double usual = trend.recent().Median();
-  if (over_ == 0) bar_ = std::max(10 * usual, 3 * trend.first());
+  if (over_ == 0) bar_ = std::max({10 * usual, 3 * trend.first(), 2 * survived_});
   const bool is_calm = trend.latest() <= usual + 3 * trend.noise();
+  highest_ = std::max(highest_, trend.latest());
+  if (is_calm) survived_ = highest_;
   if (std::exchange(was_calm_, is_calm) && over_ == 0) first_ = trend.points().back();
   over_ = trend.age() > kLevelSteps && usual > 0 && trend.latest() > bar_ ? over_ + 1 : 0;
   return over_ >= kStepsOver;

@@ -69,7 +69,9 @@ class Runaway {
 
  private:
   double bar_ = 0;
-  int over_ = 0;  // Steps in a row.
+  double highest_ = 0;
+  double survived_ = 0;  // The highest loss that the run has come back from.
+  int over_ = 0;         // Steps in a row.
   bool was_calm_ = true;
   Point first_;
 };

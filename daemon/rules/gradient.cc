@@ -127,7 +127,9 @@ class GradientRule final : public Rule {
     Follow(step, norm);
 
     const bool known = recent_.size() >= kStepsForBaseline && recent_.Median() > 0;
-    const bool spike = over_limit_ > 0 || (known && batch * norm > grad_spike_factor_ * recent_.Median() && batch * norm > 2 * recent_.High());
+    const bool spike =
+        over_limit_ > 0 || (known && batch * norm > grad_spike_factor_ * recent_.Median() &&
+                            batch * norm > 2 * recent_.High());
     // An episode lasts until the norm is back, or has become the new normal.
     const bool lingers =
         episode_ && known && norm > 3 * std::max(recent_.Median(), episode_->usual);

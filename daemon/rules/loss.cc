@@ -61,7 +61,8 @@ class LossRule final : public Rule {
       objective_ = step.objective;
     }
     if (!step.loss || !std::isfinite(*step.loss)) return Unknown{};
-    const std::optional<Finding> jump = jump_.Check(trend_, PointOf(step), *step.loss, batch_.Of(step));
+    const std::optional<Finding> jump =
+        jump_.Check(trend_, PointOf(step), *step.loss, batch_.Of(step));
     trend_.Add(PointOf(step), *step.loss);
     const std::optional<Finding> rise = rise_.Check(trend_);
     std::optional<Finding> divergence = departure_.Check(trend_, step);
@@ -80,9 +81,10 @@ class LossRule final : public Rule {
     diverged_ &= departure_.away() || trend_.age() < LossTrend::kLevelSteps;
     if (divergence && MayFall() && trend_.level() - trend_.best() > kLeastJump) {
       return InDoubt(*std::move(divergence),
-                     "nothing if this loss is not meant to fall, as in RL or a GAN; say which with `objective`");
+                     "nothing if this loss is not meant to fall, as in RL or a GAN; say which with "
+                     "`objective`");
     }
-    if (jump && !IsRounding()) return *jump;
+    if (jump && !IsRounding() && objective_ != Objective::kMoving) return *jump;
     if (!MeantToFall()) return Clear{};
     if (rise) return *rise;
     return departure_.away() ? Answer(Unknown{}) : Clear{};
@@ -109,7 +111,9 @@ class LossRule final : public Rule {
     return divergence;
   }
 
-  bool MayFall() const { return objective_ != Objective::kOther && objective_ != Objective::kMoving; }
+  bool MayFall() const {
+    return objective_ != Objective::kOther && objective_ != Objective::kMoving;
+  }
 
   // Where nobody has said: a loss that is positive, and either began clear of zero or has halved.
   bool MeantToFall() const {

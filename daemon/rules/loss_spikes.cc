@@ -26,7 +26,8 @@ double JumpBar(const LossTrend& trend) {
 
 }  // namespace
 
-std::optional<Finding> LossJump::Check(const LossTrend& trend, Point at, double loss, double batch) {
+std::optional<Finding> LossJump::Check(const LossTrend& trend, Point at, double loss,
+                                       double batch) {
   if (trend.age() < kLossesForBaseline) return std::nullopt;
   const double usual = trend.recent().Median();
   const double least = std::max(0.1 * std::fabs(usual), 0.05 * trend.progress());

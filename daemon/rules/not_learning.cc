@@ -82,9 +82,13 @@ class NotLearningRule final : public Rule {
         zero_, "every gradient has been zero for ",
         "check that the loss depends on the weights; look for a mask, a detach or frozen layers");
     if (learns) {
-      finding.advice = "the loss falls all the same, so the gradients are used and cleared before they are read; call watch.step before that";
+      finding.advice =
+          "the loss falls all the same, so the gradients are used and cleared before they are "
+          "read; call watch.step before that";
     } else if (step.objective > Objective::kMinimize) {
-      finding.advice = "in RL that is so while all answers to a prompt get equal rewards; nothing if rewards are rare, or else check the reward function";
+      finding.advice =
+          "in RL that is so while all answers to a prompt get equal rewards; nothing if rewards "
+          "are rare, or else check the reward function";
     } else {
       return finding;
     }

@@ -154,7 +154,8 @@ class OverflowRule final : public Rule {
     if (step.overflow()) return;
     for (const Observation& seen : step.tensors) {
       if (step.roster->tensors()[seen.tensor].kind != Kind::kGrad) continue;
-      if (seen.summary.zeros < seen.summary.count) unused_.emplace_back(seen.tensor, seen.summary.zeros);
+      if (seen.summary.zeros < seen.summary.count)
+        unused_.emplace_back(seen.tensor, seen.summary.zeros);
     }
   }
 

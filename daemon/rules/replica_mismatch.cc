@@ -1,5 +1,6 @@
 // replica_mismatch: copies that must be equal are not. It is critical for data-parallel copies, and
-// a warning for others and for those that nothing is known to keep equal. The vote detects it on every node; the fingerprints here name it.
+// a warning for others and for those that nothing is known to keep equal. The vote detects it on
+// every node; the fingerprints here name it.
 #include <algorithm>
 #include <map>
 #include <utility>
@@ -79,7 +80,9 @@ class ReplicaRule final : public Rule {
     if (step.apart ? read_weights && FindDifference(step, Kind::kParam)
                    : step.vote->data_parallel_mismatch || step.vote->other_copies_mismatch) {
       const bool unreduced = HasUnreducedGradients(step);
-      const Severity severity = step.vote->data_parallel_mismatch && !unreduced ? Severity::kCritical : Severity::kWarning;
+      const Severity severity = step.vote->data_parallel_mismatch && !unreduced
+                                    ? Severity::kCritical
+                                    : Severity::kWarning;
       if (!finding_ || severity > finding_->severity) {
         Begin(step, read_weights, severity);
         if (unreduced) AllowForDesign();
@@ -139,7 +142,9 @@ class ReplicaRule final : public Rule {
     }
     finding_->harmful = finding_->needs_restart = false;
     finding_->evidence = "neither the ranks' gradients nor their weights are equal";
-    finding_->advice = "nothing if that is by design, as in local SGD; if not, average the gradients before each update";
+    finding_->advice =
+        "nothing if that is by design, as in local SGD; if not, average the gradients before each "
+        "update";
   }
 
   std::optional<Finding> finding_;

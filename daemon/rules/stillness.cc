@@ -75,8 +75,8 @@ bool Stillness::NoteObstacles(const ClosedStep& step) {
     weight.moves_anyway = false;
     // It could not move before, and has had no time to since.
     if (causes[i] == Cause::kUnknown) {
- weight = {.dtype = weight.dtype, .direct = weight.direct, .rms = weight.rms};
-}
+      weight = {.dtype = weight.dtype, .direct = weight.direct, .rms = weight.rms};
+    }
   }
   return !causes.empty();
 }
@@ -114,7 +114,8 @@ bool Stillness::NoteSamples(const ClosedStep& step) {
     if (!gradient) continue;
     Weight& weight = weights_[*gradient];
     const bool was_wholly_still = weight.unmoved_share == 1;
-    weight.unmoved_share = static_cast<double>(seen.summary.zeros) / static_cast<double>(seen.summary.count);
+    weight.unmoved_share =
+        static_cast<double>(seen.summary.zeros) / static_cast<double>(seen.summary.count);
     weight.unmoved &= weight.unmoved_share == 1;
     if (weight.unmoved_share >= (SizeOf(weight.dtype) < 4 ? kMostElements : 1)) {
       weight.sampled_still = weight.sampled_still.value_or(sampled_);
@@ -122,7 +123,8 @@ bool Stillness::NoteSamples(const ClosedStep& step) {
       continue;
     }
     if (weight.sampled_still && was_wholly_still) {
-      weight.longest_rest = std::max(weight.longest_rest, step.sequence - weight.sampled_still->sequence);
+      weight.longest_rest =
+          std::max(weight.longest_rest, step.sequence - weight.sampled_still->sequence);
     }
     weight.sampled_still.reset();
     weight.should_have_moved = false;
@@ -135,9 +137,11 @@ bool Stillness::NoteSamples(const ClosedStep& step) {
 }
 
 // It takes a known rate, since a few steps say little of a loop whose updates are not seen.
-bool Stillness::ShouldHaveMoved(const Weight& weight, const ClosedStep& step, int64_t samples) const {
+bool Stillness::ShouldHaveMoved(const Weight& weight, const ClosedStep& step,
+                                int64_t samples) const {
   const double rate = step.learning_rate.value_or(0);
-  if (weight.firm_pushes < 2 || step.sequence - weight.sampled_still->sequence <= 2 * weight.longest_rest) {
+  if (weight.firm_pushes < 2 ||
+      step.sequence - weight.sampled_still->sequence <= 2 * weight.longest_rest) {
     return false;
   }
   if (SizeOf(weight.dtype) < 4) {  // Either end of a schedule rounds away.
@@ -152,9 +156,13 @@ void Stillness::Judge(const ClosedStep& step) {
   still_.clear();
   trained_ = 0;
   // If nothing moves, and some weights should have, then the rest need no proof.
-  const bool none_moves = std::ranges::all_of(weights_, [&](const Weight& weight) {
-    return weight.pushed + kStepsTrained < step.sequence || weight.unmoved_share == 1;
-  }) && std::ranges::any_of(weights_, &Weight::should_have_moved);
+  const bool none_moves =
+      std::ranges::all_of(weights_,
+                          [&](const Weight& weight) {
+                            return weight.pushed + kStepsTrained < step.sequence ||
+                                   weight.unmoved_share == 1;
+                          }) &&
+      std::ranges::any_of(weights_, &Weight::should_have_moved);
   for (uint32_t id = 0; id < weights_.size(); ++id) {
     const Weight& weight = weights_[id];
     if (weight.pushed + kStepsTrained < step.sequence) {
@@ -165,7 +173,8 @@ void Stillness::Judge(const ClosedStep& step) {
     const bool by_sample = weight.sampled_still && (weight.should_have_moved || none_moves);
     if (weight.obstacle != Cause::kUnknown && !weight.moves_anyway) {
       const bool is_sure = by_sample && weight.obstacle != Cause::kZeroRate;
-      if (!is_sure && static_cast<double>(step.sequence - still.since.sequence) < patience_) continue;
+      if (!is_sure && static_cast<double>(step.sequence - still.since.sequence) < patience_)
+        continue;
     } else if (weight.unmoved || by_sample) {
       const bool narrow = SizeOf(weight.dtype) < 4;
       still.since = by_sample ? *weight.sampled_still : weight.read;
@@ -193,8 +202,11 @@ std::string Stillness::Reason(const Still& still) {
     case Cause::kZeroRate:
       return "the learning rate is zero";
     case Cause::kRounding:
-      return absl::StrCat("updates are too small for ", std::string(NameOf(still.dtype)),
-                          ", and round away", still.share == 1 ? "" : absl::StrCat(" in ", std::lround(100 * still.share), "% of its elements"));
+      return absl::StrCat(
+          "updates are too small for ", std::string(NameOf(still.dtype)), ", and round away",
+          still.share == 1
+              ? ""
+              : absl::StrCat(" in ", std::lround(100 * still.share), "% of its elements"));
     default:
       return "the optimizer's updates do not reach it, or are too small";
   }

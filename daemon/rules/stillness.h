@@ -18,7 +18,7 @@ class Stillness {
     Point since;
     Cause cause;
     DType dtype;
-    bool excused;  // It is a 16-bit copy, and a master copy may be moving.
+    bool excused;      // It is a 16-bit copy, and a master copy may be moving.
     double share = 1;  // Of its elements.
   };
 
@@ -30,8 +30,9 @@ class Stillness {
 
   const std::vector<Still>& still() const { return still_; }
   bool all() const {
- return !still_.empty() && still_.size() == trained_ && std::ranges::all_of(still_, [](const Still& each) { return each.share == 1; });
-}
+    return !still_.empty() && still_.size() == trained_ &&
+           std::ranges::all_of(still_, [](const Still& each) { return each.share == 1; });
+  }
   // Whether two readings of the weights have been compared.
   bool compared() const { return compared_; }
 
@@ -54,9 +55,9 @@ class Stillness {
 
     // The rest is for its sample, which is read more often than all of it.
     double rms = 0;
-    bool has_small_elements = false;  // As random values have, and a norm's gains have not.
-    int firm_pushes = 0;              // Those in which nearly every element had a gradient.
-    double gradient_rms = 0;          // At the last of them.
+    bool has_small_elements = false;     // As random values have, and a norm's gains have not.
+    int firm_pushes = 0;                 // Those in which nearly every element had a gradient.
+    double gradient_rms = 0;             // At the last of them.
     std::optional<Point> sampled_still;  // Since when most of its sample has not moved.
     double unmoved_share = 0;
     int64_t longest_rest = 0;  // In steps, after which it moved again.

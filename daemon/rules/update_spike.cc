@@ -43,7 +43,8 @@ class RealChanges {
       largest_ = std::max(largest_.value_or(0), change);
       Past& past = pasts_[seen.tensor];
       if (past.readings == kReadingsToKnow && !past.climbs && change > kAbovePeak * past.peak &&
-          (!worst || change / past.peak > worst->change / worst->peak) && !settings.Silences(tensor.name)) {
+          (!worst || change / past.peak > worst->change / worst->peak) &&
+          !settings.Silences(tensor.name)) {
         worst = {seen.tensor, change, past.peak};
       }
       // A weight that began at zero changes by all of its size at first.
@@ -80,7 +81,7 @@ class UpdateSpikeRule final : public Rule {
     if (step.previous_applied == Applied::kNo) return Unknown{};
     const std::optional<RealChanges::Jump> jump = changes_.Check(step, settings_);
     std::optional<Finding> found = step.updates.empty() ? std::nullopt : CheckAdam(step);
-    if (jump && !found) found = DescribeJump(step, *jump, rates);
+    if (jump && !found) found = JudgeJump(step, *jump, rates);
     if (changes_.largest()) relative_ = changes_.largest();
     if (!found && (step.updates.empty() || !(update_ || changes_.largest()))) return Unknown{};
     const std::optional<Point> calm =
@@ -142,26 +143,33 @@ class UpdateSpikeRule final : public Rule {
               std::max(surprise, kFade * past.surprise)};
     }
     if (worst == nullptr) return std::nullopt;
-    return Describe(step, worst->tensor,
-                    absl::StrCat("Adam's update had an RMS of ", Number(worst->sums.update_rms()),
-                                 ", and had been at most ", Number(usual), "; the gradient was ",
-                                 Number(worst->sums.surprise_rms()), " times the size that Adam expected"),
-                    "beta2 or the learning rate");
+    return Describe(
+        step, worst->tensor,
+        absl::StrCat("Adam's update had an RMS of ", Number(worst->sums.update_rms()),
+                     ", and had been at most ", Number(usual), "; the gradient was ",
+                     Number(worst->sums.surprise_rms()), " times the size that Adam expected"),
+        "beta2 or the learning rate");
   }
 
-  static Finding DescribeJump(const ClosedStep& step, const RealChanges::Jump& jump,
-                              const std::vector<double>& rates_before) {
-    std::string evidence = absl::StrCat("it changed by ", Number(jump.change),
-                                        " of its size in one step, and had by at most ", Number(jump.peak));
-    const auto [was, is] = std::ranges::mismatch(rates_before, step.rates, [](double before, double now) { return !(now > 2 * before); });
+  // A schedule may raise the rate all at once, to a change of ordinary size.
+  static std::optional<Finding> JudgeJump(const ClosedStep& step, const RealChanges::Jump& jump,
+                                          const std::vector<double>& rates_before) {
+    std::string evidence =
+        absl::StrCat("it changed by ", Number(jump.change),
+                     " of its size in one step, and had by at most ", Number(jump.peak));
+    const auto [was, is] = std::ranges::mismatch(
+        rates_before, step.rates, [](double before, double now) { return !(now > 2 * before); });
     if (was != rates_before.end() && is != step.rates.end()) {
+      constexpr double kLargestOrdinary = 0.05;
+      if (jump.change < kLargestOrdinary) return std::nullopt;
       absl::StrAppend(&evidence, "; the learning rate of group ", was - rates_before.begin(),
                       " rose from ", Number(*was), " to ", Number(*is));
     }
     return Describe(step, jump.tensor, evidence, "the learning rate");
   }
 
-  static Finding Describe(const ClosedStep& step, uint32_t tensor, std::string evidence, const char* lower) {
+  static Finding Describe(const ClosedStep& step, uint32_t tensor, std::string evidence,
+                          const char* lower) {
     const std::string& name = step.roster->tensors()[tensor].name;
     return {.kind = IncidentKind::kUpdateSpike,
             .severity = Severity::kWarning,
@@ -169,7 +177,8 @@ class UpdateSpikeRule final : public Rule {
             .origin = {.tensor = name},
             .began = "in the update of " + Quoted(name),
             .evidence = std::move(evidence),
-            .advice = absl::StrCat("expect a loss spike; if these recur, lower ", lower, ", or clip the update")};
+            .advice = absl::StrCat("expect a loss spike; if these recur, lower ", lower,
+                                   ", or clip the update")};
   }
 
   const Settings& settings_;

@@ -93,7 +93,8 @@ constexpr const char* kDeleteItsRows[] = {
     "DELETE FROM incidents WHERE attempt = ?",   "DELETE FROM ranks WHERE attempt = ?",
     "DELETE FROM checkpoints WHERE attempt = ?", "DELETE FROM flights WHERE attempt = ?",
     "DELETE FROM saves WHERE attempt = ?",       "DELETE FROM snapshots WHERE attempt = ?",
-    "DELETE FROM starts WHERE attempt = ?",      "DELETE FROM owners WHERE attempt = ?", "DELETE FROM unseen WHERE attempt = ?"};
+    "DELETE FROM starts WHERE attempt = ?",      "DELETE FROM owners WHERE attempt = ?",
+    "DELETE FROM unseen WHERE attempt = ?"};
 
 uint64_t PageBytes(Database& database) {
   return database.Scalar(

@@ -82,9 +82,9 @@ inline constexpr Question kAskHashes = {"hashes",
                                         "hashes"};
 
 inline constexpr const Question* kQuestions[] = {
-    &kAskAttempts, &kAskRanks,       &kAskIncidents, &kAskSteps,      &kAskSequences,
-    &kAskRecords,  &kAskCheckpoints, &kAskHashes,    &kAskSaves,      &kAskStarts,
-    &kAskDigests,  &kAskSnapshots,   &kAskPoints,    &kAskAllDigests, &kAskOwners, &kAskUnseen};
+    &kAskAttempts,    &kAskRanks,      &kAskIncidents, &kAskSteps,  &kAskSequences, &kAskRecords,
+    &kAskCheckpoints, &kAskHashes,     &kAskSaves,     &kAskStarts, &kAskDigests,   &kAskSnapshots,
+    &kAskPoints,      &kAskAllDigests, &kAskOwners,    &kAskUnseen};
 
 // Each answer is of one moment. No transaction stays open between two, since that would keep the
 // daemon's write-ahead log growing for as long as a reader is stuck.

@@ -61,7 +61,7 @@ class TensorRank : public shim::Rank {
   uintptr_t CurrentStream() const { return device_ < 0 ? 0 : nb::cast<uintptr_t>(stream_()); }
   const TensorReader& reader() const { return *reader_; }
 
-  bool on = false;  // While it is false, nothing is read.
+  bool on = false;          // While it is false, nothing is read.
   bool batch_first = true;  // If not, no sample is named.
   bool votes_apart = false;
 

@@ -76,8 +76,8 @@ void BindReading(Class& rank) {
       .def(
           "id_of",
           [](TensorRank& self, Kind kind, const nb::str& name,
-             std::optional<TensorRank::Placement> placement,
-             bool frozen, bool dense) { return self.IdOf(kind, Bytes(name), placement, frozen, dense); },
+             std::optional<TensorRank::Placement> placement, bool frozen,
+             bool dense) { return self.IdOf(kind, Bytes(name), placement, frozen, dense); },
           "kind"_a, "name"_a, "placement"_a = nb::none(), "frozen"_a = false, "dense"_a = false)
       .def("sends", [](TensorRank& self, Kind kind) { return self.collector()->Sends(kind); })
       .def("at_vote", OfCollector(&shim::Collector::AtVote))
@@ -127,7 +127,8 @@ void BindSteps(Class& rank) {
            })
       .def("note_unseen",
            [](TensorRank& self, const nb::str& what, const nb::str& why) {
-             if (self.collector() != nullptr) self.collector()->NoteUnseen(Bytes(what) + ": " + Bytes(why));
+             if (self.collector() != nullptr)
+               self.collector()->NoteUnseen(Bytes(what) + ": " + Bytes(why));
            })
       .def(
           "add_note",

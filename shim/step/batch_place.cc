@@ -36,7 +36,8 @@ bool LeadsWithBatch(uint32_t batch_size, const std::vector<uint32_t>& outputs,
     return note.length == batch_size || note.length == size_t{batch_size} * place.micro_batches;
   };
   if (std::ranges::any_of(notes, fits)) return true;
-  const bool has_list = std::ranges::any_of(notes, [](const Note& each) { return each.length > 1; });
+  const bool has_list =
+      std::ranges::any_of(notes, [](const Note& each) { return each.length > 1; });
   return !has_list && batch_size > 0 && last != outputs.rend() && *last % batch_size == 0;
 }
 
@@ -87,8 +88,8 @@ BatchPlace PlaceInBatch(std::span<const TensorInfo> catalog, std::span<const Obs
     if (forward && (row <= bad || place.micro_batch == place.micro_batches - 1)) {
       leading.push_back(rows[row].leading);
       if (const std::string& name = catalog[rows[row].tensor].name; name == ModuleOf(name)) {
- outputs.push_back(rows[row].leading);
-}
+        outputs.push_back(rows[row].leading);
+      }
     }
   }
   if (!place.micro_batch) return {};
@@ -96,8 +97,8 @@ BatchPlace PlaceInBatch(std::span<const TensorInfo> catalog, std::span<const Obs
   // A model may fold the positions into the first dimension.
   if (input > 1 && batch_size % input == 0) batch_size = input;
   if (locates && LeadsWithBatch(batch_size, outputs, place, notes)) {
- place.sample = SampleOf(rows[bad], batch_size);
-}
+    place.sample = SampleOf(rows[bad], batch_size);
+  }
   place.notes = NotesOn(place, batch_size, notes);
   return place;
 }

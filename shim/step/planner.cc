@@ -16,8 +16,8 @@ Role RoleOf(const TensorInfo& tensor, uint32_t rank) {
             .use = use,
             .data_parallel = tensor.data_parallel};
   if (Is(tensor.kind, kCompared) && !tensor.may_differ) {
- role.check_weight = rank == tensor.owner ? 1 - tensor.copies : 1;
-}
+    role.check_weight = rank == tensor.owner ? 1 - tensor.copies : 1;
+  }
   return role;
 }
 

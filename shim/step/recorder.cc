@@ -142,7 +142,7 @@ StepRecord Recorder::Record(std::span<const TensorInfo> catalog, const Frame& fr
                     .updated = facts.updated,
                     .after_save = plan.finished && header.tally[kSaved] > 0,
                     .resumed_from = facts.resumed_from,
- .apart = facts.apart};
+                    .apart = facts.apart};
   if (facts.has_loss_scale) record.loss_scale = header.loss_scale;
   if (plan.finished) record.vote = ReadTally(header.tally);
 

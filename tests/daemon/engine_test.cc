@@ -78,7 +78,7 @@ TEST_CASE("pairs of rules tell one story") {
       {"such a spike has not healed while the loss is still up",
        {{300}, both, Loss(35, 7)},
        "warning grad_spike 300 stands safe 298",
-       Verdict::kFinished},
+       Verdict::kUnsure},
       {"one calm step before the end does not heal an explosion",
        {{60}, Norm(5, 5e4), {1}},
        "critical grad_explosion 60 stands safe 59",

@@ -114,9 +114,11 @@ TEST_CASE("the dead gradient's rule") {
                       draft.observations.erase(draft.observations.begin() + Draft::kOtherGrad);
                       draft.absent = {Draft::kOtherGrad};
                     }};
-  Check(DeadGradientEntry(), {{"zero", {zero, {1}}, "29 clear, 2 warning dead_gradient, 1 clear"},
-                              {"absent", {absent}, "29 clear, 2 warning dead_gradient"},
-                              {"no gradient at all", {{2}, Norm(40, 0)}, "2 clear, 40 unknown"}});
+  Check(DeadGradientEntry(),
+        {{"zero", {zero, {1}}, "29 clear, 2 warning dead_gradient, 1 clear"},
+         {"absent from now on", {{1}, absent}, "30 clear, 2 warning dead_gradient"},
+         {"beside the modules, and never used", {absent}, "31 clear"},
+         {"no gradient at all", {{2}, Norm(40, 0)}, "2 clear, 40 unknown"}});
   Check(DeadGradientEntry(), {{"silenced", {zero}, "31 clear"}}, {.silenced_tensors = {"v"}});
 }
 

@@ -107,8 +107,9 @@ TEST_CASE("the rules for weights that do not move") {
           {still(50, DType::kBFloat16, {.indirect = v})},
           "1 unknown, 49 clear"},
          {"all of them", {no_rate}, "1 unknown, 24 clear, 5 unknown"}});
-  Check(NotLearningEntry(), {{"all of them", {no_rate}, "25 clear, 5 critical not_learning"},
-                             {"only some", {rounds}, "50 clear"}});
+  Check(NotLearningEntry(),
+        {{"a rate of zero may be planned", {no_rate}, "25 clear, 5 warning not_learning"},
+         {"only some", {rounds}, "50 clear"}});
 }
 
 }  // namespace

@@ -79,6 +79,7 @@ class Session:
         self._latest_scale: object = None
         self._ending: Ending | None = None
         self.before_close: list[Callable[[], object]] = []
+        self.tells_of_crash = True  # If not, another job of this process does.
 
         every = (
             tensor for model in options.models for tensor in (*model.parameters(), *model.buffers())
@@ -430,6 +431,7 @@ class Session:
         while self.before_close:
             with on_error(self._fail):
                 self.before_close.pop(0)()
+        ending = Ending(interrupted=True) if ending.crash and not self.tells_of_crash else ending
         # Alone, a rank has nobody else to blame.
         secondary = len(self.group.ranks) > 1 and (ending.secondary or not self.vote.possible)
         speaks = ending.crash and self.readers is not None and self.rank.is_heard()

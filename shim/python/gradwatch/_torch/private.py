@@ -94,6 +94,7 @@ MODULES, COMPILED, FSDP1_WRAPPED = "_modules", "_orig_mod", "_fsdp_wrapped_modul
 # The child in a wrapper. The last is Fabric's.
 WRAPPED = (COMPILED, FSDP1_WRAPPED, "_checkpoint_wrapped_module", "_forward_module")
 ONLY_CHILD = "_module"  # Of Opacus's wrapper.
+KERAS_LAYERS, KERAS_WEIGHTS = "_flatten_layers", "_torch_params"
 PRE_HOOKS = "_forward_pre_hooks"
 HOOK_TABLES = (PRE_HOOKS, "_forward_hooks")
 HOOK_FLAGS = (

@@ -245,6 +245,7 @@ class Jobs:
         new.session.patches.around_optimizer_steps(lambda *_: None, self._may_stop)
         for loop in self.loops:
             loop.session.loop.shares_passes = len(self.loops) > 1
+            loop.session.tells_of_crash = loop is self.loops[0]
         if self.scaler is not None and (how or not self.loops[1:]):
             self.use_scaler(self.scaler)
         self.on_attach(new)

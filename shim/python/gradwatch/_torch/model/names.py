@@ -21,6 +21,7 @@ class Branch:
     name: str
     layers: list[nn.Module]  # From the outermost wrapper to the module itself.
     children: list["Branch"]
+    has_paths: bool = False  # Its parameters' keys are Keras's, as "model/layer/kernel".
 
     @property
     def callable(self) -> bool:
@@ -45,6 +46,19 @@ def _wrapped_by(module: nn.Module) -> nn.Module | None:
     return next((children[key] for key in keys if key in children), None)
 
 
+def _children_of(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    """Keras keeps its layers in lists, and each holds the weights of all that are inside it."""
+    children = dict(module.named_children())
+    if not hasattr(type(module), private.KERAS_LAYERS):
+        return list(children.items())
+    layers = getattr(module, private.KERAS_LAYERS)(include_self=False, recursive=False)
+    weights = (
+        [("", children.pop(private.KERAS_WEIGHTS))] if private.KERAS_WEIGHTS in children else []
+    )
+    others = [each for each in children.items() if not hasattr(each[1], private.KERAS_LAYERS)]
+    return [*((each.name, each) for each in layers), *others, *weights]
+
+
 def tree(module: nn.Module, name: str = "", seen: set[int] | None = None) -> Branch:
     """A shared module appears once, under its first name."""
     seen = set() if seen is None else seen
@@ -54,9 +68,11 @@ def tree(module: nn.Module, name: str = "", seen: set[int] | None = None) -> Bra
     seen.update(map(id, layers))
     children = [
         tree(child, join(name, key), seen)
-        for key, child in layers[-1].named_children()
+        for key, child in _children_of(layers[-1])
         if id(child) not in seen
     ]
+    for child in children:
+        child.has_paths = child.name == name
     return Branch(name, layers, children)
 
 
@@ -91,14 +107,14 @@ def _size(branch: Branch) -> int:
 def blocks(branch: Branch, whole: int | None = None) -> Iterator[Branch]:
     """The members of the outermost repeated containers, and the modules outside those.
 
-    What is half of the `whole` model or more would say little as an origin, so its parts are taken.
+    A third of the `whole` model would say little as an origin, so its parts are taken.
     """
     repeated = _is_repeated(branch)
     has_models = whole is None and isinstance(branch.layers[-1], nn.ModuleDict) and not repeated
     for child in branch.children:
         size = _size(child)
         total = size if has_models else whole or _size(branch)
-        is_large = len(child.children) > 1 and (size == total if repeated else 2 * size >= total)
+        is_large = len(child.children) > 1 and (size == total if repeated else 3 * size >= total)
         if (
             not child.callable
             or is_large

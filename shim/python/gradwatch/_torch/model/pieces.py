@@ -182,7 +182,7 @@ def _pieces_under(
         if id(parameter) in seen or key == private.FLAT_PARAMETER:
             continue
         seen.add(id(parameter))
-        name = join(branch.name, key)
+        name = join(branch.name, key.rpartition("/")[2] if branch.has_paths else key)
         if hasattr(parameter, "placements"):
             yield _dtensor_piece(name, parameter, ddp)
         elif hasattr(parameter, "ds_id") or hasattr(parameter, "_hp_mapping"):

@@ -283,5 +283,8 @@ class PlainLoop(Follower):
                 "a parameter's hook changes its gradient, perhaps to clip it, so the norm is not "
                 "known (use clip_grad_norm_, or a Watch of your own)"
             )
+        if not self.optimizers and self.steps == 0:
+            why = "the loop has no torch.optim optimizer"
+            session.rank.note_unseen("the learning rate and the optimizer's state", why)
         self.steps += 1
         self.end_step(None)
