@@ -6,6 +6,7 @@
 stall_after: 120s
 
 # A norm above this is a spike, and an explosion if it stays there for three steps.
+# At this default, it must also be 100 times the run's calmest norms.
 grad_norm_limit: 1e4
 # A spike is this many times the median norm of the last 128 steps.
 grad_spike_factor: 6
@@ -31,6 +32,7 @@ update_surprise_limit: 2.3
 idle_expert_share: 0.125
 
 # Steps in a row with all gradients zero, with no update applied, or with a learning rate of zero.
+# The last only warns at first, since it may be planned.
 not_learning_steps: 25
 # Steps in a row with one tensor's gradient absent, zero or vanishing.
 dead_gradient_steps: 30

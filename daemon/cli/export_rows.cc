@@ -189,16 +189,13 @@ void Histograms(History& history, const ExportOptions& options, const Write& wri
 }
 
 void Updates(History& history, const ExportOptions& options, const Write& write) {
-  const auto of_adam = [](double value) {
-    return CellOf(std::isnan(value) ? std::nullopt : std::optional(value));
-  };
   ForEachRecorded(history, [&](const ClosedStep& step, const auto& number) {
     if (!InRange(number(Kind::kUpdate), options)) return;
     for (const auto& [id, sums] : step.updates) {
       if (!IsWanted(step.roster->tensors()[id], options)) continue;
       write({history.row().job, history.row().name, number(Kind::kUpdate),
-             step.roster->tensors()[id].name, sums.count, of_adam(sums.update_rms()),
-             sums.relative(), of_adam(sums.surprise_rms())});
+             step.roster->tensors()[id].name, sums.count, CellOf(OfAdam(sums.update_rms())),
+             sums.relative(), CellOf(OfAdam(sums.surprise_rms()))});
     }
   });
 }

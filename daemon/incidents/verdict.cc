@@ -9,6 +9,7 @@ namespace {
 bool LeavesDoubt(const Incident& warning, End end) {
   const Family family = FamilyOf(warning.kind);
   return !warning.healed && (family == Family::kIdle || warning.kind == IncidentKind::kDivergence ||
+                             warning.kind == IncidentKind::kReplicaMismatch ||
                              (family == Family::kInstability && end == End::kClean));
 }
 

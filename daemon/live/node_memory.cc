@@ -74,6 +74,11 @@ bool Node::AskInMemory(const Question& question, const StoreSource::Arguments& a
   } else if (&question == &kAskOwners) {
     stored(visit);
     for (const Attempt* const each : known) visit(RowOf(IdOf(*each), each->row().owner));
+  } else if (&question == &kAskUnseen) {
+    stored(visit);
+    for (const Attempt* const each : known) {
+      for (const std::string& signal : each->row().unseen) visit(RowOf(IdOf(*each), signal));
+    }
   } else if (&question == &kAskRanks && asked != known.end() && arguments.limit != 0) {
     for (const auto& [number, rank] : (*asked)->roster().ranks()) {
       visit(RowOf(number, rank.host, rank.device, rank.next_sequence, rank.dropped, EndOf(rank)));

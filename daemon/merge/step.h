@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <map>
 #include <optional>
@@ -39,6 +40,11 @@ struct RankStep {
 };
 
 // A step with the ranks' records merged. It points into the Roster.
+// An update's `update_rms` or `surprise_rms`, which other optimizers do not have.
+inline std::optional<double> OfAdam(double value) {
+  return std::isnan(value) ? std::nullopt : std::optional(value);
+}
+
 struct ClosedStep : StepRow {
   bool finished = true;    // False if the ranks ended in the middle of it.
   bool abandoned = false;  // Not finished, because the loop dropped the batch.

@@ -1,6 +1,7 @@
 #include "daemon/views/columns.h"
 
 #include <algorithm>
+#include <functional>
 #include <map>
 #include <set>
 #include <utility>
@@ -153,6 +154,14 @@ void AddTensors(const ClosedStep& step, const Rows& rows,
     series.Add("update", rows.names[row], Rounded(sums.relative()));
 }
 
+// The first group's is among the curves.
+void AddRates(const ClosedStep& step, SeriesList& series) {
+  if (std::ranges::adjacent_find(step.rates, std::not_equal_to()) == step.rates.end()) return;
+  for (size_t group = 0; group < step.rates.size(); ++group) {
+    series.Add("rates", absl::StrCat("group ", group), Rounded(step.rates[group]));
+  }
+}
+
 void AddRanks(const ClosedStep& step, std::set<uint32_t>& shown, SeriesList& series) {
   for (const RankStep& rank : step.ranks) {
     if (shown.size() < kMaxRanks) shown.insert(rank.rank->number);
@@ -197,6 +206,7 @@ void AddColumns(History& history, std::span<const Incident> incidents, Stretch s
     const bool first_bad = std::exchange(after_good, !step->overflow()) && step->overflow();
     const size_t later = chosen.end() - column - 1;
     AddTensors(*step, rows, row_of, later % every == 0 || first_bad, series);
+    AddRates(*step, series);
     if (history.row().world_size > 1) AddRanks(*step, ranks, series);
   }
   std::vector<uint32_t> charted;

@@ -149,9 +149,9 @@ std::vector<std::string> FollowedCells(const ClosedStep& step, Kind kind, const 
     return tensor.name == name && (tensor.kind == kind || IsProbeOf(kind, tensor));
   };
   for (const auto& [tensor, sums] : step.updates) {
-    if (!is_it(tensor)) continue;
-    return {absl::StrCat(step.step - 1), Number(sums.update_rms()), Number(sums.relative()),
-            Number(sums.surprise_rms())};
+    if (kind != Kind::kUpdate || step.roster->tensors()[tensor].name != name) continue;
+    return {absl::StrCat(step.step - 1), Shown(OfAdam(sums.update_rms())), Number(sums.relative()),
+            Shown(OfAdam(sums.surprise_rms()))};
   }
   for (const Observation& seen : step.tensors) {
     if (!is_it(seen.tensor)) continue;

@@ -81,6 +81,7 @@ PageJson DataOf(History* history, std::span<History* const> all, Stretch stretch
   const std::string unheard = WhyUnheard(history->row(), incidents);
   page["unheard"] = unheard.empty() ? PageJson() : PageJson(unheard);
   if (const std::string part = history->WhichPart(); !part.empty()) page["notes"].push_back(part);
+  page["unseen"] = history->row().unseen;
   const bool is_zoom = stretch.last != kMaxSequence;
   // More steps may arrive meanwhile. The script asks for them next.
   stretch.last = std::min(stretch.last, std::max<uint64_t>(history->row().next_sequence, 1) - 1);

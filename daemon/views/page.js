@@ -1,5 +1,5 @@
 // The page. What it shows is in its address, so every view is a link.
-const TONES = { diverged: "critical", crashed: "critical", "not learning": "critical", stalled: "warning", unwatched: "warning", interrupted: "info", recovered: "warning", "no data": "info", "no verdict": "warning" };
+const TONES = { diverged: "critical", crashed: "critical", "not learning": "critical", stalled: "warning", unwatched: "warning", interrupted: "info", unsure: "warning", recovered: "warning", "no data": "info", "no verdict": "warning" };
 const [MOST_POINTS, MOST_COLUMNS] = [4000, 400]; // Past these, the live page starts afresh.
 const first = JSON.parse(document.getElementById("data").textContent);
 const chosen = Object.fromEntries([...new URLSearchParams(location.search)].filter(([key]) => ["owner", "job", "attempt"].includes(key)));
@@ -55,7 +55,7 @@ async function follow(drawn) {
   } catch {
     lost = true;
   }
-  const state = JSON.stringify([lost, run.facts.next, run.facts.verdict, run.facts.unheard, run.facts.notes, run.facts.incidents, run.facts.others]);
+  const state = JSON.stringify([lost, run.facts.next, run.facts.verdict, run.facts.unheard, run.facts.unseen, run.facts.notes, run.facts.incidents, run.facts.others]);
   const busy = frame.dragging || document.activeElement.tagName === "SELECT" || !getSelection().isCollapsed;
   if (state !== drawn && (!busy || lost)) render();
   setTimeout(follow, Math.max(700, 2 * (performance.now() - began)), busy ? drawn : state);
@@ -116,7 +116,7 @@ function charts(facts) {
     view.layer && pair({ id: "layer" }, of(`Gradient norms in ${readable(view.layer)}`, `grad ${view.layer}`) ?? empty(readable(view.layer), "Its tensors are not kept for these steps."),
       of(`RMS of the weights in ${readable(view.layer)}`, `param ${view.layer}`)),
     pair({ id: "signals" }, of("RMS of activations", "activation"), of("Largest attention logit, or a bound on it", "attention"),
-      of("Update, as a share of the weights", "update"), whole("Learning rate", "rate"), whole("Loss scale", "scale")),
+      of("Update, as a share of the weights", "update"), whole("Learning rate", "rate"), of("Learning rate by group", "rates"), whole("Loss scale", "scale")),
     pair({ id: "ranks" }, of("Loss by rank", "rank loss"), of("Own gradient norm by rank", "rank norm")),
   ];
 }
@@ -155,6 +155,7 @@ function render() {
       lost && make("span", { id: "lost", class: "badge warning" }, "the daemon does not answer, so this may be out of date"), make("p", { id: "facts", class: "dim" }, summary(facts))),
     facts.unheard && make("p", { id: "unheard" }, facts.unheard),
     facts.notes.length > 0 && make("p", { id: "notes" }, facts.notes.join(" ")),
+    facts.unseen?.length > 0 && make("section", { id: "unseen" }, make("h2", {}, "Not seen in this run"), facts.unseen.map((signal) => make("p", { class: "dim" }, signal))),
     facts.others.length > 0 && attempts(facts),
     worst,
     run.curves.length > 0 && [controls(facts), ...charts(facts)],

@@ -20,6 +20,7 @@ _COLOURS = {
     "healthy": "green",
     "finished": "blue",
     "interrupted": "purple",
+    "unsure": "yellow",
     "recovered": "yellow",
     "unwatched": "orange",
     "stalled": "orange",

@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from harness.attaching import incidents, kinds, run, steps
+from harness.attaching import START, incidents, kinds, on_two_ranks, run, steps
 from harness.ranks import needs_fsdp2
 
 CHUNKED = """
@@ -63,18 +63,6 @@ for step in range(30):
     done = run(folder, script=script)
     assert done.returncode == 0 and "unwatched: its optimizer goes on" in done.stderr
     assert kinds(folder) == ["unwatched"], done.stderr
-
-
-START = """
-import torch
-from torch import nn
-from torch.nn.utils import clip_grad_norm_
-torch.manual_seed(0)
-model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
-def loss_of(model, bad=False):
-    inputs = torch.randn(16, 4) * (torch.nan if bad else 1)
-    return (model(inputs) - 3 * inputs.sum(1, keepdim=True)).square().mean()
-"""
 
 
 def train(folder, body, before="", count=30, held="model", flags=()):
@@ -234,16 +222,6 @@ def test_ranks_that_do_not_all_do_the_same(folder, case):
     assert kinds(folder) == [] and ("did not all call" in done.stderr) == (case == "probe")
 
 
-TWO_RANKS = """
-import torch.distributed as dist
-def work(rank):
-    dist.init_process_group("gloo", "file://{folder}/meeting", rank=rank, world_size=2)
-    torch.manual_seed(rank)
-{body}
-torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
-"""
-
-
 def test_a_parameter_that_is_averaged_by_hand_is_no_mismatch(folder):
     body = """
     wrapped, heat = nn.parallel.DistributedDataParallel(model), nn.Parameter(torch.ones(()))
@@ -254,11 +232,11 @@ def test_a_parameter_that_is_averaged_by_hand_is_no_mismatch(folder):
         optimizer.step()
         optimizer.zero_grad()
     """
-    script = START + TWO_RANKS.format(folder=folder, body=body)
+    script = START + on_two_ranks(folder, body)
     done = run(folder, "--stop-on=critical", script=script)
     assert done.returncode == 0, done.stderr
-    assert [row["grad_norm"] for row in steps(folder)] == [None] * 6
-    assert kinds(folder) == ["unwatched"]
+    assert len(steps(folder)) == 6 and kinds(folder) == []
+    assert 'not seen the averaged gradient: each rank has its own for "parameter_' in done.stderr
 
 
 @needs_fsdp2
@@ -278,7 +256,7 @@ def test_the_loss_under_fsdp2_is_that_of_all_micro_batches(folder):
         optimizer.step()
         optimizer.zero_grad()
     """
-    done = run(folder, script=START + TWO_RANKS.format(folder=folder, body=body))
+    done = run(folder, script=START + on_two_ranks(folder, body))
     true = list(map(float, re.findall(r"loss (\S+)", done.stdout)))
     assert len(true) == 4 and kinds(folder) == [], done.stderr
     assert [row["loss"] for row in steps(folder)] == pytest.approx(true, rel=1e-5)

@@ -57,8 +57,14 @@ TEST_CASE("the loss scale's rule") {
 TEST_CASE("the gradient's rule") {
   const Part usual{60};
   const Part one_layer{1, [](Draft& draft) { draft.Fill(Draft::kOtherGrad, 0.5); }};
+  const Part short_batch{1, [](Draft& draft) {
+                           draft.Of(Draft::kActivation).count = 1;
+                           draft.vote->grad_norm = 2.4;
+                         }};
   Check(GradientEntry(),
         {{"under 6 times", {usual, Norm(1, 1.4), {5}}, "66 clear"},
+         {"a summed loss, whose norm is always large", {Norm(60, 5e4)}, "60 clear"},
+         {"a batch of one", {usual, short_batch, {5}}, "66 clear"},
          {"one huge step", {usual, Norm(1, 1e20), {5}}, "60 clear, 1 warning grad_spike, 5 clear"},
          {"one bump in the warm-up", {{30}, Norm(1, 2), {5}}, "36 clear"},
          {"two", {{30}, Norm(2, 2)}, "31 clear, 1 warning grad_spike"},

@@ -36,6 +36,8 @@ FAILURES = {  # The losses, their noise, and the steps within which the page mus
     "noise that grows with it": ([math.exp(i / 300) for i in range(3000)], 0.25, range(50, 1200)),
     "up, and not quite back": ([4.0, *falling(300, 20, 5)], 0.05, range(1, 300)),
     "up after learning": (falling(600) + [6.0] * 200, 0.02, range(600, 660)),
+    "a fine-tune that collapses": ([4.4] * 70 + [5.9] * 200, 0.02, range(70, 130)),
+    "a runaway": ([3.0 * 1.2 ** max(i - 140, 0) for i in range(200)], 0.02, range(141, 159)),
 }
 
 
@@ -55,6 +57,7 @@ HEALTHY = {
         0.02,
     ),
     "a wild start that learns": ([2.3, 900, 40, 9, *falling(900, 2.3, 0.3)], 0.05),
+    "bursts that it has come back from": ([2.0] * 9 + ([9.0] * 4 + [0.1] * 60) * 9, 0.05),
 }
 
 
@@ -77,3 +80,10 @@ def test_the_objective_overrides_what_is_inferred(seed):
     assert pages(diverges) and not pages(diverges, "--objective", "other")
     rises = noisy(seed, [0.01] * 300 + [0.1] * 200, 0.02)
     assert not pages(rises) and pages(rises, "--objective", "minimize")
+
+
+def test_a_rise_that_the_end_cuts_short_is_a_warning(seed):
+    losses = noisy(seed, falling(400) + [2 + i / 30 for i in range(55)], 0.05)
+    assert [(each["kind"], each["severity"]) for each in replay(losses)] == [
+        ("divergence", "warning")
+    ]

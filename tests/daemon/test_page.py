@@ -105,3 +105,20 @@ def test_replay_writes_one_too(folder):
         assert ticks(page, "#curves") == [1000, 2000, 3000, 4000]
         page.select_option("#with", "log (1)")
         assert page.locator("#curves .line").count() == 2
+
+
+def test_it_has_each_groups_rate_and_says_what_was_not_seen(daemon):
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1))
+    groups = [{"params": each.parameters(), "lr": 0.01 / (i + 1)} for i, each in enumerate(model)]
+    optimizer = torch.optim.SGD(groups)
+    with gradwatch.Watch(model, optimizer, every={"attention_logit": 0}) as watch:
+        for _ in range(22):
+            optimizer.zero_grad()
+            (loss := model(torch.ones(2)).square().sum()).backward()
+            watch.step(loss)
+            optimizer.step()
+    with browser_page() as page:
+        page.goto(f"http://{daemon.http}/")
+        assert 'attention logits: every={"attention_logit": 0}' in page.inner_text("#unseen")
+        signals = page.inner_text("#signals")
+    assert "group 1" in signals and "Update, as a share" in signals

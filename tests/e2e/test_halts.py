@@ -67,6 +67,25 @@ def test_evaluation_is_progress_and_a_checkpoint_pause_does_not_page(impatient):
     assert impatient.metric("verdict", verdict="finished") == 1
 
 
+def compiling(rank):
+    def slowly(graph, inputs):
+        time.sleep(4)
+        return graph
+
+    torch.compile(torch.sin, backend="eager")(torch.ones(1))  # Its imports take seconds.
+    model = Model()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with gradwatch.Watch(model, optimizer) as watch:
+        train(model, optimizer, watch, 3)
+        torch.compile(lambda x: x + 1, backend=slowly)(torch.ones(1))
+        train(model, optimizer, watch, range(3, 6))
+
+
+def test_a_compilation_is_no_stall(impatient):
+    run_ranks(compiling, 1)
+    assert len(impatient.steps()) == 6 and impatient.incidents() == []
+
+
 @pytest.mark.parametrize(("killed", "severity"), [([1], "critical"), ([0, 1], "warning")])
 def test_killed_ranks_are_one_incident_and_their_last_steps_remain(daemon, killed, severity):
     with Ranks(hanging, 2, "sleeps") as ranks:

@@ -112,6 +112,10 @@ class Jobs:
         if not self.is_on:
             return
         ours, self._searches = set(map(id, parameters_of(optimizer))), _SEARCHES
+        for loop in [each for each in self.loops if not (each.optimizers or each.steps)]:
+            if distributed():  # That was a warm-up, and the model may have been wrapped since.
+                self.loops.remove(loop)
+                loop.watch.close()
         for loop in self.loops:
             held = (piece.parameter for piece in loop.session.pieces if not piece.is_lent)
             if not ours.isdisjoint(map(id, held)):

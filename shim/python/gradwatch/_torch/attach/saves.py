@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import get_worker_info
 
 from gradwatch._log import warn
 from gradwatch._torch.attach.jobs import Jobs
@@ -104,7 +105,7 @@ class Saves:
 
     def around_save(self, call: Call, value: object, target: object) -> None:
         # Pickling a tensor saves it to memory, and another thread finishes an earlier save.
-        if isinstance(target, io.BytesIO):
+        if isinstance(target, io.BytesIO) or get_worker_info() is not None:
             return
         thread = threading.current_thread()
         loops = [each for each in self._jobs.loops if each.session.exits.thread is thread]
@@ -150,7 +151,11 @@ class Saves:
 
     def around_load(self, call: Call, source: object, into: object = None) -> None:
         self.settle()
-        if not self._is_starting() or torch.utils.data.get_worker_info() is not None:
+        if (
+            not self._is_starting()
+            or isinstance(source, io.BytesIO)
+            or get_worker_info() is not None
+        ):
             return
         if self._begin(call, source):
             self._loaded.append(self._under_way[threading.get_ident()])

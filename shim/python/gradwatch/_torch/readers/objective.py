@@ -28,6 +28,10 @@ _TWINS_EVERY = 10
 _ENVIRONMENTS = ("gym", "gymnasium", "dm_env", "pettingzoo", "envpool", "torchrl")
 
 
+def _has_environment() -> bool:
+    return any(each in sys.modules for each in _ENVIRONMENTS)
+
+
 def _form(module: nn.Module) -> object:
     shapes = (each.shape for each in module.parameters() if not nn.parameter.is_lazy(each))
     return type(module), *shapes
@@ -98,15 +102,15 @@ class Objectives(Reader):
         job = self.job
         if job.options.objective is not Objective.unknown or job.objective is Objective.moving:
             return
-        self._listening.patch(Distribution, "__init__", self._hear_distribution)
         if not private.graphs_compiled():  # They would be compiled again.
+            self._listening.patch(Distribution, "__init__", self._hear_distribution)
             self._listening.patch(nn.Module, "__call__", self._hear_call)
-        elif any(each in sys.modules for each in _ENVIRONMENTS):
+        elif _has_environment():
             self._infer(Objective.likely_other)
 
     def _hear_distribution(self, call: Call) -> None:
         """A policy's. Elsewhere, only a categorical one is seldom anything else."""
-        if torch.is_grad_enabled() and any(each in sys.modules for each in _ENVIRONMENTS):
+        if torch.is_grad_enabled() and _has_environment():
             self._infer(Objective.moving)
         elif torch.is_grad_enabled() and isinstance(call.args[0], Categorical):
             self._infer(Objective.likely_other)
@@ -147,7 +151,7 @@ class Objectives(Reader):
 
     def _judge_target(self, module: nn.Module, is_trained: bool) -> None:
         """It is called in most steps with no gradient. A teacher is too, and never changes."""
-        if any(each in sys.modules for each in _ENVIRONMENTS):
+        if _has_environment():
             return self._infer(Objective.moving)
         own, form = names.modules_of(self.job.find_roots()), _form(module)
         if not is_trained and any(
