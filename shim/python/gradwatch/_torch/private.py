@@ -131,6 +131,7 @@ schedule_losses = operator.attrgetter("_internal_losses")
 # Compilers.
 is_tracing: Callable[[], bool] = _find("_C._is_tracing", _never)
 _frames: Any = _find("_C._dynamo.eval_frame")
+EXAMPLE = "example_value"  # The key of a node's fake value, in one of Dynamo's graphs.
 _has_export_flag = hasattr(torch.compiler, "_is_exporting_flag")
 
 
@@ -150,11 +151,36 @@ def compile_callbacks() -> Any:
     return getattr(sys.modules.get("torch._dynamo.callback"), "callback_handler", None)
 
 
+def graph_builder() -> tuple[dict[str, Any], str]:
+    """Where Dynamo looks up the class whose `call_user_compiler` hands a graph to the backend."""
+    from torch._dynamo import symbolic_convert
+
+    return vars(symbolic_convert), "OutputGraph"
+
+
 def order_effects(library: Any, operator: str) -> None:
     """The compiler then neither drops, reorders nor recomputes the operator."""
     from torch._library.effects import EffectType
 
     library._register_effectful_op(operator, EffectType.ORDERED)
+
+
+def run_effects_under_checkpointing() -> None:
+    """Selective checkpointing has no rule for them, and would raise around an aot_eager graph."""
+    from torch._higher_order_ops.effects import with_effects, with_effects_dense
+    from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispatchMode
+
+    for mode in (_CachingTorchDispatchMode, _CachedTorchDispatchMode):
+        rules: Any = with_effects.python_key_table
+        rules.setdefault(mode, lambda _, *args, **kwargs: with_effects_dense(*args, **kwargs))
+
+
+def keeping_effects_inside(builder: Any) -> Any:
+    """As Inductor does. DDP cuts a graph in pieces, and takes an effect's token for an output."""
+    from torch._functorch import config
+
+    is_cut = type(getattr(builder.compiler_fn, "__self__", None)).__name__ == "DDPOptimizer"
+    return config.patch({"unlift_effect_tokens": True} if is_cut else {})
 
 
 def compile_only_beneath(function: _Function, callees: str = "DEFAULT") -> _Function:

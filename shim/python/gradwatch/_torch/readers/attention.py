@@ -26,13 +26,16 @@ def _largest_of_each_head(values: Tensor, dims_in_head: int) -> Tensor:
     return values.amax([*range(head), *range(head + 1, values.dim())])
 
 
-def has_whole_heads(*tensors: Tensor) -> bool:
+def splits_heads(tensor: Tensor) -> bool:
     """Under context parallelism, a rank has only a part of each head."""
+    return not all(
+        each.is_replicate() or (each.is_shard() and each.dim < tensor.dim() - 2)
+        for each in getattr(tensor, "placements", ())
+    )
+
+
+def are_readable(*tensors: Tensor) -> bool:
     for tensor in tensors:
-        for placement in getattr(tensor, "placements", ()):
-            by_head = placement.is_shard() and placement.dim < tensor.dim() - 2
-            if not (by_head or placement.is_replicate()):
-                return False
         own = tensor if type(tensor) is Tensor else local(tensor)
         if type(own) not in (Tensor, nn.Parameter) or own.is_nested or own.numel() == 0:
             return False

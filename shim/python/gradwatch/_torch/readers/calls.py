@@ -2,13 +2,11 @@
 
 A function mode sees a call however its function was imported. It slows every call under it, and
 would make a graph be compiled again. So it is on only in the steps that are due, only in modules
-where it has found something, and never around compiled code.
+where it has found something, and never around compiled code. That shows its calls itself.
 """
 
 import functools
-import inspect
 import threading
-import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,45 +17,34 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from gradwatch._core import Kind
+from gradwatch._options import Options
 from gradwatch._torch import private
 from gradwatch._torch.model import devices, names
 from gradwatch._torch.model.tensors import local
 from gradwatch._torch.patches import Patches
-from gradwatch._torch.readers import attention, routing
+from gradwatch._torch.readers import attention, compiled, graphs, sightings
+from gradwatch._torch.readers.places import Place, callers
 from gradwatch._torch.readers.reader import Reader
+from gradwatch._torch.readers.sightings import WATCHED, Sight, Sighting
 
 # It looks in all modules in its first sampled steps, and in one of this many later ones.
 _FIRST_SEARCHES = 2
 _SEARCH_EVERY = 100
 
-_KINDS = (Kind.attention_logit, Kind.expert_load)
+_SIGNALS = {Kind.attention_logit: "attention logits", Kind.expert_load: "expert load"}
+_NO_CALL = {
+    Kind.attention_logit: "it may run in another library's fused kernel",
+    Kind.expert_load: "the experts may be chosen in a fused kernel or by sorting",
+}
 _MODEL = "model"  # The name of what is found outside the observed modules.
-
-_SOFTMAXES = (F.softmax, torch.softmax, Tensor.softmax)
-_TOP_K = (torch.topk, Tensor.topk)
-_MAXIMA = (torch.max, Tensor.max, torch.amax, Tensor.amax)
-_CHOICES = (*_TOP_K, torch.argmax, Tensor.argmax, torch.max, Tensor.max)
-_WATCHED = frozenset(
-    (
-        F.scaled_dot_product_attention,
-        F.multi_head_attention_forward,
-        *_SOFTMAXES,
-        *_MAXIMA,
-        *_CHOICES,
-    )
-)
 
 _ASKS_FIRST = torch.__version__ < "2.11.0a0"  # An older compiler cannot look into that set.
 
 _Listener = Callable[[Any, Sequence[Any], dict[str, Any], Any], None]
 
 
-def _argument(args: Sequence[Any], kwargs: dict[str, Any], position: int, name: str) -> Any:
-    return args[position] if position < len(args) else kwargs.get(name)
-
-
-def _is_last(dim: object, tensor: Tensor) -> bool:
-    return isinstance(dim, int) and dim in (-1, tensor.dim() - 1)
+def kinds_asked(options: Options) -> list[Kind]:
+    return [kind for kind in _SIGNALS if options.every[kind] and options.activations != "none"]
 
 
 class _Mode(TorchFunctionMode):
@@ -68,10 +55,10 @@ class _Mode(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if (_ASKS_FIRST and is_dynamo_compiling()) or func not in _WATCHED or is_dynamo_compiling():
+        if (_ASKS_FIRST and is_dynamo_compiling()) or func not in WATCHED or is_dynamo_compiling():
             return func(*args, **kwargs)
         if func is F.multi_head_attention_forward and all(kind is Tensor for kind in kinds):
-            return self._look_inside(func, args, kwargs)
+            return self._look_inside(args, kwargs)
         result = func(*args, **kwargs)
         if func is not F.multi_head_attention_forward:
             self._listener(func, args, kwargs, result)
@@ -83,64 +70,14 @@ class _Mode(TorchFunctionMode):
             self.remove()
             private.push_function_mode(top)
 
-    def _look_inside(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """Runs its body under the mode, without the first lines that hand it over to the mode."""
-        known = func.__globals__ | {"has_torch_function": lambda arguments: False}
-        body = types.FunctionType(func.__code__, known, argdefs=func.__defaults__)
-        body.__kwdefaults__ = func.__kwdefaults__
+    def _look_inside(self, args: Any, kwargs: Any) -> Any:
+        body = sightings.attention_layer()
         self.in_attention_layer = True
         try:
             with self:
                 return body(*args, **kwargs)
         finally:
             self.in_attention_layer = False
-
-
-class _Place:
-    """An observed module, or the model."""
-
-    def __init__(self, name: str, module: nn.Module, reported: bool) -> None:
-        self.name = name
-        self.reported = reported
-        self.modules = list(module.modules())
-        self.attends = attention.attends(module)
-        self.expert_counts = routing.expert_counts(module)
-        self.found: list[Kind] = []
-        self.holder: nn.Module | None = None  # The part of it in which all of that was, if any.
-        self.load = routing.Load()
-        self.uses_top_k = False
-        self.shifted: torch.Size | None = None  # The shape of logits whose maximum has been taken.
-        self.has_run = False  # With no mode, which shows whether it compiles anything.
-
-    def takes_mode(self, compiling: set[type]) -> bool:
-        """A mode would also take an attention layer in eval mode off its fast path."""
-        for each in self.modules:
-            if (
-                type(each) in compiling
-                or private.COMPILED in private.module_table(each)
-                or private.compiled_call(each) is not None
-            ):
-                return False
-            if not each.training and isinstance(each, nn.MultiheadAttention):
-                return False
-        return self.has_run
-
-    def note(self, kind: Kind) -> None:
-        """From inside the call that has shown it."""
-        frame = inspect.currentframe()
-        while frame is not None and frame.f_code.co_name != private.MODULE_CALL:
-            frame = frame.f_back
-        holder: Any = frame and frame.f_locals.get("self")
-        # One holder will do, if the call is in a part of this module.
-        is_part = any(holder is each for each in self.modules[1:])
-        is_only = not self.found or self.holder is holder
-        self.holder = holder if self.name and is_part and is_only else None
-        self.found += [kind] * (kind not in self.found)
-
-    def suspects(self) -> set[type]:
-        """Of having compiled a graph. Other modules of these classes will run the same graph."""
-        inner = (type(each) for each in self.modules[1:] if self.name)
-        return {type(self.modules[0]), *(c for c in inner if not c.__module__.startswith("torch."))}
 
 
 class Calls(Reader):
@@ -150,12 +87,16 @@ class Calls(Reader):
         self.patches.on_close(self._leave_all)
         self._on_gpu = devices.is_gpu(self.job.device)
         self._mode = _Mode(self._after_call)
-        self._places: dict[str, _Place] = {}
-        self.path: list[_Place] = []  # The places that the pass is in, outermost first.
+        self._places: dict[str, Place] = {}
+        self.path: list[Place] = []  # The places that the pass is in, outermost first.
         self._thread = 0  # Of that pass. A mode belongs to a thread.
         self._mode_depth = 0  # The length of `path` when the mode went on, or 0.
-        self._graphs = 0  # Compiled by the time that `path` last changed.
+        # Compiled by the time that `path` last changed, and how many were FlexAttention's alone.
+        self._graphs, self._flex_graphs = private.graphs_compiled(), graphs.flex_graphs
+        self._came_late = self._graphs > 0
         self._compiling: set[type] = set()
+        self._calling_flex: set[type] = set()
+        self._compiled_under_mode = False  # In this step.
         self._in_modules: list[Kind] = []  # What has been found in a place other than the model.
         self._due: list[Kind] = []
         self._samples = 0
@@ -164,6 +105,9 @@ class Calls(Reader):
         self._searches = True  # In this step, if it is due.
         self._under_mode = Patches(self.fail)
         self._is_new = True  # Whether the modules have yet to run in a step, with no mode.
+        self._asked = kinds_asked(self.job.options)
+        if compiled.available and self.job.options.activations != "none":
+            graphs.follow(self, self.patches)
 
     def follow(self, blocks: Sequence[names.Branch], roots: Sequence[names.Branch]) -> None:
         modules = {each.name or _MODEL: each.layers[0] for each in blocks}
@@ -172,7 +116,7 @@ class Calls(Reader):
         self._leave_all()
         earlier = self._places
         self._places = {
-            name: _Place(name, each, self.job.options.reports(name or _MODEL))
+            name: Place(name, each, self.job.options.reports(name or _MODEL))
             for name, each in modules.items()
         }
         for name, place in self._places.items():
@@ -188,41 +132,73 @@ class Calls(Reader):
     def begin_step(self) -> None:
         if self.path:
             self._leave_all()
+        if self._compiled_under_mode:  # Such places get no mode again, and run their old graphs.
+            self._compiled_under_mode = False
+            for place in self._places.values():
+                if place.compiles(self._compiling | self._calling_flex):
+                    place.found.clear()
         if self._due:
-            if self._searches:
-                self._silent = self._find_silent()
             self._samples += 1
-        self._due = list(filter(self.rank.sends, _KINDS)) if self.job.is_placed else []
+            if self._searches:
+                self._note_silent()
+        self._due = list(filter(self.rank.sends, _SIGNALS)) if self.job.is_placed else []
         self._searches = self._samples < _FIRST_SEARCHES or self._samples % _SEARCH_EVERY == 0
         if self._due or self._is_new:
             self._is_new = False
             self.job.visitors.append(self)
 
-    def enter(self, name: str) -> None:
+    def _step_into(self, name: str) -> Place | None:
         place = self._places.get(name)
         if place is None or (self.path and self._thread != threading.get_ident()):
-            return
+            return None
         if self.path and self.path[0] is place:  # A KeyboardInterrupt ends a pass with no hook.
             self._leave_all()
-        if (graphs := private.graphs_compiled()) != self._graphs:
-            self._note_graphs(graphs)
+        self._note_graphs()
         self._thread = threading.get_ident()
         self.path.append(place)
-        if self._mode_depth or not self._due or not (place.found or self._searches):
+        if self._due and self._searches and place.has_run:
+            place.searched = True
+        return place
+
+    def enter(self, name: str) -> None:
+        place = self._step_into(name)
+        if place is None or self._mode_depth or not self._due or not place.has_run:
             return
-        if place.takes_mode(self._compiling) and not (self._on_gpu and devices.capturing()):
-            self._mode_depth = len(self.path)
-            if (
-                self._searches
-                or place.holder is None
-                or "forward" in vars(place.holder)
-                or self.job.options.activations != "blocks"
-            ):
-                private.push_function_mode(self._mode)
-                self._under_mode.on_close(self._mode.remove)
-            else:
-                run = functools.partial(self._run_under_mode, place.holder.forward)
-                self._under_mode.shadow(place.holder, "forward", run)
+        if not (place.found or self._searches) or self._is_capturing():
+            return
+        if place.compiles(self._compiling) or place.has_fast_path():
+            return
+        calls_flex = place.compiles(self._calling_flex)
+        routers = [each for each in place.routers if "forward" not in vars(each)]
+        if calls_flex and not routers:
+            return
+        self._mode_depth = len(self.path)
+        if calls_flex:
+            for router in routers:
+                self._put_under_mode(router)
+        elif (
+            self._searches
+            or place.holder is None
+            or "forward" in vars(place.holder)
+            or self.job.options.activations != "blocks"
+        ):
+            private.push_function_mode(self._mode)
+            self._under_mode.on_close(self._mode.remove)
+        else:
+            self._put_under_mode(place.holder)
+
+    def _put_under_mode(self, part: nn.Module) -> None:
+        run = functools.partial(self._run_under_mode, part.forward)
+        self._under_mode.shadow(part, "forward", run)
+
+    def cross_in_graph(self, name: str, enters: bool, grad_enabled: bool) -> None:
+        if not enters:
+            self.leave(name)
+        elif (self.path or self.job.is_training(grad_enabled)) and (place := self._step_into(name)):
+            place.is_in_graph = True
+
+    def _is_capturing(self) -> bool:
+        return self._on_gpu and devices.capturing()
 
     def _run_under_mode(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         private.push_function_mode(self._mode)
@@ -232,72 +208,153 @@ class Calls(Reader):
             self._mode.remove()
 
     def leave(self, name: str) -> None:
-        if not self.path or self._thread != threading.get_ident() or self.path[-1].name != name:
+        if self._thread != threading.get_ident() or self._places.get(name) not in self.path:
             return
-        if self._mode_depth == len(self.path):
+        while self.path[-1].name != name:  # An exception has ended a graph before its last mark.
+            self.path.pop()
+        self._note_graphs()
+        if self._mode_depth >= len(self.path):
             self._under_mode.close()
             self._mode_depth = 0
-        if (graphs := private.graphs_compiled()) != self._graphs:
-            self._note_graphs(graphs)
         self.path.pop().has_run = True
         if self._failure is not None:
             raise self._failure
 
-    def _note_graphs(self, graphs: int) -> None:
-        self._graphs = graphs
+    def _note_graphs(self) -> None:
+        if (count := private.graphs_compiled()) == self._graphs:
+            return
+        only_flex = count - self._graphs == graphs.flex_graphs - self._flex_graphs
+        self._graphs, self._flex_graphs = count, graphs.flex_graphs
         if self.path:
-            self._compiling |= self.path[-1].suspects()
+            place = self.path[-1]
+            self._compiled_under_mode |= bool(self._mode_depth) and not place.compiles(
+                self._calling_flex
+            )
+            (self._calling_flex if only_flex else self._compiling).update(place.suspects())
 
     def _leave_all(self) -> None:
         self._under_mode.close()
         self._mode_depth = 0
         self.path.clear()
 
-    def _find_silent(self) -> list[int]:
-        finders = [place for place in self._places.values() if place.found]
+    def _note_silent(self) -> None:
+        """At the end of a step in which it has searched."""
+        places = list(self._places.values())
+        for place in places:
+            place.searches += place.searched
+            place.searched = False
+        self._silent = []
+        for kind in self._due:
+            finders = [each for each in places if kind in each.found]
+            silent = [
+                place
+                for place in places
+                if place.name and place.seems_to_have(kind)
+                if not any(map(place.is_nested_with, finders))
+            ]
+            self._silent += [self.rank.id_of(kind, place.name) for place in silent]
+            if certain := [each for each in silent if self._hides(each)]:
+                more = f" and {len(certain) - 1} more" * (len(certain) > 1)
+                why = self._why_silent(certain[0], kind)
+                self.rank.note_unseen(_SIGNALS[kind], f"in {certain[0].name}{more}, {why}")
 
-        def shown(place: _Place, kind: Kind) -> bool:
-            return any(kind in each.found and _nested(place.name, each.name) for each in finders)
+    def _hides(self, place: Place) -> bool:
+        """Whether it has run in vain often enough. One that is never called hides nothing."""
+        if any(
+            each.name and place.name.startswith(f"{each.name}.") for each in self._places.values()
+        ):
+            return False  # The outer one answers for it.
+        if place.searches:
+            return place.searches >= _FIRST_SEARCHES
+        # Hooks that the compiler has left out do not tell whether their modules run.
+        left_out = self._came_late or (not compiled.available and private.graphs_compiled() > 0)
+        rivals = (each for each in self._places.values() if each.name and each.has_run)
+        return left_out and self._samples >= _FIRST_SEARCHES and not any(rivals)
 
-        return [
-            self.rank.id_of(kind, place.name)
-            for place in self._places.values()
-            for kind, has in zip(_KINDS, (place.attends, place.expert_counts), strict=True)
-            if has and place.name and kind in self._due and not shown(place, kind)
-        ]
+    def _why_silent(self, place: Place, kind: Kind) -> str:
+        if kind is Kind.attention_logit and place.has_split_heads:
+            return "context parallelism gives each rank only a part of each head"
+        if kind is Kind.attention_logit and place.has_fast_path():
+            return "nn.MultiheadAttention is in eval mode"
+        compiles = not place.has_run or place.compiles(self._compiling | self._calling_flex)
+        if compiles and not compiled.available:
+            return "compiled code is read only from PyTorch 2.11 on"
+        if compiles and self._came_late and not place.is_in_graph:
+            return "the code may have been compiled before the Watch was made"
+        if compiles and not place.is_in_graph:
+            return f"{_NO_CALL[kind]}, or in eager code beside compiled code"
+        if place.is_in_graph:
+            return f"{_NO_CALL[kind]}, or under vmap, cond or a nested region"
+        return _NO_CALL[kind]
+
+    def is_running(self) -> bool:
+        inside = set(map(id, callers()))
+        return any(id(each.modules[0]) in inside for each in self._places.values())
+
+    def seeks(self, sight: Sight, experts: int | None) -> bool:
+        places = self._places.values()
+        if sight in sightings.CHOICES:
+            counts = {count for each in places for count in each.expert_counts}
+            fits = bool(counts) if experts is None else experts in counts
+            return Kind.expert_load in self._asked and fits
+        attends = sight is Sight.QUERY_AND_KEY or any(each.attends for each in places)
+        return Kind.attention_logit in self._asked and attends
+
+    def see(self, sighting: Sighting) -> None:
+        """From a graph, in every step."""
+        is_ours = self._due and self.path and self._thread == threading.get_ident()
+        if is_ours and self.rank.on and not self._is_capturing():
+            self._guarded(self._see, sighting)
 
     def _after_call(
         self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any
     ) -> None:
+        if self.path:
+            self._guarded(self._see_call, func, args, kwargs, result)
+
+    def _guarded(self, look: Callable[..., None], *arguments: Any) -> None:
         """Never raises."""
-        if not self.path or private.graph_task_id() != -1:
-            return
-        fused = func is F.scaled_dot_product_attention
-        first = args[0] if args else kwargs.get("query" if fused else "input")
-        if not isinstance(first, Tensor):  # A tracer's stand-in.
-            return
         try:
-            # Selective checkpointing counts the operations that its mode sees.
-            with private.without_dispatch_modes(), private.without_autocast():
-                if fused:
-                    self._see_attention(first, args[1] if len(args) > 1 else kwargs["key"], kwargs)
-                    return
-                position = 2 if func in _TOP_K else 1
-                dim = _argument(args, kwargs, position, "dim")
-                if not _is_last(-1 if dim is None and func in _TOP_K else dim, first):
-                    return
-                if func in _SOFTMAXES:
-                    self._see_logits(first, is_softmax=True)
-                elif func in _MAXIMA and _argument(args, kwargs, 2, "keepdim"):
-                    self._see_logits(first, is_softmax=False)
-                if func in _CHOICES and _argument(args, kwargs, 3, "largest") is not False:
-                    self._see_choices(first, result, func in _TOP_K)
+            if private.graph_task_id() == -1:
+                # Selective checkpointing counts the operations that its mode sees.
+                with private.without_dispatch_modes(), private.without_autocast():
+                    look(*arguments)
         except (RuntimeError, TypeError, ValueError, IndexError):  # One observation is lost.
             self.rank.count_lost(1)
         except Exception as error:  # noqa: BLE001
             self._failure = error  # The mode cannot be removed from inside one of its calls.
 
-    def _wants(self, kind: Kind, place: _Place) -> bool:
+    def _see_call(
+        self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any
+    ) -> None:
+        first = sightings.subject(func, args, kwargs)
+        if not isinstance(first, Tensor):  # A tracer's stand-in.
+            return
+        in_layer = self._mode.in_attention_layer
+        for sight in sightings.sights(func, args, kwargs, first.dim(), in_layer):
+            if sight in sightings.CHOICES:
+                indices = result[1] if isinstance(result, tuple) else result
+                self._see(Sighting(sight, indices, experts=first.shape[-1]))
+                continue
+            is_fused = sight is Sight.QUERY_AND_KEY
+            key: Any = sightings.argument(args, kwargs, 1, "key") if is_fused else None
+            is_split = attention.splits_heads(first) or (is_fused and attention.splits_heads(key))
+            sight = Sight.SPLIT_HEADS if is_split else sight
+            self._see(Sighting(sight, first, key, kwargs.get("scale")))
+
+    def _see(self, sighting: Sighting) -> None:
+        sight, tensor, key, scale, experts = sighting
+        if sight is Sight.SPLIT_HEADS:
+            for place in self.path:
+                place.has_split_heads = True
+        elif sight is Sight.QUERY_AND_KEY:
+            self._see_attention(tensor, key, scale)
+        elif sight in sightings.CHOICES:
+            self._see_choices(local(tensor), experts, sight is Sight.TOP_K)
+        else:
+            self._see_logits(tensor, sight is Sight.SOFTMAX)
+
+    def _wants(self, kind: Kind, place: Place) -> bool:
         """What the model does beside its modules, as in a balancing loss, repeats what they did."""
         if place.name:
             self._in_modules += [kind] * (kind not in self._in_modules)
@@ -307,38 +364,32 @@ class Calls(Reader):
             place.note(kind)
         return place.reported and kind in self._due
 
-    def _report(self, kind: Kind, place: _Place, values: Tensor | None) -> None:
+    def _report(self, kind: Kind, place: Place, values: Tensor | None) -> None:
         if values is not None:
             self.rank.observe(self.rank.id_of(kind, place.name or _MODEL), values)
 
-    def _see_attention(self, query: Tensor, key: Tensor, kwargs: dict[str, Any]) -> None:
+    def _see_attention(self, query: Tensor, key: Tensor, scale: float | None) -> None:
         place, kind = self.path[-1], Kind.attention_logit
-        if attention.has_whole_heads(query, key) and self._wants(kind, place):
-            self._report(kind, place, attention.logit_bound(query, key, kwargs.get("scale")))
+        if attention.are_readable(query, key) and self._wants(kind, place):
+            self._report(kind, place, attention.logit_bound(query, key, scale))
 
     def _see_logits(self, logits: Tensor, is_softmax: bool) -> None:
         """Some subtract each row's maximum first, so that their softmax sees nothing above zero."""
         place = next((each for each in reversed(self.path) if each.attends), None)
-        if place is None or logits.dim() < (3 if self._mode.in_attention_layer else 4):
+        if place is None:
             return
         shifted, place.shifted = place.shifted, None if is_softmax else logits.shape
         if is_softmax and shifted == logits.shape:
             return
-        if attention.has_whole_heads(logits) and self._wants(Kind.attention_logit, place):
+        if attention.are_readable(logits) and self._wants(Kind.attention_logit, place):
             self._report(Kind.attention_logit, place, attention.largest_logits(logits))
 
-    def _see_choices(self, scores: Tensor, result: Any, top_k: bool) -> None:
-        experts = scores.shape[-1] if scores.dim() > 1 else 0
+    def _see_choices(self, indices: Tensor, experts: int, top_k: bool) -> None:
         place = next((each for each in reversed(self.path) if experts in each.expert_counts), None)
         # A balancing loss may take the argmax of what `topk` has chosen from.
         if place is None or (place.uses_top_k and not top_k):
             return
-        indices = local(result[1] if isinstance(result, tuple) else result)
         if type(indices) is Tensor and self._wants(Kind.expert_load, place):
             place.uses_top_k = top_k
             place.load.add(indices, experts)
             self._report(Kind.expert_load, place, place.load.take())
-
-
-def _nested(one: str, other: str) -> bool:
-    return not other or f"{one}.".startswith(f"{other}.") or f"{other}.".startswith(f"{one}.")

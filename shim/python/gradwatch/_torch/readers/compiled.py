@@ -1,6 +1,6 @@
-"""Observing from inside a torch.compile graph, through an operator that the compiler cannot open.
+"""Observing from inside a torch.compile graph, through operators that the compiler cannot open.
 
-The operator is an ordered side effect, so it is neither dropped, reordered nor recomputed. It is
+Each is an ordered side effect, so it is neither dropped, reordered nor recomputed. It is
 told where it is by a tensor, not a number, so that blocks that share code also share one graph.
 
 That tensor is on the CPU, and is the first argument, from which Inductor takes the operator's
@@ -10,34 +10,54 @@ device. So every version keeps the operator out of its CUDA graphs, though not a
 import contextlib
 import itertools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradwatch._torch import private
+from gradwatch._torch.readers.sightings import Sight, Sighting
 
 # Takes the tensor, the rest of its name, whether it is a gradient, and whether gradients were on.
 Receiver = Callable[[Tensor, str, bool, bool], None]
 
-_receivers: dict[int, Receiver] = {}
+# Takes whether a module is entered or left, and whether gradients were on.
+MarkReceiver = Callable[[bool, bool], None]
+
+onlookers: list[Callable[[Sighting], None]] = []  # A sighting has no token, so each gets all.
+_receivers: dict[int, Callable[..., None]] = {}
 _numbers = itertools.count()
 
 
-def _deliver(token: Tensor, tensor: Tensor, path: str, is_grad: bool, grad_enabled: bool) -> None:
+def _deliver(token: Tensor, *arguments: Any) -> None:
     # A graph may outlive the Watch that it was compiled under.
     if (receiver := _receivers.get(int(token))) is not None:
-        receiver(tensor, path, is_grad, grad_enabled)
+        receiver(*arguments)
+
+
+def _show(host: Tensor, sight: int, *arguments: Any) -> None:
+    sighting = Sighting(Sight(sight), *arguments)
+    for onlooker in onlookers:
+        onlooker(sighting)
+
+
+_OPERATORS: dict[str, Callable[..., None]] = {
+    "observe(Tensor token, Tensor tensor, str path, bool is_grad, bool grad_enabled)": _deliver,
+    "mark(Tensor token, bool enters, bool grad_enabled, bool stays)": (
+        lambda token, enters, grad_enabled, stays: _deliver(token, enters, grad_enabled)
+    ),
+    "see(Tensor host, int sight, Tensor? tensor, Tensor? key, float? scale, SymInt experts)": _show,
+}
 
 
 def _define() -> torch.library.Library:
     library = torch.library.Library("gradwatch", "DEF")
-    library.define(
-        "observe(Tensor token, Tensor tensor, str path, bool is_grad, bool grad_enabled) -> ()",
-        tags=(torch.Tag.flexible_layout, torch.Tag.cudagraph_unsafe),
-    )
-    library.impl("observe", _deliver, "CompositeExplicitAutograd")
-    torch.library.register_fake("gradwatch::observe", lambda *arguments: None, lib=library)
-    private.order_effects(library, "gradwatch::observe")
+    tags = torch.Tag.flexible_layout, torch.Tag.cudagraph_unsafe
+    for schema, body in _OPERATORS.items():
+        name = library.define(f"{schema} -> ()", tags=tags)
+        library.impl(name, body, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"gradwatch::{name}", lambda *arguments: None, lib=library)
+        private.order_effects(library, f"gradwatch::{name}")
     return library
 
 
@@ -48,7 +68,7 @@ with contextlib.suppress(AttributeError, ImportError):
 available = _library is not None
 
 
-def register(receiver: Receiver) -> Tensor:
+def register(receiver: Receiver | MarkReceiver) -> Tensor:
     """Returns the token to observe with."""
     number = next(_numbers)
     _receivers[number] = receiver
@@ -69,6 +89,14 @@ def observe(tensor: Tensor, token: Tensor, path: str, values: bool, grads: bool)
             torch.ops.gradwatch.observe(token, _plain(grad), path, True, True)
 
         tensor.register_hook(hook)
+
+
+def mark(token: Tensor, enters: bool, stays: bool) -> None:
+    """While the compiler traces, at the start and the end of a module.
+
+    Unless it `stays`, it is taken out of the graph again if nothing in the module is read.
+    """
+    torch.ops.gradwatch.mark.default(token, enters, torch.is_grad_enabled(), stays)
 
 
 def _plain(tensor: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ from gradwatch._torch.loop import Loop, Pass
 from gradwatch._torch.model import names
 from gradwatch._torch.model.tensors import Scale, any_gradient, items_of, leaves
 from gradwatch._torch.patches import Patches, takes_hooks
-from gradwatch._torch.readers import compiled
+from gradwatch._torch.readers import attention, calls, compiled, routing
 from gradwatch._torch.readers.reader import Job, Reader
 
 _MAX_TENSORS_IN_VALUE = 16
@@ -153,9 +153,12 @@ class Passes(Reader):
 
     def _hook_model(self, model: nn.Module) -> None:
         site, hooks = self._site(_MODEL_INPUT, Flow.model_inputs), self._hooks
+        mark = self._marker("", stays=False)
 
         def enter(module: nn.Module, args: object, kwargs: object = None) -> None:
-            if not is_compiling() and module is model:
+            if is_dynamo_compiling():
+                mark(True)
+            elif not is_compiling() and module is model:
                 with on_error(self.fail):
                     self._enter_model(args, kwargs)
                     site.see((args, kwargs or None))
@@ -163,7 +166,9 @@ class Passes(Reader):
                         self.enter_sampled("")
 
         def leave(module: nn.Module, args: object, output: object) -> None:
-            if not is_compiling() and module is model:
+            if is_dynamo_compiling():
+                mark(False)
+            elif not is_compiling() and module is model:
                 if hooks.sampling:
                     self.leave_sampled("")
                 passes = self.job.loop.passes
@@ -202,15 +207,20 @@ class Passes(Reader):
         patches, every = Patches(self.fail), self.job.options.every
         site, trace = self._site(name, Flow.outputs), self._tracer(name, Flow.outputs)
         enter_site, leave_site = site.enter, site.leave
+        # Only its marks tell a module that hides its attention from one that has not run.
+        mark = self._marker(name, attention.attends(target) or bool(routing.expert_counts(target)))
 
         # A copy made without __getstate__ shares these functions, and must not report. The one that
         # quantization makes calls them without `kwargs`.
         def enter(module: nn.Module, args: object, kwargs: object = None) -> None:
-            if not is_dynamo_compiling() and module is target:
+            if is_dynamo_compiling():
+                mark(True)
+            elif module is target:
                 enter_site(args, kwargs)
 
         def leave(module: nn.Module, args: object, output: object) -> None:
             if is_dynamo_compiling():
+                mark(False)
                 trace("", output)
             elif module is target:
                 leave_site(args, output)
@@ -257,6 +267,22 @@ class Passes(Reader):
                     )
 
         return trace
+
+    def _marker(self, name: str, stays: bool) -> Callable[[bool], None]:
+        """What tells, in a graph, the module that attention or routing is in."""
+        token = compiled.register(functools.partial(self._cross_compiled, name))
+        self.patches.on_close(functools.partial(compiled.unregister, token))
+        wanted = bool(calls.kinds_asked(self.job.options))
+
+        def mark(enters: bool) -> None:
+            if wanted and compiled.available and not private.is_exporting():
+                compiled.mark(token, enters, stays)
+
+        return mark
+
+    def _cross_compiled(self, name: str, enters: bool, grad_enabled: bool) -> None:
+        if self.job.visitors and private.graph_task_id() == -1:
+            self.job.tell("cross_in_graph", name, enters, grad_enabled)
 
     def _see_compiled(
         self, name: str, flow: Flow, tensor: Tensor, path: str, is_grad: bool, grad_enabled: bool

@@ -1,0 +1,87 @@
+"""The modules to which attention and routing are ascribed, and what is known of each."""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from gradwatch._core import Kind
+from gradwatch._torch import private
+from gradwatch._torch.readers import attention, routing
+
+
+def callers() -> Iterator[Any]:
+    """The modules whose calls this thread is in, innermost first."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == private.MODULE_CALL:
+            yield frame.f_locals.get("self")
+        frame = frame.f_back
+
+
+def _routers(module: nn.Module) -> Iterator[nn.Module]:
+    """The largest parts of it that may route, and do not attend."""
+    for child in module.children():
+        if attention.attends(child) or type(child).forward is nn.Module.forward:
+            yield from _routers(child)
+        elif routing.expert_counts(child):
+            yield child
+
+
+class Place:
+    """An observed module, or the model, which has no name."""
+
+    def __init__(self, name: str, module: nn.Module, reported: bool) -> None:
+        self.name = name
+        self.reported = reported
+        self.modules = list(module.modules())
+        self.attends = attention.attends(module)
+        self.expert_counts = routing.expert_counts(module)
+        self.routers = list(_routers(module)) if name and self.expert_counts else []
+        self.found: list[Kind] = []
+        self.holder: nn.Module | None = None  # The part of it in which all of that was, if any.
+        self.load = routing.Load()
+        self.uses_top_k = False
+        self.shifted: torch.Size | None = None  # The shape of logits whose maximum has been taken.
+        self.has_run = False  # With no mode, which shows whether it compiles anything.
+        self.searched = False  # In this step.
+        self.searches = 0
+        self.has_split_heads = False
+        self.is_in_graph = False  # With its hooks, so that the compiler has seen all of it.
+
+    def seems_to_have(self, kind: Kind) -> bool:
+        return self.attends if kind is Kind.attention_logit else bool(self.expert_counts)
+
+    def is_nested_with(self, other: "Place") -> bool:
+        ours, theirs = f"{self.name}.", f"{other.name}."
+        return not other.name or ours.startswith(theirs) or theirs.startswith(ours)
+
+    def compiles(self, compiling: set[type]) -> bool:
+        return any(
+            type(each) in compiling
+            or private.COMPILED in private.module_table(each)
+            or private.compiled_call(each) is not None
+            for each in self.modules
+        )
+
+    def has_fast_path(self) -> bool:
+        """A mode would take an attention layer in eval mode off it."""
+        return any(
+            not each.training and isinstance(each, nn.MultiheadAttention) for each in self.modules
+        )
+
+    def note(self, kind: Kind) -> None:
+        """From inside the call that has shown it."""
+        holder = next(callers(), None)
+        # One holder will do, if the call is in a part of this module.
+        is_part = any(holder is each for each in self.modules[1:])
+        is_only = not self.found or self.holder is holder
+        self.holder = holder if self.name and is_part and is_only else None
+        self.found += [kind] * (kind not in self.found)
+
+    def suspects(self) -> set[type]:
+        """Of having compiled a graph. Other modules of these classes will run the same graph."""
+        inner = (type(each) for each in self.modules[1:] if self.name)
+        return {type(self.modules[0]), *(c for c in inner if not c.__module__.startswith("torch."))}
