@@ -12,6 +12,7 @@ from torch.utils import checkpoint as checkpointing
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradwatch
+from gradwatch._torch.readers import compiled
 from harness import eventually
 from harness.models import RoutedBlock, large_batch, loss_of, routed_model
 from harness.oracle import EVERY_SIGNAL
@@ -191,7 +192,9 @@ def graphs():
 
 
 @pytest.mark.parametrize("what", ["model", "forward", "blocks", "layers", "function"])
-def test_nothing_is_compiled_again_and_what_is_compiled_is_silent(daemon, graphs, what):
+def test_nothing_is_compiled_again_and_eager_code_beside_compiled_code_is_silent(
+    daemon, graphs, what
+):
     model = routed_model()
     if what == "model":
         model = graphs.compile(model)
@@ -211,8 +214,10 @@ def test_nothing_is_compiled_again_and_what_is_compiled_is_silent(daemon, graphs
         run(model, watch, 4)
         assert len(graphs) == first > 0
         eventually(lambda: daemon.metric("steps_total") == 5)
+        is_read = compiled.available and what in ("model", "forward", "blocks")
         for kind in ("attention_logit", "expert_load"):
-            assert daemon.metric("tensors_silent", kind=kind) == 2
+            assert (daemon.metric("tensors_silent", kind=kind) or 0) == (0 if is_read else 2)
+            assert len(daemon.tensors(kind, 3)) == 2 * is_read
 
 
 def test_a_function_that_was_compiled_before_the_watch_is_compiled_once_more(graphs, caplog):
