@@ -2,6 +2,8 @@
 
 The peer is `gradwatch replay` of the same run's loss and norm. The limits were chosen on seeds
 below 2000, so the default seeds are held out. `--seed N` starts from another.
+
+Each run is made in eager mode under AdamW, then compiled, and then compiled under Muon.
 """
 
 import argparse
@@ -11,14 +13,16 @@ import functools
 import json
 import multiprocessing
 import os
+import statistics
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from scoreboard import Scoreboard
 from torch import nn
+from torch._dynamo.utils import counters
 
 import gradwatch
 from foresight_models import CNN, DEPTH, Pretrained, Transformer
@@ -26,6 +30,11 @@ from harness.daemon import Daemon
 from harness.daemon import gradwatch as command
 
 LEAD = 50  # Steps.
+SAME_LEAD = 10  # Steps, as between two readings of attention.
+PAGE_WITHIN = 5  # Steps from a tenfold loss.
+RAMP = 1.2  # Times the rate, at each step.
+BASE = "eager"
+SETUPS = {BASE: "eager, AdamW", "compiled": "compiled, AdamW", "muon": "compiled, Muon"}
 GROWTH = ("activation_growth", "attention_logits")
 
 balanced = functools.partial(Transformer, balance=0.02)
@@ -46,7 +55,25 @@ class Run:
     dtype: torch.dtype = torch.float32
     clears: bool = True
     weight_from: int | None = None  # The step from which the loss counts ten times.
+    ramp_from: int | None = None
     expected: tuple[str, ...] = ()
+
+    def rate_factor(self, step: int) -> float:
+        ramped = 0 if self.ramp_from is None else max(0, step - self.ramp_from)
+        return min(1, (step + 1) / self.warm_up) * RAMP**ramped
+
+
+class Trace(NamedTuple):
+    """What the oracle knows of each step."""
+
+    losses: list[float]
+    added: dict[str, list[float]]  # The RMS of what each block added to its input.
+    graphs: int
+
+
+class Result(NamedTuple):
+    right: bool
+    lead: int = 0
 
 
 def hot(name: str, **settings: Any) -> Run:
@@ -95,48 +122,68 @@ HEALTHY = [
         Run(f"CNN, rate {rate:g}", CNN, rate, beta2=0.999, clip=1e9)
         for rate in (3e-4, 1e-3, 3e-3, 1e-2, 3e-2)
     ),
-    *(
-        Run(name, functools.partial(Pretrained, name), 5e-5, warm_up=10, steps=110, beta2=0.999)
-        for name in ("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
-    ),
 ]
+# In eager mode alone, since Muon's step for matrices of this size is slow on a CPU.
+PRETRAINED = [
+    Run(name, functools.partial(Pretrained, name), 5e-5, warm_up=10, steps=110, beta2=0.999)
+    for name in ("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
+]
+RAMPS = [
+    Run(f"{name}, fast ramp", model, steps=280, ramp_from=200)
+    for name, model in (("GPT", Transformer), ("MoE", balanced), ("CNN", CNN))
+]
+RUNS = [*GROWING, *OTHERS, *HEALTHY, *PRETRAINED, *RAMPS]  # A run's place gives its seed.
 
 
-def train(run: Run, seed: int) -> dict[str, list[float]]:
-    """Returns the RMS of what each block added to its input, at each step, as an oracle."""
+def make_optimizers(run: Run, seed: int, model: nn.Module, muon: bool) -> list[Any]:
+    """Muon takes only matrices, so convolutions and stacked experts stay with AdamW."""
+    prefix = run.hot.format(seed % DEPTH) or "-"
+    adam, matrices = ([{"params": []}, {"params": [], "lr": run.hot_rate}] for _ in range(2))
+    for name, parameter in model.named_parameters():
+        is_matrix = muon and name.startswith("blocks.") and parameter.dim() == 2
+        (matrices if is_matrix else adam)[name.startswith(prefix)]["params"].append(parameter)
+    made = [torch.optim.AdamW(adam, run.rate, (0.9, run.beta2), weight_decay=run.decay, fused=True)]
+    if matrices := [group for group in matrices if group["params"]]:
+        # With this scaling, a rate gives steps of about the size that it does under AdamW.
+        made.append(torch.optim.Muon(matrices, run.rate, run.decay, adjust_lr_fn="match_rms_adamw"))
+    return made
+
+
+def train(setup: str, backend: str, run: Run, seed: int) -> Trace:
     torch.set_num_threads(1)
     torch.manual_seed(seed)
     model = run.model().to(run.dtype)
-    prefix = run.hot.format(seed % DEPTH) or "-"
-    groups: list[dict[str, Any]] = [{"params": []}, {"params": [], "lr": run.hot_rate}]
-    for name, parameter in model.named_parameters():
-        groups[name.startswith(prefix)]["params"].append(parameter)
-    optimizer = torch.optim.AdamW(
-        groups, run.rate, (0.9, run.beta2), weight_decay=run.decay, fused=True
-    )
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda step: min(1, (step + 1) / run.warm_up)
-    )
-    added: dict[str, list[float]] = {}
+    optimizers = make_optimizers(run, seed, model, setup == "muon")
+    schedules = [torch.optim.lr_scheduler.LambdaLR(each, run.rate_factor) for each in optimizers]
+    sizes: dict[str, torch.Tensor] = {}
     for number, block in enumerate(getattr(model, "blocks", ())):
-        sizes = added.setdefault(f"blocks.{number}", [])
-        block.register_forward_hook(
-            lambda _, x, y, sizes=sizes: sizes.append(
-                (y - x[0]).double().square().mean().item() ** 0.5
-            )
-        )
-    with gradwatch.Watch(model, optimizer, job=f"seed-{seed}") as watch:
+        size = sizes[f"blocks.{number}"] = torch.zeros(1, dtype=torch.float64)
+
+        def note(_: nn.Module, x: Any, y: torch.Tensor, size: torch.Tensor = size) -> None:
+            size.copy_((y - x[0]).detach().double().square().mean().sqrt())
+
+        block.register_forward_hook(note)
+    torch.compiler.reset()
+    counters.clear()
+    if setup != BASE:
+        model.compile(backend=backend, fullgraph=True)
+    losses, added = [], {name: [] for name in sizes}
+    with gradwatch.Watch(model, optimizers, job=f"{setup}-{seed}") as watch:
         for step in range(run.steps):
             loss = model()
             heavier = run.weight_from is not None and step >= run.weight_from
             (10 * loss if heavier else loss).backward()
             watch.step(loss, step)
             nn.utils.clip_grad_norm_(model.parameters(), run.clip)
-            optimizer.step()
-            schedule.step()
+            for optimizer, schedule in zip(optimizers, schedules, strict=True):
+                optimizer.step()
+                schedule.step()
             if run.clears:
-                optimizer.zero_grad()
-    return added
+                model.zero_grad()
+            losses.append(loss.item())
+            for name, size in sizes.items():
+                added[name].append(size.item())
+    return Trace(losses, added, counters["stats"]["unique_graphs"])
 
 
 def is_right_layer(run: Run, seed: int, warning: Any, added: dict[str, list[float]]) -> bool:
@@ -158,18 +205,31 @@ def shown(incident: Any) -> str:
     return f"{incident['kind']} at {incident['raised_step']}" if incident else "nothing"
 
 
-def judge(daemon: Daemon, run: Run, seed: int, added: dict[str, list[float]]) -> bool:
+def judge_ramp(run: Run, start: int, incidents: list[Any], losses: list[float]) -> Result:
+    """Tenfold is against the median of the 25 steps before the ramp."""
+    bar = 10 * statistics.median(losses[start - 25 : start])
+    tenfold = next((step for step in range(start, run.steps) if not losses[step] < bar), None)
+    page = first([each for each in incidents if each["severity"] == "critical"])
+    print(f"  {run.name:<32} loss tenfold at {tenfold}; page: {shown(page)}", flush=True)
+    if page is None or tenfold is None:
+        return Result(False)
+    return Result(start < page["raised_step"] <= tenfold + PAGE_WITHIN)
+
+
+def judge(daemon: Daemon, setup: str, run: Run, seed: int, trace: Trace) -> Result:
     """Whether a sick run was warned rightly and in time, or a healthy one left alone."""
-    job = ("--job", f"seed-{seed}")
+    job = ("--job", f"{setup}-{seed}")
     incidents = json.loads(daemon.run("incidents", "--json", *job))
+    if run.ramp_from is not None:
+        return judge_ramp(run, run.ramp_from, incidents, trace.losses)
     if not run.expected:
         print(f"  {run.name:<40} {shown(first(incidents))}", flush=True)
-        return not incidents
+        return Result(not incidents)
     log = daemon.run("export", *job)
     peer = json.loads(command("replay", "-", "--json", "--learning-rate", "none", input=log).stdout)
     page = first([each for each in peer if each["severity"] == "critical"])
     ours = first([each for each in incidents if each["kind"] in run.expected])
-    right = ours is not None and is_right_layer(run, seed, ours, added)
+    right = ours is not None and is_right_layer(run, seed, ours, trace.added)
     # Where the loss and the norm never tell, the lead is at least the rest of the run.
     lead = (
         (first(peer) or {"raised_step": run.steps})["raised_step"] - ours["raised_step"]
@@ -182,7 +242,32 @@ def judge(daemon: Daemon, run: Run, seed: int, added: dict[str, list[float]]) ->
         f"loss and norm: {shown(first(peer))}; page: {shown(page)}",
         flush=True,
     )
-    return right and (lead >= LEAD or run not in GROWING)
+    return Result(right and (lead >= LEAD or run not in GROWING), lead)
+
+
+def score(board: Scoreboard, ours: dict[Run, Result], base: dict[Run, Result] | None) -> None:
+    def right(runs: list[Run], results: dict[Run, Result] = ours) -> int:
+        return sum(results[run].right for run in runs)
+
+    board.at_least(
+        f"of 10 growing runs: warned {LEAD} steps ahead, in the right layer", right(GROWING), 9
+    )
+    board.note("their median lead", statistics.median(ours[run].lead for run in GROWING))
+    board.at_least("of 4 other faults: warned", right(OTHERS), 4)
+    healthy = [run for run in HEALTHY + PRETRAINED if run in ours]
+    board.at_most(f"of {len(healthy)} healthy runs: warned", len(healthy) - right(healthy), 1)
+    board.at_least(
+        f"of 3 fast ramps: paged within {PAGE_WITHIN} steps of a tenfold loss", right(RAMPS), 3
+    )
+    if base is not None:
+        board.at_least(
+            f"of 10 growing runs: eager AdamW's lead, less at most {SAME_LEAD} steps",
+            sum(ours[run].lead >= base[run].lead - SAME_LEAD for run in GROWING),
+            10,
+        )
+        board.at_most(
+            "false alarms, beyond eager AdamW's", right(HEALTHY, base) - right(HEALTHY), 0
+        )
 
 
 def measure(board: Scoreboard) -> None:
@@ -190,23 +275,28 @@ def measure(board: Scoreboard) -> None:
     parser.add_argument("--seed", type=int, default=2000)
     parser.add_argument("--keep", type=Path, help="keep the daemon's data in this folder")
     parser.add_argument("--no-pretrained", action="store_true", help="download nothing")
+    parser.add_argument("--setups", nargs="+", choices=SETUPS, default=list(SETUPS))
+    parser.add_argument("--backend", default="aot_eager", help="torch.compile's")
     arguments = parser.parse_args()
-    runs = [*GROWING, *OTHERS, *HEALTHY[: -2 if arguments.no_pretrained else None]]
-    seeds = range(arguments.seed, arguments.seed + len(runs))
+    results: dict[str, dict[Run, Result]] = {}
     with tempfile.TemporaryDirectory() as folder, Daemon(arguments.keep or Path(folder)) as daemon:
         os.environ["GRADWATCH_ADDRESS"] = daemon.address
         spawn = multiprocessing.get_context("spawn")
         with concurrent.futures.ProcessPoolExecutor(2, spawn) as pool:
-            results = zip(runs, seeds, pool.map(train, runs, seeds), strict=True)
-            right = {run.name: judge(daemon, run, seed, added) for run, seed, added in results}
-    board.at_least(
-        f"of 10 growing runs: warned {LEAD} steps ahead, in the right layer",
-        sum(right[run.name] for run in GROWING),
-        9,
-    )
-    board.at_least("of 4 other faults: warned", sum(right[run.name] for run in OTHERS), 4)
-    healthy = [right[run.name] for run in HEALTHY if run in runs]
-    board.at_most(f"of {len(healthy)} healthy runs: warned", healthy.count(False), 1)
+            for setup in filter(arguments.setups.__contains__, SETUPS):
+                print(SETUPS[setup], flush=True)
+                downloads = setup == BASE and not arguments.no_pretrained
+                runs = [run for run in RUNS if downloads or run not in PRETRAINED]
+                seeds = [arguments.seed + RUNS.index(run) for run in runs]
+                traces = pool.map(functools.partial(train, setup, arguments.backend), runs, seeds)
+                ours, graphs = {}, set()
+                for run, seed, trace in zip(runs, seeds, traces, strict=True):
+                    ours[run] = judge(daemon, setup, run, seed, trace)
+                    graphs.add(trace.graphs)
+                if setup != BASE:
+                    board.holds("each run was one graph", graphs == {1})
+                score(board, ours, results.get(BASE))
+                results[setup] = ours
 
 
 if __name__ == "__main__":
