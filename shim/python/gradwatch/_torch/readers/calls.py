@@ -53,6 +53,7 @@ class _Mode(TorchFunctionMode):
         self._listener = listener
         self.in_attention_layer = False
 
+    @private.never_compile_alone
     def __torch_function__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if (_ASKS_FIRST and is_dynamo_compiling()) or func not in WATCHED or is_dynamo_compiling():

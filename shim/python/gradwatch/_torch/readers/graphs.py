@@ -97,7 +97,7 @@ def _edit(module: fx.GraphModule) -> None:
     )
     flex_graphs += is_flex
     # Another model's graph is left alone, but any model may be the first to call FlexAttention.
-    if is_flex or any(map(_is_mark, nodes)) or any(each.is_running() for each in _seekers):
+    if is_flex or any(map(_is_ours, nodes)) or any(each.is_running() for each in _seekers):
         _edit_region(module)
 
 
@@ -108,6 +108,7 @@ def _edit_region(module: fx.GraphModule) -> bool:
     module.meta["gradwatch"] = False
     idle: list[fx.Node] = []  # Marks of entry, with nothing read since.
     try:
+        _put_inputs_first(module.graph)
         for node in list(module.graph.nodes):
             if not _is_mark(node):
                 if _edit_node(module, node):
@@ -123,6 +124,13 @@ def _edit_region(module: fx.GraphModule) -> bool:
     finally:
         module.recompile()
     return bool(module.meta["gradwatch"])
+
+
+def _put_inputs_first(graph: fx.Graph) -> None:
+    """PyTorch 2.11 moves dynamic sizes to each gradient hook, and so past the earlier hooks."""
+    first = next(node for node in graph.nodes if node.op != "placeholder")
+    for node in [node for node in graph.nodes if node.op == "placeholder"]:
+        first.prepend(node)
 
 
 def _edit_node(module: fx.GraphModule, node: Any) -> bool:
@@ -228,6 +236,10 @@ def _is_plain(value: object) -> bool:
         and type(value).__module__.startswith(private.TRACERS)
         and not (value.is_nested or private.is_batched(value) or private.tracks_gradient(value))
     )
+
+
+def _is_ours(node: fx.Node) -> bool:
+    return node.target is torch.ops.gradwatch.observe or _is_mark(node)
 
 
 def _is_mark(node: fx.Node) -> bool:
