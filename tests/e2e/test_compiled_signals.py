@@ -226,6 +226,49 @@ def test_each_way_to_write_it_has_the_eager_name_and_values(daemon, activations,
     assert torch.allclose(output, eager, atol=1e-6)
 
 
+def masked_in_place(x):
+    logits = x @ x.mT
+    logits.masked_fill_(torch.eye(x.shape[-2]) > 0, -torch.inf)
+    return logits
+
+
+def causal(x):
+    return torch.ones(x.shape[-2], x.shape[-2]).triu() > 0
+
+
+@observes_graphs
+@pytest.mark.parametrize("autocast", [False, True])
+def test_logits_that_are_made_again_are_the_eager_ones(daemon, autocast):
+    ways = [
+        lambda x: torch.matmul(x, x.sin().transpose(-2, -1)).div(3.0),
+        lambda x: (0.2 * (x @ x.permute([0, 1, 3, 2]))).masked_fill(causal(x), -torch.inf),
+        lambda x: torch.add((x / 7) @ x.mT, causal(x), alpha=-30).to(dtype=torch.float64),
+        lambda x: 1 - (x @ x.mT).float() * x.mean() + x @ x.cos().mT,
+        lambda x: x.flatten(0, 1).bmm(x.flatten(0, 1).mT).view(3, 2, 20, 20),
+        lambda x: 5 * torch.tanh(x @ x.mT / 50),
+        masked_in_place,
+    ]
+    model = nn.Sequential(
+        *(Attention(lambda x, way=way: x + way(x).softmax(-1).float() @ x) for way in ways)
+    )
+    with torch.autocast("cpu", enabled=autocast):
+        got = readings(daemon, model, whole(model), "compiled")[0]
+        assert got == readings(daemon, model, model, "eager")[0] and len(got) == len(ways)
+
+
+@observes_graphs
+def test_inductor_still_fuses_attention_that_is_written_out(daemon):
+    def work(x):
+        return torch.matmul(x.sin(), x.cos().transpose(-2, -1)).div(3.0).softmax(dim=-1).matmul(x)
+
+    model = nn.Sequential(Attention(work))
+    with torch._inductor.config.patch(fx_graph_cache=False):  # A cached graph counts no fusion.
+        got = readings(daemon, model, whole(model, backend="inductor"), "compiled")[0]
+    assert counters["inductor"]["fuse_attention"] > 0
+    ((key, expected),) = readings(daemon, model, model, "eager")[0].items()
+    assert got[key] == pytest.approx(expected, rel=1e-5)
+
+
 class AttentionPooling(nn.Sequential):
     def forward(self, x):
         return attend(super().forward(x))

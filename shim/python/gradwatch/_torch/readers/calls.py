@@ -352,8 +352,10 @@ class Calls(Reader):
             self._see_attention(tensor, key, scale)
         elif sight in sightings.CHOICES:
             self._see_choices(local(tensor), experts, sight is Sight.TOP_K)
-        else:
+        elif sight is not Sight.RECIPE:
             self._see_logits(tensor, sight is Sight.SOFTMAX)
+        elif Kind.attention_logit in self._due and any(each.attends for each in self.path):
+            self._see_logits(tensor(), is_softmax=True)
 
     def _wants(self, kind: Kind, place: Place) -> bool:
         """What the model does beside its modules, as in a balancing loss, repeats what they did."""

@@ -8,6 +8,7 @@ device. So every version keeps the operator out of its CUDA graphs, though not a
 """
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +17,7 @@ import torch
 from torch import Tensor
 
 from gradwatch._torch import private
+from gradwatch._torch.readers import recipes
 from gradwatch._torch.readers.sightings import Sight, Sighting
 
 # Takes the tensor, the rest of its name, whether it is a gradient, and whether gradients were on.
@@ -41,12 +43,17 @@ def _show(host: Tensor, sight: int, *arguments: Any) -> None:
         onlooker(sighting)
 
 
+def _show_recipe(host: Tensor, recipe: str, inputs: list[Tensor]) -> None:
+    _show(host, Sight.RECIPE, functools.partial(recipes.follow, recipe, inputs))
+
+
 _OPERATORS: dict[str, Callable[..., None]] = {
     "observe(Tensor token, Tensor tensor, str path, bool is_grad, bool grad_enabled)": _deliver,
     "mark(Tensor token, bool enters, bool grad_enabled, bool stays)": (
         lambda token, enters, grad_enabled, stays: _deliver(token, enters, grad_enabled)
     ),
     "see(Tensor host, int sight, Tensor? tensor, Tensor? key, float? scale, SymInt experts)": _show,
+    "see_recipe(Tensor host, str recipe, Tensor[] inputs)": _show_recipe,
 }
 
 

@@ -17,7 +17,7 @@ from gradwatch._core import on_error
 from gradwatch._torch import private
 from gradwatch._torch.model.tensors import local
 from gradwatch._torch.patches import Patches
-from gradwatch._torch.readers import attention, compiled, sightings
+from gradwatch._torch.readers import attention, compiled, recipes, sightings
 from gradwatch._torch.readers.sightings import Sight, Sighting
 
 _FLEX = "flex_attention"
@@ -158,6 +158,8 @@ def _edit_node(module: fx.GraphModule, node: Any) -> bool:
         elif sight is Sight.QUERY_AND_KEY:
             key = sightings.argument(node.args, node.kwargs, 1, "key")
             is_read |= _add_logits(node, sight, [subject, key], node.kwargs.get("scale"))
+        elif sight is Sight.SOFTMAX and _add_recipe(node, subject):
+            is_read = True
         else:
             is_read |= _add_logits(node, sight, [subject], None)
     return is_read
@@ -173,6 +175,19 @@ def _add_logits(node: fx.Node, sight: Sight, sources: Sequence[fx.Node], scale: 
         else:
             first, key, *_ = *(_add_plain(each, _value(each)) for each in sources), None
             _add(node.graph, Sighting(sight, first, key, scale))
+    return True
+
+
+def _add_recipe(node: fx.Node, logits: fx.Node) -> bool:
+    if not _is_sought(Sight.SOFTMAX) or (written := recipes.write(logits)) is None:
+        return False
+    graph, (recipe, inputs) = node.graph, written
+    if not all(_is_plain(_value(each)) for each in inputs):
+        return False
+    with graph.inserting_before(node):
+        plain = [_add_plain(each, _value(each)) for each in inputs]
+        host = _add_host(graph)
+        graph.call_function(torch.ops.gradwatch.see_recipe.default, (host, recipe, plain))
     return True
 
 
@@ -199,8 +214,13 @@ def _add_plain(node: fx.Node, like: Tensor) -> fx.Node:
     return node.graph.call_function(torch.ops.aten.detach.default, (node,))
 
 
+def _add_host(graph: fx.Graph) -> fx.Node:
+    """In the place of a token, to keep the operator out of CUDA graphs."""
+    return graph.call_function(torch.empty, (0,), {"device": "cpu"})
+
+
 def _add(graph: fx.Graph, sighting: Sighting) -> None:
-    host = graph.call_function(torch.empty, (0,), {"device": "cpu"})
+    host = _add_host(graph)
     graph.call_function(torch.ops.gradwatch.see.default, (host, int(sighting.sight), *sighting[1:]))
 
 

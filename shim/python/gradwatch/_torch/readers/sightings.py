@@ -33,6 +33,7 @@ class Sight(enum.IntEnum):
     TOP_K = 3
     BEST = 4
     SPLIT_HEADS = 5  # Attention of which this rank has only a part.
+    RECIPE = 6  # A softmax. In place of its logits comes a function that makes them.
 
 
 CHOICES = (Sight.TOP_K, Sight.BEST)
