@@ -47,3 +47,9 @@ def stopped_daemon(folder):
 @pytest.fixture
 def daemon(stopped_daemon):
     return stopped_daemon.start()
+
+
+@pytest.fixture
+def never_compiled(monkeypatch):
+    """Whatever earlier tests of this process have compiled."""
+    monkeypatch.setattr("gradwatch._torch.private.graphs_compiled", lambda: 0)

@@ -37,9 +37,10 @@ double Departure::Margin(const LossTrend& trend) const {
   const double noise = std::min(trend.noise(), away_.diverged ? away_.noise : 4 * calm_noise_);
   const double size = std::fabs(trend.best());
   if (trend.progress() <= 4 * noise) {
-    const double past_start = std::max(trend.first() - trend.best(), 0.0);
-    return std::min(std::max(size, 10 * noise),
-                    std::max(2 * margin_ * size, past_start + 4 * noise));
+    const double doubled = std::max(size, 10 * noise);
+    const double past_start = std::max(trend.first() - trend.best(), 0.0) + 4 * noise;
+    return size <= 2 * noise ? doubled
+                             : std::min(doubled, std::max(2 * margin_ * size, past_start));
   }
   return std::max(3 * noise, margin_ * std::max(size, trend.progress()));
 }
@@ -126,7 +127,7 @@ Finding Departure::Describe(const LossTrend& trend) const {
 bool Runaway::Check(const LossTrend& trend) {
   constexpr int kStepsOver = 3;
   const double usual = trend.recent().Median();
-  if (over_ == 0) bar_ = std::max({10 * usual, 3 * trend.first(), 2 * survived_});
+  if (over_ == 0) bar_ = std::max({5 * usual, 3 * trend.first(), 2 * survived_});
   const bool is_calm = trend.latest() <= usual + 3 * trend.noise();
   highest_ = std::max(highest_, trend.latest());
   if (is_calm) survived_ = highest_;

@@ -242,7 +242,7 @@ def test_only_optimizers_that_take_turns_look_like_a_gan(daemon, task, expected)
 
     class Asks(lightning.Callback):
         def on_train_batch_end(self, *arguments):
-            seen.append(callback.watch._session.readers.objective().name)
+            seen.append(callback.watch._session.readers.job.objective.name)
 
     fit(task("none"), callback, others=[Asks()], batches=12, gradient_clip_val=None)
     assert seen[-1] == expected and daemon.incidents() == []

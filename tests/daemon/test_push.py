@@ -75,7 +75,7 @@ def test_every_alertmanager_gets_warnings_but_no_info(folder):
         with Daemon(folder, *flags) as daemon:
             skipped = wire.step(0, bad=True) + wire.Step(guarded=True).SerializeToString()
             wire.report(daemon.address, [skipped], job=b"scaled")
-            wire.report(daemon.address, [wire.step(0, norm=1e5)])
+            wire.report(daemon.address, [wire.step(0), wire.step(1, norm=1e5)])
             eventually(lambda: first.posts and second.posts)
             assert [each["job"] for each in daemon.incidents("info")] == ["scaled"]
         assert second.requests[0][0] == "/prefix/api/v2/alerts"

@@ -52,7 +52,8 @@ def test_an_open_incident_is_posted_again_only_when_it_escalates(stopped_daemon,
     for number, posts in enumerate([1, 1, 2, 2]):  # The third such step makes it critical.
         with wire.Stream(daemon.start().address) as stream:
             goodbye = {"goodbye": {}} if number == 3 else {}
-            stream.send(hello=wire.hello(), steps=[wire.step(number, norm=1e5)], **goodbye)
+            steps = [wire.step(0)] * (number == 0) + [wire.step(number + 1, norm=1e5)]
+            stream.send(hello=wire.hello(), steps=steps, **goodbye)
             wire.report(daemon.address, OVERFLOW, job=b"after %d" % number)
             eventually(lambda n=number: any(post["job"] == f"after {n}" for post in hook.posts))
             told = sum(post["job"] == "job" for post in hook.posts)

@@ -134,7 +134,7 @@ def test_blocks_with_two_outputs_are_named_for_their_own_faults(daemon, wiring, 
 
 def test_a_loss_on_the_last_second_output_is_not_blamed_on_its_module(daemon):
     model = nn.ModuleDict({"pair": Pair(with_a_cache)})
-    with gradwatch.Watch(model) as watch:
+    with gradwatch.Watch(model, activations=["pair"]) as watch:
         x, keys = model.pair(torch.randn(5, 4), None)
         loss = x.sum() + (keys * 0).sqrt().sum()
         loss.backward()

@@ -17,7 +17,7 @@ def network():
     ("other", "pages"),
     [("probe", True), ("head", True), ("teacher", True), ("target", False), ("critic", False)],
 )
-def test_only_how_the_loss_is_made_excuses_a_rise(daemon, other, pages):
+def test_only_how_the_loss_is_made_excuses_a_rise(daemon, never_compiled, other, pages):
     torch.manual_seed(0)
     model, second = network(), network()
     twin = copy.deepcopy(model)

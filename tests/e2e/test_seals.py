@@ -134,10 +134,15 @@ def test_an_unedited_script_saves_nothing_after_a_stop(folder):
     assert all(each.isfinite().all() for each in torch.load(folder / "last.pt").values())
 
 
-def test_run_does_not_start_over_the_unseen_saves_of_an_attached_loop(folder):
-    assert attaching.run(folder, "--resume", script=SAVES_IN_THE_END).returncode == 0
-    done = attaching.run(folder, "--resume", script=SAVES_IN_THE_END)
-    assert done.returncode == 3 and "does not see what a script's own loop saves" in done.stderr
+@pytest.mark.parametrize(
+    ("save", "status", "why"),
+    [("torch.save(", 1, "saved over"), ("(lambda *unseen: None)(", 3, "has seen no save")],
+)
+def test_run_does_not_start_over_the_saves_of_an_attached_loop(folder, save, status, why):
+    script = SAVES_IN_THE_END.replace("torch.save(", save)
+    assert attaching.run(folder, "--resume", script=script).returncode == 0
+    done = attaching.run(folder, "--resume", script=script)
+    assert done.returncode == status and why in done.stderr
 
 
 RESUMES = """

@@ -107,7 +107,7 @@ def test_the_objective_reaches_the_daemon(daemon, objective, expected):
 
 
 @pytest.mark.parametrize("watched", ["the generator", "both", "both, at each phase"])
-def test_a_gan_is_inferred_and_its_gradients_count_as_cleared(daemon, watched):
+def test_a_gan_is_inferred_and_its_gradients_count_as_cleared(daemon, never_compiled, watched):
     torch.manual_seed(0)
     gan = nn.ModuleDict({"maker": nn.Linear(2, 2), "judge": nn.Linear(2, 1)})
     maker, judge = gan.values()

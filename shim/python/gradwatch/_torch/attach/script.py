@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -20,17 +21,15 @@ _FIRST_PASSES = 20
 def _loss_of(roots: object, weights: object) -> Tensor | None:
     """The sum of the scalars among `roots`, each times its weight."""
     losses = [each for _, each in leaves(roots)]
-    factors = list(weights) if isinstance(weights, (list, tuple)) else [weights] * len(losses)
+    factors: Any = weights if isinstance(weights, (list, tuple)) else [weights] * len(losses)
     parts = [
         loss if factor is None else loss.detach() * factor.detach()
         for loss, factor in zip(losses, factors, strict=False)
         if loss.numel() == 1
     ]
-    return (
-        sum((each.detach() for each in parts[1:]), parts[0].detach())
-        if parts[1:]
-        else next(iter(parts), None)
-    )
+    if len(parts) > 1:
+        return functools.reduce(Tensor.add, map(Tensor.detach, parts))
+    return parts[0] if parts else None
 
 
 class Script:
@@ -63,8 +62,8 @@ class Script:
             loss: Any = _loss_of(call.argument(0, "tensors"), call.argument(1, "grad_tensors"))
             scaled, self._scaled = self._scaled, None
             if loss is not None and scaled is not None:
-                scale = private.loss_scale(self._jobs.scaler)
-                loss = scaled[1] if id(loss) == scaled[0] else loss.detach() / scale
+                is_same, scaler = id(loss) == scaled[0], self._jobs.scaler
+                loss = scaled[1] if is_same else loss.detach() / private.loss_scale(scaler)
             self.after_pass(loss)
 
     def after_pass(self, loss: Tensor | None, is_last: bool | None = None) -> None:

@@ -113,7 +113,7 @@ def blocks(branch: Branch, whole: int | None = None) -> Iterator[Branch]:
     has_models = whole is None and isinstance(branch.layers[-1], nn.ModuleDict) and not repeated
     for child in branch.children:
         size = _size(child)
-        total = size if has_models else whole or _size(branch)
+        total = size if has_models and child.callable else whole or _size(branch)
         is_large = len(child.children) > 1 and (size == total if repeated else 3 * size >= total)
         if (
             not child.callable

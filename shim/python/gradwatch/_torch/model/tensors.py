@@ -30,6 +30,8 @@ gradient_of = operator.attrgetter("grad")
 
 def items_of(value: object) -> Iterable[tuple[object, object]]:
     """What a tuple, a list, a mapping or a dataclass holds."""
+    if value is None:  # The compiler of PyTorch 2.11 cannot ask whether that is a dataclass.
+        return ()
     if isinstance(value, (tuple, list)):
         return enumerate(value)
     if isinstance(value, Mapping):

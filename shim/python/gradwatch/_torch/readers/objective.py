@@ -105,8 +105,10 @@ class Objectives(Reader):
         if not private.graphs_compiled():  # They would be compiled again.
             self._listening.patch(Distribution, "__init__", self._hear_distribution)
             self._listening.patch(nn.Module, "__call__", self._hear_call)
-        elif _has_environment():
-            self._infer(Objective.likely_other)
+        elif _has_environment() or (
+            job.optimizers() and len(job.updates.seen) > len(job.optimizers())
+        ):
+            self._infer(Objective.likely_other)  # The other optimizer's network may be a judge.
 
     def _hear_distribution(self, call: Call) -> None:
         """A policy's. Elsewhere, only a categorical one is seldom anything else."""

@@ -85,6 +85,7 @@ class Reader:
     inspect(name, tensor)    a value of that pass, while `job.hooks.inspecting`
     note_compiled()          a compiled graph has reported
     enter(name), leave(name) of an observed module, while the reader is among `job.visitors`
+    cross_in_graph(name, enters, grad_enabled)    the same, inside a compiled graph
     before_backward()        the first gradient of a backward pass has come
     before_vote()            it stages what the vote reads. A step may have several votes
     after_vote(tally)        the step ends

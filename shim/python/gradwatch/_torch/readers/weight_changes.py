@@ -47,6 +47,11 @@ def _is_one_run(value: Tensor | None) -> bool:
     )
 
 
+def _on_host(tensors: list[Tensor]) -> list[Tensor]:
+    """With no wait, so only the device may read them, by a later copy."""
+    return [each.to(devices.CPU, non_blocking=True) for each in tensors]
+
+
 class WeightChanges(Reader):
     """It samples at two votes in a row. Whatever updates the weights comes between those."""
 
@@ -54,10 +59,11 @@ class WeightChanges(Reader):
 
     def start(self) -> None:
         self._every, self._step = self.job.options.every[Kind.weight_change], 0
-        self._groups: dict[tuple[object, object, int], _Group] = {}
+        self._groups: dict[tuple[torch.device, torch.dtype, int], _Group] = {}
+        # A matrix for each group. They wait on the host, so as not to raise the device's peak.
         self._before: list[Tensor] = []  # At the last step's vote.
         self._earlier: list[Tensor] = []  # At the last reading.
-        self._changes: dict[int, Tensor] | None = None  # In this step.
+        self._changes: list[Tensor] | None = None  # In this step.
 
     def place(self) -> None:
         self._groups, self._before, self._earlier = {}, [], []
@@ -79,15 +85,19 @@ class WeightChanges(Reader):
     def before_vote(self) -> None:
         if not self._groups or (self._step + 1) % self._every > 1:
             return
-        if self._changes is None and not devices.capturing():
-            try:
-                with torch.no_grad(), private.without_dispatch_modes(), private.without_autocast():
+        try:
+            with torch.no_grad(), private.without_dispatch_modes(), private.without_autocast():
+                if self._changes is None and not devices.capturing():
                     self._changes = self._read()
-            except (RuntimeError, AttributeError):  # A weight is away, or the memory is full.
-                self._changes, self._before = {}, []
-                self.rank.count_lost(1)
-        if self._changes and self.rank.room() >= len(self._changes):
-            self.rank.stage(list(self._changes), list(self._changes.values()))
+                self._stage()
+        except (RuntimeError, AttributeError):  # A weight is away, or the memory is full.
+            self._changes, self._before = [], []
+            self.rank.count_lost(1)
+
+    def _stage(self) -> None:
+        for (key, group), rows in zip(self._groups.items(), self._changes or (), strict=False):
+            if self.rank.room() >= len(rows):
+                self.rank.stage(group.ids, list(rows.to(key[0], non_blocking=True).unbind()))
 
     def _sample(self) -> list[Tensor]:
         """No view is kept, since a framework may free or replace what it points to."""
@@ -101,20 +111,19 @@ class WeightChanges(Reader):
             for (_, _, count), group in self._groups.items()
         ]
 
-    def _read(self) -> dict[int, Tensor]:
-        now, changes = self._sample(), {}
+    def _read(self) -> list[Tensor]:
+        samples, changes = self._sample(), []
+        kept = _on_host(samples)
         if self._step % self._every == 0:
-            for group, *samples in zip(
-                self._groups.values(),
-                now,
-                self._before,
-                self._earlier or self._before,
-                strict=False,
+            for now, *past in zip(
+                samples, self._before, self._earlier or self._before, strict=False
             ):
-                changes.update(zip(group.ids, self._compare(*samples).unbind(), strict=True))
-            self._earlier = now
-        self._before = now if (self._step + 1) % self._every == 0 else []
-        return changes
+                changes.append(
+                    self._compare(now, *(it.to(now.device, non_blocking=True) for it in past))
+                )
+            self._earlier = kept
+        self._before = kept if (self._step + 1) % self._every == 0 else []
+        return _on_host(changes)
 
     def _compare(self, now: Tensor, before: Tensor, earlier: Tensor) -> Tensor:
         """A step may be skipped, and some optimizers step only now and then."""
