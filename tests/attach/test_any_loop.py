@@ -225,8 +225,9 @@ def test_a_pipeline_written_by_hand(folder):
         optimizer.zero_grad()
     """
     done = run(folder, "--set=timeout=3", script=START + on_two_ranks(folder, body))
-    true = printed(done, "step")
-    assert_matches(steps(folder), [(true[0][0], None), *true[1:]])
+    true, (first, *rest) = printed(done, "step"), steps(folder)
+    assert first["grad_norm"] is None
+    assert_matches([first | {"grad_norm": true[0][1]}, *rest], true)
     assert verdicts(folder) == ["finished"]
 
 

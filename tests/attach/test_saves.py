@@ -77,7 +77,8 @@ def test_a_resume_goes_on_counting_and_is_checked(folder, load, lost):
     assert run(folder, "--resume", "--stop-on=critical", script=script).returncode == 93
     assert not (folder / "saved-14").exists()
     done = run(folder, "--resume", script=script)
-    assert [row["step"] for row in steps(folder)] == [*range(13), *range(10, 15)], done.stderr
+    later = range(5) if lost == "weights" else range(10, 15)  # Without them, it has begun again.
+    assert [row["step"] for row in steps(folder)] == [*range(13), *later], done.stderr
     found = [each["message"] for each in incidents(folder) if each["kind"] == "resume_mismatch"]
     assert len(found) == bool(lost) and all(lost in each for each in found)
 

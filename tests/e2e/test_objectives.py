@@ -26,7 +26,7 @@ def test_only_how_the_loss_is_made_excuses_a_rise(daemon, never_compiled, other,
         for step in range(260):
             inputs = torch.randn(8, 4)
             with torch.no_grad():
-                goal = twin(inputs) if other in ("teacher", "target") else inputs
+                goal = 1 + twin(inputs) / 2 if other in ("teacher", "target") else inputs
             output = model(inputs)
             output = second(output) if other in ("head", "critic") else output
             (output - goal).square().mean().backward()

@@ -9,6 +9,7 @@ import threading
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -29,7 +30,7 @@ _MOST_LOADS = 64  # Before the first step. A script that loads more is reading i
 _MOST_NEIGHBOURS = 4096  # Among which a save that has been renamed is looked for.
 
 
-def _values_in(value: object, depth: int = 0) -> Iterator[object]:
+def _values_in(value: object, depth: int = 0) -> Iterator[Any]:
     yield value
     if isinstance(value, nn.Module):
         yield from value.parameters()
@@ -45,21 +46,24 @@ def _values_in(value: object, depth: int = 0) -> Iterator[object]:
 class _Contents:
     def __init__(self, path: str | None) -> None:
         self.path = path
-        self._heads: dict[torch.dtype, set[str | None]] = collections.defaultdict(set)
+        self._heads: dict[torch.dtype, list[str]] = collections.defaultdict(list)
 
     def add(self, value: object) -> None:
         for each in itertools.islice(_values_in(value), _MOST_ITEMS):
-            if isinstance(each, Tensor) and type(each).__name__ != "ShardedTensor":
-                self._heads[each.dtype].add(head_of(each))
+            is_plain = isinstance(each, Tensor) and type(each).__name__ != "ShardedTensor"
+            if is_plain and (head := head_of(each)):
+                self._heads[each.dtype].append(head)
+
+    def _has(self, tensor: Tensor) -> bool:
+        return any(
+            (head := head_of(tensor, kind)) and any(each.startswith(head) for each in heads)
+            for kind, heads in self._heads.items()
+        )
 
     def has_all(self, tensors: list[Tensor]) -> bool:
         """Perhaps in another type. An EMA, or a copy of earlier weights, has other values."""
-        types = [each for each in self._heads if each.is_floating_point or each.is_complex]
-        readable = spread([each for each in tensors if each.numel()])
-        return bool(readable) and all(
-            any((head := head_of(each, kind)) and head in self._heads[kind] for kind in types)
-            for each in readable
-        )
+        witnesses = spread([each for each in tensors if each.numel()])
+        return bool(witnesses) and all(map(self._has, witnesses))
 
     def is_of(self, loop: PlainLoop) -> bool:
         values = (piece.value() for piece in loop.session.pieces if piece.is_trained())

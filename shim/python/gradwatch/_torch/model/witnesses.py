@@ -22,11 +22,13 @@ def spread(items: Sequence[_Item], most: int = WITNESSES) -> list[_Item]:
 
 
 def head_of(tensor: Tensor | None, dtype: torch.dtype | None = None) -> str | None:
-    """Its first values, which the first of its shards also has. As text, a NaN equals itself."""
+    """Its first values. It begins with the head of its first shard. As text, NaNs are equal."""
     if tensor is None or nn.parameter.is_lazy(tensor) or tensor.is_meta or not lies_ready(tensor):
         return None
     values = unwrapped(tensor).detach()
     while values.dim() > 1 and values.shape[0] and values.numel() >= _HEAD * values.shape[0]:
         values = values[0]  # So that nothing large is copied.
     values = values[:_HEAD] if values.dim() else values
-    return repr(values.flatten()[:_HEAD].to(dtype or values.dtype).tolist())
+    return "".join(
+        f"{each} " for each in values.flatten()[:_HEAD].to(dtype or values.dtype).tolist()
+    )

@@ -22,9 +22,13 @@ class HandUpdates:
         self._heads: list[str | None] | None = None
         self._is_counted = self._accumulates = False
         self._updates = 0
+        self._passes = self._passes_before = 0  # Of this step, and of the last.
 
-    def mark(self, weights: Sequence[Tensor]) -> None:
-        """Before a step's first backward pass."""
+    def before_backward(self, weights: Sequence[Tensor], is_first: bool) -> None:
+        self._passes += 1
+        if not is_first:
+            return
+        self._passes, self._passes_before = 1, self._passes - 1
         self._weights = spread(weights)
         self._versions = list(map(private.version, self._weights))
         is_plain = self._updates >= _UPDATES_TO_TRUST and not self._accumulates
@@ -43,6 +47,7 @@ class HandUpdates:
             return None if self._is_counted else Outcome.unknown
         if self._heads == self._look():
             self._accumulates = True
-            return None
+            is_ruined = "nan" in str(self._heads)  # No update changes a NaN.
+            return Outcome.unknown if is_ruined and self._passes >= self._passes_before else None
         self._updates += 1
         return Outcome.applied

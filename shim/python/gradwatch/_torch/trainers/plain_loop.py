@@ -212,8 +212,8 @@ class PlainLoop(Follower):
         self._marks = self._mark_gradients()
         if not self._marks and self.session.loop.is_open and self._alone:
             self.session.loop.cleared()
-        if not (self.optimizers or self.session.loop.is_open):
-            self._by_hand.mark(self.parameters)
+        if not self.optimizers:
+            self._by_hand.before_backward(self.parameters, not self.session.loop.is_open)
         self._hooks.compares = self.steps < _FIRST_STEPS or self.steps % _EVERY == 0
         if self._hooks.compares:
             self._hooks.follow(self.parameters)
