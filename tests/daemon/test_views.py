@@ -55,7 +55,7 @@ def test_after_job_and_daemon_are_gone(daemon, folder):
     kept = {
         row["step"] for row in daemon.steps("--tensors", "--from-step", "107", "--to-step", "400")
     }
-    assert kept >= set(range(107, 208)) and 399 not in kept
+    assert kept >= set(range(107, 208)) and 397 not in kept
 
     tree = daemon.run("show", "--step", "51", "--depth", "3", "--sort", "norm", "net.blocks")
     assert re.findall(r"^ +(\d) ", tree, re.MULTILINE)[0] == "3"

@@ -136,10 +136,10 @@ def test_an_unedited_script_saves_nothing_after_a_stop(folder):
 
 @pytest.mark.parametrize(
     ("save", "status", "why"),
-    [("torch.save(", 1, "saved over"), ("(lambda *unseen: None)(", 3, "has seen no save")],
+    [("torch.save", 1, "saved over"), ("(lambda *unseen: None)", 3, "has seen no save")],
 )
 def test_run_does_not_start_over_the_saves_of_an_attached_loop(folder, save, status, why):
-    script = SAVES_IN_THE_END.replace("torch.save(", save)
+    script = SAVES_IN_THE_END.replace("torch.save", save)
     assert attaching.run(folder, "--resume", script=script).returncode == 0
     done = attaching.run(folder, "--resume", script=script)
     assert done.returncode == status and why in done.stderr

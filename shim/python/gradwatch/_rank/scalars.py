@@ -12,7 +12,6 @@ from torch import Tensor
 
 from gradwatch import _core
 from gradwatch._record import Record
-from gradwatch._torch.model import devices
 from gradwatch._torch.vote import tally as tallies
 
 Log = Callable[[dict[str, float], int], object]
@@ -22,7 +21,6 @@ OVERFLOW_STEPS = "gradwatch/overflow_steps"
 
 _MOST_KEY_CHARACTERS = 200  # MLflow takes 250, with a trainer's prefix.
 _MOST_WAITING_STEPS = 1024
-_MOST_KEPT_TALLIES = 64
 
 
 class StepRows:
@@ -57,29 +55,18 @@ class StepRows:
 
 
 class OverflowCount:
-    """For a trainer's own rows. The tallies stay on the device until a row asks for the count."""
+    """For a trainer's own rows. The count stays on the device until a row asks for it."""
 
-    def __init__(self) -> None:
-        self._tallies: list[Tensor] = []
-        self._count: Tensor | int = 0
+    def __init__(self, device: torch.device) -> None:
+        self._count = torch.zeros((), dtype=torch.float64, device=device)
         self._taken = 0.0
 
     def add(self, tally: Tensor) -> None:
-        self._tallies.append(tally)
-        is_full = len(self._tallies) >= _MOST_KEPT_TALLIES
-        # A graph would go on reading the tallies after they are freed.
-        if is_full and (tally.device == devices.CPU or not devices.capturing()):
-            with contextlib.suppress(torch.cuda.OutOfMemoryError):
-                self._fold()
-
-    def _fold(self) -> None:
-        if self._tallies:
-            self._count = self._count + tallies.count_nonfinite(torch.stack(self._tallies))
-            self._tallies = []
+        with contextlib.suppress(torch.cuda.OutOfMemoryError):
+            self._count.add_(tallies.is_nonfinite(tally))
 
     def take(self, if_risen: bool = False) -> dict[str, float]:
         """Waits for the device."""
-        self._fold()
         before, self._taken = self._taken, float(self._count)
         return {} if if_risen and self._taken == before else {OVERFLOW_STEPS: self._taken}
 

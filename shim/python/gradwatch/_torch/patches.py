@@ -12,7 +12,7 @@ import sys
 import types
 import weakref
 from collections.abc import Callable, Iterable, MutableMapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -45,6 +45,20 @@ class Call:
 
 
 Action = Callable[[Call], object]
+
+
+class Switch(NamedTuple):
+    module: nn.Module
+    key: int
+    hook: Callable[..., None]
+
+
+def set_switches(switches: Iterable[Switch], states: Iterable[bool]) -> None:
+    """Each takes a hook before a module out, or puts it back before all others."""
+    for (module, key, hook), on in zip(switches, states, strict=False):
+        table = vars(module)[private.PRE_HOOKS]
+        table[key] = hook
+        table.move_to_end(key, last=False) if on else table.pop(key)
 
 
 class _StandIn:
@@ -191,21 +205,12 @@ class Patches:
 
     def before_forward(
         self, module: nn.Module, hook: Callable[..., None], *, first: bool = False
-    ) -> Callable[[bool], None]:
-        """Hooks on modules run too often for a guard here, so each must have its own.
-
-        Returns a switch, which takes the hook out, or puts it back before all others.
-        """
+    ) -> Switch:
+        """Hooks on modules run too often for a guard here, so each must have its own."""
         hook = private.never_compile_alone(hook)
         handle = module.register_forward_pre_hook(hook, prepend=first, with_kwargs=True)
         self._hide(module, hook, handle)
-
-        def switch(on: bool) -> None:
-            table = vars(module)[private.PRE_HOOKS]
-            table[handle.id] = hook
-            table.move_to_end(handle.id, last=False) if on else table.pop(handle.id)
-
-        return switch
+        return Switch(module, handle.id, hook)
 
     def after_forward(
         self, module: nn.Module, hook: Callable[..., None], *, always: bool = False

@@ -55,6 +55,10 @@ class Jobs:
         self._strangers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._watches, self._searches = 0, _SEARCHES
         self._is_alone = False  # Whether the other ranks have not come to some model.
+        # The model that was called, for each optimizer to which they did not come.
+        self._unmet: weakref.WeakKeyDictionary[Optimizer, list[nn.Module]] = (
+            weakref.WeakKeyDictionary()
+        )
         self._loss: Tensor | None = None  # Of a first step that no job has been found for.
         self._said: set[str] = set()
 
@@ -149,6 +153,7 @@ class Jobs:
                 self._attach(found, self._waiting_in(found))
             else:
                 self._strangers.update(module.modules())
+                self._unmet.update(dict.fromkeys(ours, found))
 
     def find_in_graph(self, roots: object) -> None:
         """For a model whose call was not seen, or that has no optimizer."""
@@ -202,8 +207,9 @@ class Jobs:
 
     def _find_late(self, optimizer: Optimizer, is_waiting: bool) -> None:
         """One stage of a pipeline is called only after another, but all are updated together."""
+        found = self._unmet.pop(optimizer, None)
         if is_waiting and self._is_alone and not self.loops and self._all_ranks_come("update"):
-            found = models.holders_of(parameters_of(optimizer))
+            found = found or models.holders_of(parameters_of(optimizer))
             self._attach(found, self._waiting_in(found))
             for loop in self.loops:
                 loop.join_step(self._loss, CHANGED)

@@ -26,6 +26,7 @@ _MAX_DIMS = 8  # TensorView's.
 _MAX_DEPTH = 6
 
 gradient_of = operator.attrgetter("grad")
+_params_of = operator.itemgetter("params")
 
 
 def items_of(value: object) -> Iterable[tuple[object, object]]:
@@ -159,7 +160,7 @@ def extremes(tensor: Tensor) -> tuple[float, float]:
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    return list(itertools.chain.from_iterable(map(_params_of, optimizer.param_groups)))
 
 
 def all_finite(tensors: Iterable[Tensor | None]) -> bool:

@@ -28,9 +28,9 @@ def _largest_of_each_head(values: Tensor, dims_in_head: int) -> Tensor:
 
 def splits_heads(tensor: Tensor) -> bool:
     """Under context parallelism, a rank has only a part of each head."""
-    return not all(
+    return hasattr(tensor, "placements") and not all(
         each.is_replicate() or (each.is_shard() and each.dim < tensor.dim() - 2)
-        for each in getattr(tensor, "placements", ())
+        for each in tensor.placements
     )
 
 

@@ -154,7 +154,8 @@ class Calls(Reader):
             return None
         if self.path and self.path[0] is place:  # A KeyboardInterrupt ends a pass with no hook.
             self._leave_all()
-        self._note_graphs()
+        if private.graphs_compiled() != self._graphs:
+            self._note_graphs()
         self._thread = threading.get_ident()
         self.path.append(place)
         if self._due and self._searches and place.has_run:
@@ -165,41 +166,31 @@ class Calls(Reader):
         place = self._step_into(name)
         if place is None or self._mode_depth or not self._due or not place.has_run:
             return
-        if not (place.found or self._searches) or self._is_capturing():
+        if not (place.found or self._searches) or (self._on_gpu and devices.capturing()):
             return
-        if place.compiles(self._compiling) or place.has_fast_path():
+        if place.compiles(self._compiling) or (place.layers and place.has_fast_path()):
             return
-        calls_flex = place.compiles(self._calling_flex)
-        routers = [each for each in place.routers if "forward" not in vars(each)]
+        calls_flex = bool(self._calling_flex) and place.compiles(self._calling_flex)
+        routers = [it for it in place.routers if "forward" not in vars(it)] if calls_flex else []
         if calls_flex and not routers:
             return
         self._mode_depth = len(self.path)
-        if calls_flex:
-            for router in routers:
-                self._put_under_mode(router)
-        elif (
-            self._searches
-            or place.holder is None
-            or "forward" in vars(place.holder)
-            or self.job.options.activations != "blocks"
-        ):
+        parts = routers
+        if not calls_flex and place.holder is not None and "forward" not in vars(place.holder):
+            is_known = not self._searches and self.job.options.activations == "blocks"
+            parts = [place.holder] * is_known
+        for part in parts:
+            run = functools.partial(self._run_under_mode, part.forward)
+            self._under_mode.shadow(part, "forward", run)
+        if not parts:
             private.push_function_mode(self._mode)
             self._under_mode.on_close(self._mode.remove)
-        else:
-            self._put_under_mode(place.holder)
-
-    def _put_under_mode(self, part: nn.Module) -> None:
-        run = functools.partial(self._run_under_mode, part.forward)
-        self._under_mode.shadow(part, "forward", run)
 
     def cross_in_graph(self, name: str, enters: bool, grad_enabled: bool) -> None:
         if not enters:
             self.leave(name)
         elif (self.path or self.job.is_training(grad_enabled)) and (place := self._step_into(name)):
             place.is_in_graph = True
-
-    def _is_capturing(self) -> bool:
-        return self._on_gpu and devices.capturing()
 
     def _run_under_mode(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         private.push_function_mode(self._mode)
@@ -213,7 +204,8 @@ class Calls(Reader):
             return
         while self.path[-1].name != name:  # An exception has ended a graph before its last mark.
             self.path.pop()
-        self._note_graphs()
+        if private.graphs_compiled() != self._graphs:
+            self._note_graphs()
         if self._mode_depth >= len(self.path):
             self._under_mode.close()
             self._mode_depth = 0
@@ -222,8 +214,7 @@ class Calls(Reader):
             raise self._failure
 
     def _note_graphs(self) -> None:
-        if (count := private.graphs_compiled()) == self._graphs:
-            return
+        count = private.graphs_compiled()
         only_flex = count - self._graphs == graphs.flex_graphs - self._flex_graphs
         self._graphs, self._flex_graphs = count, graphs.flex_graphs
         if self.path:
@@ -304,13 +295,18 @@ class Calls(Reader):
     def see(self, sighting: Sighting) -> None:
         """From a graph, in every step."""
         is_ours = self._due and self.path and self._thread == threading.get_ident()
-        if is_ours and self.rank.on and not self._is_capturing():
+        if is_ours and self.rank.on and not (self._on_gpu and devices.capturing()):
             self._guarded(self._see, sighting)
 
     def _after_call(
         self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any
     ) -> None:
-        if self.path:
+        if not self.path:
+            return
+        is_usual = len(args) > 1 and type(args[0]) is Tensor and type(args[1]) is Tensor
+        if is_usual and func is F.scaled_dot_product_attention:
+            self._guarded(self._see_attention, args[0], args[1], kwargs.get("scale"))
+        else:
             self._guarded(self._see_call, func, args, kwargs, result)
 
     def _guarded(self, look: Callable[..., None], *arguments: Any) -> None:
@@ -339,7 +335,9 @@ class Calls(Reader):
                 continue
             is_fused = sight is Sight.QUERY_AND_KEY
             key: Any = sightings.argument(args, kwargs, 1, "key") if is_fused else None
-            is_split = attention.splits_heads(first) or (is_fused and attention.splits_heads(key))
+            is_split = hasattr(first, "placements") and any(
+                map(attention.splits_heads, (first, key))
+            )
             sight = Sight.SPLIT_HEADS if is_split else sight
             self._see(Sighting(sight, first, key, kwargs.get("scale")))
 

@@ -42,7 +42,8 @@ class InnerValues(Reader):
         self._compiled = True
 
     def begin_step(self) -> None:
-        self.patches.close()
+        if self.patches.hooks:
+            self.patches.close()
         if not self._compiled and self.rank.sends(Kind.inner_activation):
             self.job.visitors.append(self)
 

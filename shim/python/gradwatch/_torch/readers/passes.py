@@ -19,8 +19,8 @@ from gradwatch._core import Flow, Kind, on_error
 from gradwatch._torch import private
 from gradwatch._torch.loop import Loop, Pass
 from gradwatch._torch.model import names
-from gradwatch._torch.model.tensors import Scale, any_gradient, items_of, leaves
-from gradwatch._torch.patches import Patches, takes_hooks
+from gradwatch._torch.model.tensors import any_gradient, items_of, leaves
+from gradwatch._torch.patches import Patches, Switch, set_switches, takes_hooks
 from gradwatch._torch.readers import attention, calls, compiled, routing
 from gradwatch._torch.readers.reader import Job, Reader
 
@@ -67,7 +67,7 @@ class _Hooked(NamedTuple):
     module: nn.Module
     site: _core.Site
     patches: Patches
-    switch_entry: Callable[[bool], None]
+    entry: Switch
 
 
 class Passes(Reader):
@@ -80,6 +80,7 @@ class Passes(Reader):
         super().__init__(job)
         self.on_pass: Callable[[object, object], None] | None = None  # With its arguments.
         self._witnesses: list[Tensor] = []
+        self.loss_scale = job.updates.loss_scale
         self._attached: dict[tuple[str, int], _Hooked] = {}
         self._entries: object = None  # What decided which modules have a hook before them.
         self._leaf_hooks: dict[tuple[int, int], Any] = {}
@@ -323,8 +324,8 @@ class Passes(Reader):
         self._steps_to_learn -= 1
         if (entries := (enters_all, sum(map(_needs_entry, self._sites)))) != self._entries:
             self._entries = entries
-            for each in self._attached.values():
-                each.switch_entry(enters_all or each.site.needs_entry)
+            states = itertools.repeat(True) if enters_all else map(_needs_entry, self._sites)
+            set_switches([each.entry for each in self._attached.values()], states)
 
     def before_vote(self) -> None:
         self._unhook_leaves()
@@ -400,9 +401,6 @@ class Passes(Reader):
 
     def inspect_value(self, name: str, tensor: Tensor) -> None:
         self.job.tell("inspect", name, tensor)
-
-    def loss_scale(self) -> Scale:
-        return self.job.updates.loss_scale()
 
     def ticket(self) -> _Ticket | None:
         loop = self.job.loop

@@ -1,6 +1,8 @@
 """The modules to which attention and routing are ascribed, and what is known of each."""
 
 import inspect
+import itertools
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -37,6 +39,7 @@ class Place:
         self.name = name
         self.reported = reported
         self.modules = list(module.modules())
+        self.layers = [each for each in self.modules if isinstance(each, nn.MultiheadAttention)]
         self.attends = attention.attends(module)
         self.expert_counts = routing.expert_counts(module)
         self.routers = list(_routers(module)) if name and self.expert_counts else []
@@ -59,18 +62,16 @@ class Place:
         return not other.name or ours.startswith(theirs) or theirs.startswith(ours)
 
     def compiles(self, compiling: set[type]) -> bool:
-        return any(
-            type(each) in compiling
-            or private.COMPILED in private.module_table(each)
-            or private.compiled_call(each) is not None
-            for each in self.modules
+        children = itertools.chain.from_iterable(map(private.module_table, self.modules))
+        return (
+            not compiling.isdisjoint(map(type, self.modules))
+            or private.COMPILED in children
+            or any(map(private.compiled_call, self.modules))
         )
 
     def has_fast_path(self) -> bool:
         """A mode would take an attention layer in eval mode off it."""
-        return any(
-            not each.training and isinstance(each, nn.MultiheadAttention) for each in self.modules
-        )
+        return not all(map(operator.attrgetter("training"), self.layers))
 
     def note(self, kind: Kind) -> None:
         """From inside the call that has shown it."""

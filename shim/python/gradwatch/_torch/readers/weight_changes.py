@@ -115,18 +115,15 @@ class WeightChanges(Reader):
         samples, changes = self._sample(), []
         kept = _on_host(samples)
         if self._step % self._every == 0:
-            for now, *past in zip(
-                samples, self._before, self._earlier or self._before, strict=False
-            ):
-                changes.append(
-                    self._compare(now, *(it.to(now.device, non_blocking=True) for it in past))
-                )
+            changes = list(map(self._compare, samples, self._before, self._earlier or self._before))
             self._earlier = kept
         self._before = kept if (self._step + 1) % self._every == 0 else []
         return _on_host(changes)
 
     def _compare(self, now: Tensor, before: Tensor, earlier: Tensor) -> Tensor:
         """A step may be skipped, and some optimizers step only now and then."""
+        before = before.to(now.device, non_blocking=True)
+        earlier = earlier.to(now.device, non_blocking=True)
         now = now.to(torch.promote_types(now.dtype, torch.float32))
         change = now - before
         change = change.where(change.any(1, keepdim=True), (now - earlier) / self._every)

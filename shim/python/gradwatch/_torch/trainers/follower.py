@@ -93,7 +93,7 @@ class Follower:
         self.stopped = False
         self.skips = False  # The latest step.
         self._passes: list[Callable[[], object]] = []
-        self.overflows = scalars.OverflowCount()
+        self.overflows = scalars.OverflowCount(session.group.device)
         self._was_bad = False
         self._reruns = 0
         self._steps_in_doubt: int | None = None

@@ -30,9 +30,8 @@ def trusted_norm(tally: Tensor, all_replicated: bool) -> Tensor:
     return value.masked_fill(~enough | overflow(tally), math.inf)
 
 
-def count_nonfinite(stacked: Tensor) -> Tensor:
-    """Of tallies, one in each row."""
-    return (stacked[:, _core.BAD_GRADIENT] + stacked[:, _core.BAD_LOSS]).count_nonzero()
+def is_nonfinite(tally: Tensor) -> Tensor:
+    return tally[_core.BAD_GRADIENT].logical_or(tally[_core.BAD_LOSS])
 
 
 # The rest wait for the device, unless the tally is on the host.
