@@ -146,6 +146,7 @@ void ToMessage(const Checkpoint& checkpoint, v1::Checkpoint& out) {
   out.set_moved_from(checkpoint.moved_from);
   out.set_declarers(checkpoint.declarers);
   out.set_rank(checkpoint.rank);
+  out.set_withdrawn(checkpoint.withdrawn);
 }
 
 absl::StatusOr<Checkpoint> FromMessage(const v1::Checkpoint& in) {
@@ -171,7 +172,8 @@ absl::StatusOr<Checkpoint> FromMessage(const v1::Checkpoint& in) {
       .reading = in.reading(),
       .moved_from = in.moved_from(),
       .declarers = in.declarers(),
-      .rank = in.rank()};
+      .rank = in.rank(),
+      .withdrawn = in.withdrawn()};
 }
 
 void EncodeRemarks(const Batch& batch, v1::Batch& message) {

@@ -242,6 +242,7 @@ struct Checkpoint {
   std::string moved_from;
   uint32_t declarers = 0;
   uint32_t rank = 0;
+  bool withdrawn = false;
 
   bool is_url() const { return path.find("://") != std::string::npos; }
   bool IsSameSave(const Checkpoint& other) const {
@@ -251,6 +252,7 @@ struct Checkpoint {
   // Takes in another word on the same save, from any rank.
   void Absorb(const Checkpoint& other) {
     nonfinite |= other.nonfinite;
+    withdrawn |= other.withdrawn;
     file_system = std::max(file_system, other.file_system);
     if (!other.reading.empty()) reading = other.reading;
     if (std::tie(other.state, other.changed, other.bytes) < std::tie(state, changed, bytes)) return;

@@ -99,7 +99,8 @@ void ForEachCandidate(const Line& line, int64_t limit,
       // Samples cannot tell it from what was saved over it.
       const bool alike = !is_last && last->second->state == Checkpoint::State::kSealed &&
                          last->second->seal == save->seal;
-      if (alike || at > safe || save->nonfinite || WasSavedInHarm(at, incidents)) continue;
+      if (alike || save->withdrawn || at > safe || save->nonfinite || WasSavedInHarm(at, incidents))
+        continue;
       const char* const doubt = at > link->last ? "the steps before it were never heard"
                                 : at > sure     ? unsure
                                 : AllRanksLeft(*link, *save)

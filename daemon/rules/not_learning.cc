@@ -50,7 +50,7 @@ class NotLearningRule final : public Rule {
     if (step.grad_norm) zero_.Count(*step.grad_norm == 0, PointOf(step));
     const bool learns = LearnsAllTheSame(step);
     previous_ = step;
-    has_had_rate_ |= step.learning_rate > 0;
+    if (step.learning_rate > 0) first_with_rate_ = std::min(first_with_rate_, step.sequence);
     weights_.Add(step);
 
     const auto limit = static_cast<uint64_t>(std::ceil(not_learning_steps_));
@@ -112,7 +112,8 @@ class NotLearningRule final : public Rule {
     const bool may_be_planned =
         last.cause == Stillness::Cause::kZeroRate &&
         static_cast<double>(step.sequence - last.since.sequence) <
-            not_learning_steps_ * (has_had_rate_ ? kPlannedPause : kPlannedStart);
+            not_learning_steps_ *
+                (first_with_rate_ < last.since.sequence ? kPlannedPause : kPlannedStart);
     return {.kind = IncidentKind::kNotLearning,
             .severity = may_be_planned ? Severity::kWarning : Severity::kCritical,
             .first = last.since,
@@ -133,7 +134,7 @@ class NotLearningRule final : public Rule {
   Streak skipped_;
   double first_loss_ = 0;
   Window losses_{kComparedLosses};
-  bool has_had_rate_ = false;
+  int64_t first_with_rate_ = INT64_MAX;
 };
 
 }  // namespace

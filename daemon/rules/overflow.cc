@@ -58,13 +58,16 @@ bool OutgrewFp16(const ClosedStep& step) {
 
 // Whether the job made its bad gradients finite before the optimizer got them.
 bool Repaired(const ClosedStep& step) {
-  const auto is_bad = [&](const Observation& seen) {
-    return step.roster->tensors()[seen.tensor].kind == Kind::kUsedGrad &&
-           seen.summary.nonfinite() > 0;
+  // Each rank's own, since copies need not be equal.
+  const auto is_unrepaired = [](const RankStep& each) {
+    return each.record.updated ||
+           std::ranges::any_of(each.record.observations, [&](const Observation& seen) {
+             return each.rank->catalog[seen.tensor].kind == Kind::kUsedGrad &&
+                    seen.summary.nonfinite() > 0;
+           });
   };
   return step.bad_gradient && step.Has(Kind::kUsedGrad) &&
-         std::ranges::none_of(step.tensors, is_bad) &&
-         std::ranges::none_of(step.ranks, [](auto& rank) { return rank.record.updated; });
+         std::ranges::none_of(step.ranks, is_unrepaired);
 }
 
 class OverflowRule final : public Rule {

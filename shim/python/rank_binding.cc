@@ -207,6 +207,7 @@ void BindCheckpoints(Class& rank) {
       .def("note_deleted", OnPaths<nb::bytes>([](TensorRank& self, Path path) {
              self.WithRotation([&](shim::Rotation& it) { it.NoteDeleted(path); });
            }))
+      .def("withdraw_checkpoint", OnPaths<nb::bytes>(std::mem_fn(&TensorRank::WithdrawCheckpoint)))
       .def("set_aside", OnPaths<nb::bytes, nb::bytes>(std::mem_fn(&TensorRank::SetAside)))
       .def("delete_released", &TensorRank::DeleteReleased, Unlocked());
 }

@@ -77,6 +77,15 @@ void Rank::DeclareCheckpoint(const std::string& path, std::span<const Item> item
   saved_ |= !items.empty();
 }
 
+void Rank::WithdrawCheckpoint(const std::string& path) {
+  if (mailbox() == nullptr) return;
+  const StepCount latest = collector_->Latest();
+  if (latest.steps == 0) return;
+  Checkpoint checkpoint{path, latest.number, latest.steps - 1};
+  checkpoint.withdrawn = true;
+  mailbox()->Post(std::move(checkpoint));
+}
+
 // Nothing, if the device has no memory to spare. The next vote reads the weights in any case.
 std::vector<Observation> Rank::ReadNow(std::span<const Item> items, Stream stream) const {
   std::vector<Observation> found;

@@ -61,6 +61,8 @@ class Rank {
   // the weights are not known. One that is `held` is not complete before ReleaseCheckpoint.
   void DeclareCheckpoint(const std::string& path, std::span<const Item> items,
                          std::vector<double> rates, bool held, Stream stream);
+  // One that was declared since the latest step.
+  void WithdrawCheckpoint(const std::string& path);
 
   // With `wait`, the daemon gets a second to judge all steps so far. A dead one costs nothing.
   void ReadMail(bool wait);

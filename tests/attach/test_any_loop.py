@@ -180,6 +180,30 @@ def test_local_sgd_has_the_ranks_own_norms_and_no_page(folder, wraps):
     ]
 
 
+def test_all_ranks_stop_for_a_nan_that_their_optimizer_will_spread(folder):
+    body = """
+    class Averaging(torch.optim.SGD):
+        def step(self):
+            for each in model.parameters():
+                dist.all_reduce(each.grad)
+            super().step()
+    optimizer = Averaging(model.parameters(), 0.01)
+    for step in range(9):
+        loss_of(model, bad=(rank, step) == (1, 5)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        print("step", step, flush=True)
+    """
+    done = run(folder, "--stop-on=critical", script=START + on_two_ranks(folder, body))
+    assert done.returncode == 93 and max(printed(done, "step")) == [4]
+    (found,) = incidents(folder)
+    assert (found["severity"], found["first_step"], found["origin"]["ranks"]) == (
+        "critical",
+        5,
+        [1],
+    )
+
+
 def test_a_pipeline_schedule(folder):
     body = """
     from torch.distributed import pipelining

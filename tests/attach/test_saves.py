@@ -83,6 +83,46 @@ def test_a_resume_goes_on_counting_and_is_checked(folder, load, lost):
     assert len(found) == bool(lost) and all(lost in each for each in found)
 
 
+EXPORT = 'torch.save(model.state_dict(), f"export-{step}")'
+WEIGHTS = EXPORT.replace("export", "saved")
+SWAP = "[setattr(it, 'data', -it.data) for it in model.parameters()]"
+REFILL = "model.load_state_dict({key: -it for key, it in model.state_dict().items()})"
+
+
+@pytest.mark.parametrize(
+    "saves",
+    [
+        [EXPORT, f"step > 4 and {SAVE}"],
+        [f"step > 4 and {SAVE}", EXPORT],
+        [WEIGHTS, SWAP, EXPORT, SWAP],
+        [SWAP, EXPORT, SWAP, WEIGHTS],
+        [WEIGHTS, REFILL, EXPORT, REFILL],
+    ],
+)
+def test_an_export_or_a_swapped_in_average_is_never_named(folder, saves):
+    run(folder, script=START + LOOP.format(save="; ".join(saves), load="pass"))
+    assert safe_checkpoint(folder) == str(folder / "saved-9")
+    assert incidents(folder)[0]["checkpoint"] == str(folder / "saved-9")
+
+
+def test_a_sharded_load_that_steps_the_optimizer_to_make_its_state(folder):
+    tools = f"{SHARDED}from torch.distributed.checkpoint.state_dict import get_state_dict\n"
+    tools += 'both = lambda: dict(zip("ab", get_state_dict(model, optimizer)))\n'
+    save, load = (
+        'dcp.save(both(), checkpoint_id=f"saved-{step}")',
+        "dcp.load(both(), checkpoint_id=path)",
+    )
+    for _ in range(2):
+        done = run(
+            folder,
+            "--resume",
+            "--stop-on=critical",
+            script=START + tools + LOOP.format(save=save, load=load),
+        )
+    assert "with Adam" in done.stderr and "not watched" not in done.stderr
+    assert [row["step"] for row in steps(folder)] == [*range(13), *range(10, 15)]
+
+
 def test_a_teacher_that_is_loaded_is_no_resume(folder):
     run(folder, script=START + LOOP.format(save=SAVE, load="pass").replace("== 12", "< 0"))
     load = 'old.load_state_dict(torch.load("saved-9")["model"])'

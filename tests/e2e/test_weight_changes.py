@@ -72,3 +72,16 @@ def test_a_bf16_matrix_whose_updates_round_away(daemon):
     train(31, torch.bfloat16, rate=3e-5)
     (found,) = daemon.incidents()
     assert found["kind"] == "stuck_weights" and "% of its elements" in found["message"]
+
+
+@pytest.mark.parametrize(
+    ("zero", "pages"), [(range(155), False), (range(15, 70), False), (range(15, 200), True)]
+)
+def test_a_rate_of_zero_pages_only_when_it_outlasts_a_plan(daemon, zero, pages):
+    def schedule(step, optimizer):
+        for group in optimizer.param_groups:
+            group["lr"] = 0 if step + 1 in zero else 1e-4
+
+    train(190, before_update=schedule, rate=0 if 0 in zero else 1e-4)
+    found = [(each["kind"], each["severity"]) for each in daemon.incidents()]
+    assert found == [("not_learning", "critical" if pages else "warning")]

@@ -80,6 +80,7 @@ class Session:
         self._ending: Ending | None = None
         self.before_close: list[Callable[[], object]] = []
         self.tells_of_crash = True  # If not, another job of this process does.
+        self.shares_nans = True  # A rank's bad gradient is in the others' by the time of the vote.
 
         every = (
             tensor for model in options.models for tensor in (*model.parameters(), *model.buffers())
@@ -264,11 +265,8 @@ class Session:
         self.actions.act()
         stops = self.options.stop_on is not None and not self.updates.guarded
         if stops and self.loop.ends_step and saw_nonfinite(tally):  # They may have been repaired.
-            stops = (
-                consumed
-                or self.loop.is_late
-                or not all_finite(piece.grad() for piece in self.pieces)
-            )
+            can_tell = self.shares_nans and not (consumed or self.loop.is_late)
+            stops = not (can_tell and all_finite(piece.grad() for piece in self.pieces))
         return StepResult(tally, self._result_device, stops)
 
     def _finish(self, tally: Tensor, step: int | None) -> None:

@@ -119,7 +119,8 @@ def _patch_folder_save(kind: type, name: str, folder: str) -> None:
 
 
 def _before_backward(call: Call) -> None:
-    _saves.settle()
+    with on_error(_lose_save):
+        _saves.before_backward()
     _script.before_backward(call)
 
 

@@ -60,6 +60,8 @@ class Jobs:
             weakref.WeakKeyDictionary()
         )
         self._loss: Tensor | None = None  # Of a first step that no job has been found for.
+        # Since the latest new optimizer. Before that, one may step only to make its state.
+        self._has_passed = False
         self._said: set[str] = set()
 
     @property
@@ -116,6 +118,7 @@ class Jobs:
         if not self.is_on:
             return
         ours, self._searches = set(map(id, parameters_of(optimizer))), _SEARCHES
+        self._has_passed = False
         for loop in [each for each in self.loops if not (each.optimizers or each.steps)]:
             if distributed():  # That was a warm-up, and the model may have been wrapped since.
                 self.loops.remove(loop)
@@ -188,7 +191,8 @@ class Jobs:
         if self._all_ranks_come("schedule", "group" in options.given()):
             self._attach(stages, self._waiting_in(stages), is_pipeline=True)
 
-    def keep_loss(self, loss: Tensor | None) -> None:
+    def after_pass(self, loss: Tensor | None) -> None:
+        self._has_passed = True
         if loss is not None and self._is_alone and self._waiting and not self.loops:
             self._loss = loss.detach().float() + (0 if self._loss is None else self._loss)
 
@@ -202,7 +206,8 @@ class Jobs:
                     new.join_step(*first_step)
                 return self.find_at_update(optimizer)
         is_waiting = any(each() is optimizer for each in self._waiting)
-        if (is_waiting or optimizer in self._bare) and any_gradient(parameters_of(optimizer)):
+        is_unwatched = self._has_passed and (is_waiting or optimizer in self._bare)
+        if is_unwatched and any_gradient(parameters_of(optimizer)):
             self._find_late(optimizer, is_waiting)
 
     def _find_late(self, optimizer: Optimizer, is_waiting: bool) -> None:

@@ -7,25 +7,28 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.utils.data import get_worker_info
 
 from gradwatch._log import warn
+from gradwatch._options import check_path
 from gradwatch._torch.attach.jobs import Jobs
 from gradwatch._torch.model import names
 from gradwatch._torch.model.tensors import items_of
 from gradwatch._torch.model.witnesses import head_of, spread
 from gradwatch._torch.patches import Call
-from gradwatch._torch.trainers.follower import exit_for_stop, exiting
+from gradwatch._torch.trainers.follower import encoded, exit_for_stop, exiting
 from gradwatch._torch.trainers.plain_loop import PlainLoop
 
 _MOST_ITEMS = 100_000  # That are looked at in what is saved or loaded.
 _DEEPEST = 8
+_MOST_SAVES = 64  # That are followed between two backward passes.
 _MOST_LOADS = 64  # Before the first step. A script that loads more is reading its data.
 _MOST_NEIGHBOURS = 4096  # Among which a save that has been renamed is looked for.
 
@@ -46,10 +49,13 @@ def _values_in(value: object, depth: int = 0) -> Iterator[Any]:
 class _Contents:
     def __init__(self, path: str | None) -> None:
         self.path = path
+        self.has_optimizer = False
         self._heads: dict[torch.dtype, list[str]] = collections.defaultdict(list)
 
     def add(self, value: object) -> None:
         for each in itertools.islice(_values_in(value), _MOST_ITEMS):
+            is_state = isinstance(each, dict) and "param_groups" in each
+            self.has_optimizer |= is_state or isinstance(each, Optimizer)
             is_plain = isinstance(each, Tensor) and type(each).__name__ != "ShardedTensor"
             if is_plain and (head := head_of(each)):
                 self._heads[each.dtype].append(head)
@@ -66,8 +72,23 @@ class _Contents:
         return bool(witnesses) and all(map(self._has, witnesses))
 
     def is_of(self, loop: PlainLoop) -> bool:
-        values = (piece.value() for piece in loop.session.pieces if piece.is_trained())
-        return self.has_all([each for each in values if each is not None])
+        return self.has_all(_weights_of(loop))
+
+    def is_mostly_of(self, loop: PlainLoop) -> bool:
+        witnesses = spread(_weights_of(loop))
+        return 2 * sum(map(self._has, witnesses)) >= len(witnesses)
+
+
+def _weights_of(loop: PlainLoop) -> list[Tensor]:
+    values = (piece.value() for piece in loop.session.pieces if piece.is_trained())
+    return [each for each in values if each is not None and each.numel()]
+
+
+class _Declared(NamedTuple):
+    loop: PlainLoop
+    contents: _Contents
+    path: str
+    inode: int | None
 
 
 def _path_of(target: object) -> str | None:
@@ -95,7 +116,9 @@ class Saves:
         self._jobs = jobs
         jobs.on_attach = self._after_attach
         self._under_way: dict[int, _Contents] = {}  # By thread.
-        self._unsettled: list[tuple[PlainLoop, Path, int]] = []
+        self._latest: list[_Declared] = []  # Since the last backward pass.
+        self._is_refilled = False  # Since then, a model has been given other weights.
+        self._whole: weakref.WeakSet[PlainLoop] = weakref.WeakSet()  # Saved with an optimizer.
         self._loaded: list[_Contents] = []
         self._filled: list[tuple[weakref.ref[nn.Module], _Contents]] = []
 
@@ -130,23 +153,49 @@ class Saves:
         def declare(failure: object, *rest: object) -> None:
             path = contents.path or _path_of(call.result)
             for loop in filter(contents.is_of, loops) if path and not failure else ():
-                loop.watch.checkpoint(path or "")
-                with contextlib.suppress(OSError):
-                    place = Path(path or "").resolve()
-                    self._unsettled.append((loop, place, place.stat().st_ino))
+                self._declare(loop, contents, path or "")
 
         if is_outermost:
-            self.settle()
+            self._follow_renames()
             call.contexts.push(declare)
             for loop in loops:
                 call.contexts.enter_context(loop.session.paused())
 
-    def settle(self) -> None:
-        """Declares the latest saves under their final names, while the weights are the same."""
-        unsettled, self._unsettled = self._unsettled, []
-        for loop, path, inode in unsettled:
-            for each in () if path.exists() else _new_names(path, inode):
-                loop.watch.checkpoint(each)
+    def _declare(self, loop: PlainLoop, contents: _Contents, path: str) -> None:
+        """Weights alone are an export, if the script also saves its optimizer with them."""
+        if contents.has_optimizer:
+            self._whole.add(loop)
+            self._withdraw(lambda each: each.loop is loop)
+        elif loop in self._whole or self._is_refilled:
+            return
+        loop.watch.checkpoint(path)
+        inode = None
+        with contextlib.suppress(OSError):
+            path = check_path("path", path)
+            inode = Path(path).stat().st_ino
+        self._latest = [*self._latest[-_MOST_SAVES:], _Declared(loop, contents, path, inode)]
+
+    def _withdraw(self, is_meant: Callable[[_Declared], bool]) -> None:
+        for each in self._latest:
+            if not each.contents.has_optimizer and is_meant(each):
+                each.loop.session.rank.withdraw_checkpoint(encoded(each.path))
+
+    def _follow_renames(self) -> None:
+        """Declares the latest saves under their new names, while the weights are the same."""
+        gone = [each for each in self._latest if each.inode and not Path(each.path).exists()]
+        self._latest = [each for each in self._latest if each not in gone]
+        for loop, contents, path, inode in gone:
+            for each in _new_names(Path(path), inode or 0):
+                self._declare(loop, contents, str(each))
+
+    def before_backward(self) -> None:
+        """Weights that have changed since their save were swapped in for it, as an EMA is."""
+        try:
+            if self._latest:
+                self._follow_renames()
+                self._withdraw(lambda each: not each.contents.is_mostly_of(each.loop))
+        finally:
+            self._latest, self._is_refilled = [], False
 
     def _is_starting(self) -> bool:
         jobs = self._jobs
@@ -154,7 +203,7 @@ class Saves:
         return jobs.is_on and not has_begun and len(self._loaded) < _MOST_LOADS
 
     def around_load(self, call: Call, source: object, into: object = None) -> None:
-        self.settle()
+        self._follow_renames()
         if (
             not self._is_starting()
             or isinstance(source, io.BytesIO)
@@ -168,7 +217,10 @@ class Saves:
 
     def before_filling(self, call: Call) -> None:
         """For `load_state_dict`, which may take only a part of what it is given."""
-        self.settle()
+        self._follow_renames()
+        trained = {id(each) for loop in self._jobs.loops for each in loop.parameters}
+        if trained and not trained.isdisjoint(map(id, call.args[0].parameters())):
+            self._latest, self._is_refilled = [], True
         if self._loaded and len(self._filled) < _MOST_LOADS and self._is_starting():
             given = _values_in(call.argument(1, "state_dict"))
             weights = [
@@ -178,7 +230,7 @@ class Saves:
             self._filled += [(weakref.ref(call.args[0]), each) for each in sources[-1:]]
 
     def _after_attach(self, loop: PlainLoop) -> None:
-        loop.session.before_close.append(self.settle)
+        loop.session.before_close.append(self._follow_renames)
         roots = [names.tree(each) for each in loop.session.options.models]
         layers = {id(layer) for root in roots for layer in root.layers}
         sources = [

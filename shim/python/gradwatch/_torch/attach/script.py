@@ -68,7 +68,7 @@ class Script:
 
     def after_pass(self, loss: Tensor | None, is_last: bool | None = None) -> None:
         self._updates.clear()
-        self._jobs.keep_loss(loss)
+        self._jobs.after_pass(loss)
         for loop in self._jobs.loops:
             loop.after_backward(loss, is_last)
         self._passes += 1

@@ -26,6 +26,7 @@ from gradwatch._torch.patches import Call
 from gradwatch._torch.trainers.follower import Follower
 from gradwatch._torch.trainers.hand_updates import HandUpdates
 from gradwatch._torch.trainers.user_hooks import UserHooks
+from gradwatch._torch.vote.tally import saw_nonfinite
 
 # Hooks on parameters are looked for, and compared, in the first steps and now and then.
 _FIRST_STEPS = 20
@@ -102,6 +103,7 @@ class PlainLoop(Follower):
         for branch in found:
             self._listen_to(branch)
         self._is_apart = self._votes_at_end = False
+        session.shares_nans = not is_pipeline
         if not (self._alone or found or is_pipeline):
             # The ranks cannot vote, unless the user has asked them to act together.
             self._votes_at_end = bool(session.options.stop_on or self.options.skip_overflow)
@@ -110,7 +112,8 @@ class PlainLoop(Follower):
 
     def _part(self) -> None:
         """From now on, a pass that reduces nothing is read too."""
-        self._is_apart, self.session.layout.is_reduced = True, False
+        self._is_apart = True
+        self.session.layout.is_reduced = self.session.shares_nans = False
         alive = weakref.ref(self)
 
         def after_sum(call: Call) -> None:
@@ -277,6 +280,8 @@ class PlainLoop(Follower):
                     "the ranks' gradients are not averaged before the update"
                 )
             if self._votes_at_end and not loop.is_late:
+                if saw_nonfinite(loop.reading.tally):  # It may have been repaired since.
+                    session.read(loop.loss, votes=False)
                 session.count()
         if self._hooks.has_changed():
             session.note_unwatched(
