@@ -28,7 +28,7 @@ CYCLE = {PLAIN: 17, SAMPLED: 2, UPDATE: 1}
 # The first two sampled steps search the whole model, which a long run hardly ever does.
 WARM_UPS = (0, 1, 10, 19, 20, 27)
 MEASURED = {28: PLAIN, 29: PLAIN, 30: SAMPLED, 31: PLAIN, 39: UPDATE, 40: SAMPLED}
-WAY_BACK = ("note", "checkpoint", "stop")  # Beside all of `_act/`.
+WAY_BACK = ("note", "checkpoint", "stop")  # Beside all of actions.py and capture.py.
 
 
 class Idle(torch.optim.Optimizer):
@@ -85,7 +85,8 @@ def gpt2_under_ddp(rank: int, captures: str | None) -> tuple[dict[str, float], i
         if watch:
             watch.note(id=torch.arange(32))
             bool(watch.step(loss).stop)
-            watch.checkpoint("declared")
+            if MEASURED.get(number) == UPDATE:  # Once in a cycle. It reads all the weights.
+                watch.checkpoint("declared")
 
     passes = stepper(model, torch.randint(50257, (1, 512)), end)
     spent: dict[str, list[tuple[float, float, float]]] = {kind: [] for kind in CYCLE}
@@ -117,14 +118,18 @@ def profiled(*parts: Callable[[], object]) -> tuple[float, float, float]:
     # The time in every call that enters the package from outside it. The function mode is left
     # out, since it runs the job's own operations; what it does with their results is counted.
     ours = {each for each in timings if "python/gradwatch/" in each[0]}
-    mode = {each for each in ours if each[2] == "__torch_function__"}
+    mode = {each for each in ours if each[2] in ("__torch_function__", "_run_under_mode")}
     inside = sum(timings[each][2] for each in mode) + sum(
         timing[3]
         for function in ours - mode
         for caller, timing in timings[function][4].items()
         if caller not in ours - mode
     )
-    acting = {each for each in ours if "/_act/" in each[0] or each[2] in WAY_BACK}
+    acting = {
+        each
+        for each in ours
+        if each[0].endswith(("/actions.py", "/capture.py")) or each[2] in WAY_BACK
+    }
     for_acting = sum(
         timing[3]
         for function in acting
