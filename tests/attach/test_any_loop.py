@@ -192,7 +192,7 @@ def test_all_ranks_stop_for_a_nan_that_their_optimizer_will_spread(folder):
         loss_of(model, bad=(rank, step) == (1, 5)).backward()
         optimizer.step()
         optimizer.zero_grad()
-        print("step", step, flush=True)
+        rank or print("step", step, flush=True)
     """
     done = run(folder, "--stop-on=critical", script=START + on_two_ranks(folder, body))
     assert done.returncode == 93 and max(printed(done, "step")) == [4]
