@@ -210,7 +210,7 @@ def test_a_pipeline_schedule(folder):
     part, example = model[2 * rank :][:2], torch.zeros(4, 4 + 4 * rank)
     old = {"input_args": example} if torch.__version__ < "2.7" else {}
     stage = pipelining.PipelineStage(part, rank, 2, torch.device("cpu"), **old)
-    schedule = pipelining.Schedule1F1B(stage, 4, loss_fn=nn.functional.mse_loss)
+    schedule = pipelining.ScheduleGPipe(stage, 4, loss_fn=nn.functional.mse_loss)
     optimizer = torch.optim.SGD(part.parameters(), 0.01)
     for step in range(5):
         losses = []
