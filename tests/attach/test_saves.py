@@ -97,6 +97,7 @@ REFILL = "model.load_state_dict({key: -it for key, it in model.state_dict().item
         [WEIGHTS, SWAP, EXPORT, SWAP],
         [SWAP, EXPORT, SWAP, WEIGHTS],
         [WEIGHTS, REFILL, EXPORT, REFILL],
+        ['torch.save(model, "sent"); os.remove("sent"); open(f"log-{step}", "w").close()', WEIGHTS],
     ],
 )
 def test_an_export_or_a_swapped_in_average_is_never_named(folder, saves):

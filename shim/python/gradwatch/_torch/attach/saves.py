@@ -88,7 +88,8 @@ class _Declared(NamedTuple):
     loop: PlainLoop
     contents: _Contents
     path: str
-    inode: int | None
+    mark: object
+    names_inside: set[str]
 
 
 def _path_of(target: object) -> str | None:
@@ -98,15 +99,29 @@ def _path_of(target: object) -> str | None:
     return os.fsdecode(found) if isinstance(found, (str, os.PathLike)) else None
 
 
-def _new_names(path: Path, inode: int) -> list[Path]:
+def _mark_of(path: Path) -> object:
+    """What a rename keeps. A deleted file's inode may be another's at once."""
+    with contextlib.suppress(OSError):
+        found = path.lstat()
+        # A folder may be added to before it is renamed.
+        return found.st_ino, None if path.is_dir() else (found.st_size, found.st_mtime_ns)
+    return None
+
+
+def _names_in(path: Path) -> set[str]:
+    return {each.name for each in itertools.islice(path.glob("*"), _MOST_NEIGHBOURS)}
+
+
+def _new_names(path: Path, mark: object, names_inside: set[str]) -> list[Path]:
     """A script may rename or link a save, or rename the folder around it."""
-    found = []
+    found: list[Path] = []
     for folder, inside in ((path.parent, ""), (path.parent.parent, path.name)):
         with contextlib.suppress(OSError):
-            for each in itertools.islice(folder.iterdir(), _MOST_NEIGHBOURS):
-                with contextlib.suppress(OSError):
-                    found += [each / inside] * ((each / inside).lstat().st_ino == inode)
-    return sorted(set(found))
+            found += [
+                each / inside for each in itertools.islice(folder.iterdir(), _MOST_NEIGHBOURS)
+            ]
+    alike = {each for each in found if _mark_of(each) == mark}
+    return sorted(each for each in alike if names_inside <= _names_in(each))
 
 
 class Saves:
@@ -169,11 +184,9 @@ class Saves:
         elif loop in self._whole or self._is_refilled:
             return
         loop.watch.checkpoint(path)
-        inode = None
-        with contextlib.suppress(OSError):
-            path = check_path("path", path)
-            inode = Path(path).stat().st_ino
-        self._latest = [*self._latest[-_MOST_SAVES:], _Declared(loop, contents, path, inode)]
+        path = check_path("path", path)
+        declared = _Declared(loop, contents, path, _mark_of(Path(path)), _names_in(Path(path)))
+        self._latest = [*self._latest[-_MOST_SAVES:], declared]
 
     def _withdraw(self, is_meant: Callable[[_Declared], bool]) -> None:
         for each in self._latest:
@@ -182,10 +195,10 @@ class Saves:
 
     def _follow_renames(self) -> None:
         """Declares the latest saves under their new names, while the weights are the same."""
-        gone = [each for each in self._latest if each.inode and not Path(each.path).exists()]
+        gone = [each for each in self._latest if each.mark and not Path(each.path).exists()]
         self._latest = [each for each in self._latest if each not in gone]
-        for loop, contents, path, inode in gone:
-            for each in _new_names(Path(path), inode or 0):
+        for loop, contents, path, mark, names_inside in gone:
+            for each in _new_names(Path(path), mark, names_inside):
                 self._declare(loop, contents, str(each))
 
     def before_backward(self) -> None:
