@@ -19,6 +19,7 @@ import gradwatch
 from gradwatch._torch.readers import attention, graphs
 from harness.compiling import (
     KINDS,
+    MARKS,
     WHOLE,
     Attention,
     Router,
@@ -36,10 +37,7 @@ from harness.models import Model, large_batch, routed_model
 from harness.oracle import EVERY_SIGNAL, assert_reading, expert_loads, logit_bounds
 from harness.ranks import needs_fsdp2, run_ranks
 
-pytestmark = [
-    pytest.mark.usefixtures("daemon"),
-    pytest.mark.filterwarnings("ignore:flex_attention called without"),
-]
+pytestmark = MARKS
 
 
 def assert_oracle(daemon, step, batches, depth=2, name="blocks.{}", copies=1):

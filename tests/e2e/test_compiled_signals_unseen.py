@@ -10,6 +10,7 @@ from torch.nn.attention.flex_attention import flex_attention
 import gradwatch
 from gradwatch._torch.readers import compiled
 from harness.compiling import (
+    MARKS,
     Attention,
     attend,
     each_block,
@@ -25,10 +26,7 @@ from harness.models import RoutedBlock, routed_model
 from harness.oracle import EVERY_SIGNAL
 from harness.ranks import run_ranks
 
-pytestmark = [
-    pytest.mark.usefixtures("daemon"),
-    pytest.mark.filterwarnings("ignore:flex_attention called without"),
-]
+pytestmark = MARKS
 
 
 @observes_graphs

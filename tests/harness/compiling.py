@@ -16,6 +16,10 @@ observes_graphs = pytest.mark.skipif(
 )
 
 
+MARKS = [
+    pytest.mark.usefixtures("daemon"),
+    pytest.mark.filterwarnings("ignore:flex_attention called without"),
+]
 KINDS = ("attention_logit", "expert_load")
 
 

@@ -18,7 +18,7 @@ from gradwatch._torch import private
 from gradwatch._torch.attach import models, options, peers
 from gradwatch._torch.model import names
 from gradwatch._torch.model.devices import distributed
-from gradwatch._torch.model.tensors import any_gradient, made_from, parameters_of
+from gradwatch._torch.model.tensors import any_gradient, made_from, parameters_of, parameters_of_all
 from gradwatch._torch.trainers.options import check_options
 from gradwatch._torch.trainers.plain_loop import CHANGED, PlainLoop, reducers
 
@@ -30,10 +30,6 @@ _SEARCHES = 20  # Backward passes whose graph is walked, at the start and after 
 def say_attached(what: str) -> None:
     if not distributed() or dist.get_rank() == 0:
         warn(f"attached to {what}")
-
-
-def _all_of(optimizers: list[Optimizer]) -> list[Tensor]:
-    return [each for one in optimizers for each in parameters_of(one)]
 
 
 def _has_parameter(tensors: list[Tensor]) -> bool:
@@ -149,7 +145,7 @@ class Jobs:
         self._strangers.add(module)
         self._waiting = [each for each in self._waiting if each()]
         if ours := self._waiting_in([module]):
-            found = models.model_of(module, _all_of(ours))
+            found = models.model_of(module, parameters_of_all(ours))
             # All ranks must call one that is wrapped or sharded.
             is_sure = any(reducers(names.tree(module))) or "group" in options.given()
             if self._all_ranks_come(type(module).__name__, is_sure):
@@ -170,7 +166,7 @@ class Jobs:
         optimizers = self._waiting_for(ids)
         bare = [each for each in self._bare if not ids.isdisjoint(map(id, parameters_of(each)))]
         if optimizers:
-            wanted = _all_of(optimizers)
+            wanted = parameters_of_all(optimizers)
         elif has_optimizer or not leaves:
             return
         elif is_model and not bare:
@@ -178,7 +174,7 @@ class Jobs:
         elif is_model or self._watches or self._waiting:
             return
         else:
-            optimizers, wanted = bare, _all_of(bare) or leaves
+            optimizers, wanted = bare, parameters_of_all(bare) or leaves
         if optimizers or known.isdisjoint(map(id, wanted)):
             found = models.holders_of(wanted)
             if self._all_ranks_come("backward"):
@@ -199,7 +195,11 @@ class Jobs:
     def find_at_update(self, optimizer: Optimizer) -> None:
         for loop in self.loops_of(optimizer):
             if (rivals := loop.rivals_of(optimizer)) and self._all_ranks_come("turn"):
-                found = [models.smallest_holder(loop.session.options.models[0], _all_of(rivals))]
+                found = [
+                    models.smallest_holder(
+                        loop.session.options.models[0], parameters_of_all(rivals)
+                    )
+                ]
                 first_step = loop.lend(rivals)
                 self._attach(found, rivals, others=loop.optimizers)
                 for new in self.loops_of(optimizer):

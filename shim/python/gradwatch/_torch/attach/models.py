@@ -63,4 +63,6 @@ def holders_of(parameters: Sequence[Tensor]) -> list[nn.Module]:
     for place, each in enumerate(parameters):
         if id(each) in wanted:
             private.parameter_table(loose)[f"parameter_{place}"] = each
-    return [*models, loose] if wanted and parts else [loose] if wanted else models
+    if not wanted:
+        return models
+    return [*models, loose] if parts else [loose]

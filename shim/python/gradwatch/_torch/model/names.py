@@ -111,9 +111,10 @@ def blocks(branch: Branch, whole: int | None = None) -> Iterator[Branch]:
     """
     repeated = _is_repeated(branch)
     has_models = whole is None and isinstance(branch.layers[-1], nn.ModuleDict) and not repeated
+    whole = whole or _size(branch)
     for child in branch.children:
         size = _size(child)
-        total = size if has_models and child.callable else whole or _size(branch)
+        total = size if has_models and child.callable else whole
         is_large = len(child.children) > 1 and (size == total if repeated else 3 * size >= total)
         if (
             not child.callable

@@ -163,6 +163,10 @@ def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return list(itertools.chain.from_iterable(map(_params_of, optimizer.param_groups)))
 
 
+def parameters_of_all(optimizers: Iterable[torch.optim.Optimizer]) -> list[Tensor]:
+    return [each for one in optimizers for each in parameters_of(one)]
+
+
 def all_finite(tensors: Iterable[Tensor | None]) -> bool:
     """False if there are none. It waits for the device."""
     norms = [each.norm(dtype=torch.float64) for each in tensors if each is not None]

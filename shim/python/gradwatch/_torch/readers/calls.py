@@ -31,7 +31,7 @@ from gradwatch._torch.readers.sightings import WATCHED, Sight, Sighting
 _FIRST_SEARCHES = 2
 _SEARCH_EVERY = 100
 
-_SIGNALS = {Kind.attention_logit: "attention logits", Kind.expert_load: "expert load"}
+SIGNALS = {Kind.attention_logit: "attention logits", Kind.expert_load: "expert load"}
 _NO_CALL = {
     Kind.attention_logit: "it may run in another library's fused kernel",
     Kind.expert_load: "the experts may be chosen in a fused kernel or by sorting",
@@ -44,7 +44,7 @@ _Listener = Callable[[Any, Sequence[Any], dict[str, Any], Any], None]
 
 
 def kinds_asked(options: Options) -> list[Kind]:
-    return [kind for kind in _SIGNALS if options.every[kind] and options.activations != "none"]
+    return [kind for kind in SIGNALS if options.every[kind] and options.activations != "none"]
 
 
 class _Mode(TorchFunctionMode):
@@ -142,7 +142,7 @@ class Calls(Reader):
             self._samples += 1
             if self._searches:
                 self._note_silent()
-        self._due = list(filter(self.rank.sends, _SIGNALS)) if self.job.is_placed else []
+        self._due = list(filter(self.rank.sends, SIGNALS)) if self.job.is_placed else []
         self._searches = self._samples < _FIRST_SEARCHES or self._samples % _SEARCH_EVERY == 0
         if self._due or self._is_new:
             self._is_new = False
@@ -248,7 +248,7 @@ class Calls(Reader):
             if certain := [each for each in silent if self._hides(each)]:
                 more = f" and {len(certain) - 1} more" * (len(certain) > 1)
                 why = self._why_silent(certain[0], kind)
-                self.rank.note_unseen(_SIGNALS[kind], f"in {certain[0].name}{more}, {why}")
+                self.rank.note_unseen(SIGNALS[kind], f"in {certain[0].name}{more}, {why}")
 
     def _hides(self, place: Place) -> bool:
         """Whether it has run in vain often enough. One that is never called hides nothing."""

@@ -17,7 +17,7 @@ from gradwatch._torch.model.layout import Placement
 from gradwatch._torch.model.pieces import Piece
 from gradwatch._torch.model.tensors import lies_ready, plain, why_opaque
 from gradwatch._torch.readers.buffers import Buffers
-from gradwatch._torch.readers.calls import Calls
+from gradwatch._torch.readers.calls import SIGNALS, Calls
 from gradwatch._torch.readers.compiling import Compilations
 from gradwatch._torch.readers.dropped_batches import DroppedBatches
 from gradwatch._torch.readers.gradients import ClippedGradients, Gradients, UsedGradients
@@ -57,8 +57,7 @@ _SIGNALS = {
     Kind.activation: "activations",
     Kind.param: "weights",
     Kind.weight_change: "the change of the weights",
-    Kind.attention_logit: "attention logits",
-    Kind.expert_load: "expert load",
+    **SIGNALS,
 }
 
 

@@ -21,7 +21,13 @@ from gradwatch._rank.framework import Framework
 from gradwatch._torch import private
 from gradwatch._torch.model import devices, names
 from gradwatch._torch.model.pieces import Piece
-from gradwatch._torch.model.tensors import any_gradient, gradient_of, leaves, local, parameters_of
+from gradwatch._torch.model.tensors import (
+    any_gradient,
+    gradient_of,
+    leaves,
+    local,
+    parameters_of_all,
+)
 from gradwatch._torch.patches import Call
 from gradwatch._torch.trainers.follower import Follower
 from gradwatch._torch.trainers.hand_updates import HandUpdates
@@ -61,7 +67,7 @@ def _choose(left_out: set[int], lent: set[int], pieces: list[Piece]) -> list[Pie
 
 
 def _ids(optimizers: list[Any]) -> set[int]:
-    return {id(each) for one in optimizers for each in parameters_of(one)}
+    return set(map(id, parameters_of_all(optimizers)))
 
 
 class PlainLoop(Follower):
@@ -159,7 +165,7 @@ class PlainLoop(Follower):
     def parameters(self) -> list[Tensor]:
         if not self.optimizers:
             return [each.parameter for each in self.session.pieces if each.parameter.requires_grad]
-        return [each for one in self.optimizers for each in parameters_of(one)]
+        return parameters_of_all(self.optimizers)
 
     def add_optimizer(self, optimizer: Any) -> None:
         """It replaces those with which it shares a parameter."""
