@@ -7,6 +7,7 @@
 #include "absl/status/status.h"
 #include "kernels/ballot.h"
 #include "kernels/frame.h"
+#include "kernels/samples.h"
 #include "kernels/task.h"
 #include "kernels/update.h"
 
@@ -35,6 +36,11 @@ class Backend {
 
   // Summarizes transient tensors, at least one, together. Then progress() returns `mark`.
   virtual absl::Status Observe(std::span<const Task> tasks, uint64_t mark, Stream stream) = 0;
+
+  // The same for one tensor, and it fills the next rows with the sizes of that tensor's samples.
+  // Not during a capture.
+  virtual absl::Status ObserveBySample(const Task& task, const Samples& samples, uint64_t mark,
+                                       Stream stream) = 0;
 
   // Fills the rows from `first` on with what the host has measured. Not during a capture. After
   // Vote, it must be on that stream.

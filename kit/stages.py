@@ -41,6 +41,7 @@ _FIRST = [
 _SECOND = [
     Stage("resnet", 55, "ResNet-50 steps, watched against not", _benchmark("steps", "resnet")),
     Stage("guard", 35, "a step with the Guard against the stock one", _benchmark("steps", "guard")),
+    Stage("audit", 60, "the audit's false alarms and its cost", _benchmark("audit")),
     _tests("memory", 50, "step 100 on a full GPU, and CPU offload", shares_gpu=False),
     _tests("sanitizer", 110, "a step under compute-sanitizer's four tools"),
     _tests("extremes", 90, "1,000 equal steps, and over 2^32 elements"),

@@ -33,6 +33,13 @@ enum class Kind : uint8_t {
   kLeftoverGrad,
   kUsedGrad,
   kWeightChange,
+  kScalar,
+  kAudited,
+  kBatch,
+  kDiscardedPasses,
+  kSaturation,
+  kStuckAverage,
+  kFirstChange,
 };
 
 // Where in a step a tensor is read.
@@ -41,6 +48,7 @@ enum class Pass : uint8_t {
   kBackward,
   kAtVote,
   kAfterVote,  // The step has been sent by then, so it travels with the next one.
+  kAside,      // At any time. It is no part of a training pass, and has no `every` for users.
 };
 
 // What else sets a kind apart. A row has any number of these.
@@ -86,6 +94,13 @@ inline constexpr KindInfo kKinds[] = {
     {Kind::kUsedGrad, "used_grad", Pass::kAtVote, Role::kNone, 1, kInBadStep},
     {Kind::kWeightChange, "weight_change", Pass::kAfterVote, Role::kNone, 10,
      kSentOnTime | kLastStands},
+    {Kind::kScalar, "scalar", Pass::kAside, Role::kNone, 1},
+    {Kind::kAudited, "audited", Pass::kAside, Role::kNone, 1},
+    {Kind::kBatch, "batch", Pass::kAside, Role::kNone, 1},
+    {Kind::kDiscardedPasses, "discarded_passes", Pass::kAside, Role::kNone, 1},
+    {Kind::kSaturation, "saturation", Pass::kAside, Role::kNone, 1},
+    {Kind::kStuckAverage, "stuck_average", Pass::kAside, Role::kNone, 1},
+    {Kind::kFirstChange, "first_change", Pass::kAside, Role::kNone, 1},
 };
 static_assert(InOrderOfKind(kKinds));
 

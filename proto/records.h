@@ -35,6 +35,9 @@ inline constexpr size_t kMaxRemarks = 256;       // Checkpoints in one batch, an
 inline constexpr size_t kMaxCheckpoints = 1000;  // Of an attempt.
 inline constexpr size_t kMaxRates = 64;
 inline constexpr size_t kMaxUnseen = 16;
+inline constexpr size_t kMaxScalars = 256;  // Names, on a rank.
+inline constexpr size_t kMaxScalarNameBytes = 128;
+inline constexpr size_t kMaxRareNotes = 8;
 inline constexpr size_t kMaxMessageBytes = size_t{16} << 20;
 
 enum class Phase : uint8_t { kUnknown, kParameter, kForward, kLoss, kBackward, kReduced };
@@ -162,6 +165,49 @@ struct RankOrigin {
   BatchPlace batch;
 };
 
+struct RareNote {
+  std::string text;
+  double share = 0;
+
+  bool operator==(const RareNote&) const = default;
+};
+
+struct Outlier {
+  // A smaller jump may be chance.
+  static constexpr double kLeastJump = 8;
+
+  double level = 0;
+  double jump = 0;
+  std::string tensor;
+  double row = 0;
+  uint32_t others = 0;
+  BatchPlace batch;
+  std::vector<RareNote> rare_notes;
+  bool in_batch = false;
+
+  bool operator==(const Outlier&) const = default;
+};
+
+struct Audit {
+  uint32_t layers = 0;
+  uint32_t covered = 0;
+  std::string left_out;
+  std::string differing;
+  bool learning = false;
+};
+
+struct Scalar {
+  std::string name;
+  double value = 0;
+  bool earlier = false;
+};
+
+struct BatchMark {
+  uint32_t fingerprint = 0;
+  uint32_t group = 0;
+  uint32_t ranks = 0;
+};
+
 struct StepRecord {
   uint64_t sequence = 0;
   int64_t step = 0;
@@ -190,6 +236,11 @@ struct StepRecord {
   bool after_save = false;
   std::string resumed_from;
   bool apart = false;
+  std::optional<Outlier> outlier;
+  std::optional<Audit> audit;
+  std::vector<Scalar> scalars;
+  std::optional<BatchMark> batch;
+  std::optional<RankOrigin> evaluation;
 };
 
 struct Heartbeat {

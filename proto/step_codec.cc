@@ -221,6 +221,76 @@ void EncodeOptimizing(const StepRecord& record, v1::Step& out) {
   obstacles.mutable_indirect()->Add(indirect.begin(), indirect.end());
 }
 
+void EncodeAsides(const StepRecord& record, v1::Step& out) {
+  if (const std::optional<Outlier>& outlier = record.outlier) {
+    v1::Outlier& to = *out.mutable_outlier();
+    const auto narrowed = [](double x) { return static_cast<float>(std::min<double>(x, FLT_MAX)); };
+    to.set_level(narrowed(outlier->level));
+    to.set_jump(narrowed(outlier->jump));
+    to.set_tensor(outlier->tensor);
+    to.set_row(narrowed(outlier->row));
+    to.set_others(outlier->others);
+    to.set_in_batch(outlier->in_batch);
+    EncodeOrigin({.batch = outlier->batch}, *to.mutable_place());
+    for (const auto& [text, share] : outlier->rare_notes) {
+      v1::RareNote& note = *to.add_rare_notes();
+      note.set_text(text);
+      note.set_share(narrowed(share));
+    }
+  }
+  if (const std::optional<Audit>& audit = record.audit) {
+    v1::Audit& to = *out.mutable_audit();
+    to.set_layers(audit->layers);
+    to.set_covered(audit->covered);
+    to.set_left_out(audit->left_out);
+    to.set_differing(audit->differing);
+    to.set_learning(audit->learning);
+  }
+  for (const auto& [name, value, earlier] : record.scalars) {
+    v1::Scalar& to = *out.add_scalars();
+    to.set_name(name);
+    to.set_value(value);
+    to.set_earlier(earlier);
+  }
+  if (record.batch) {
+    out.mutable_batch()->set_fingerprint(record.batch->fingerprint);
+    out.mutable_batch()->set_group(record.batch->group);
+    out.mutable_batch()->set_ranks(record.batch->ranks);
+  }
+  if (record.evaluation) EncodeOrigin(*record.evaluation, *out.mutable_evaluation());
+}
+
+Outlier DecodeOutlier(const v1::Outlier& in) {
+  const auto finite = [](float x) { return std::isfinite(x) ? x : 0.0; };
+  Outlier outlier{finite(in.level()), finite(in.jump()), Printable(Shortened(in.tensor())),
+                  finite(in.row()),   in.others(),       DecodeOrigin(in.place()).batch};
+  outlier.in_batch = in.in_batch();
+  for (int i = 0; i < std::min<int>(in.rare_notes_size(), kMaxRareNotes); ++i) {
+    const v1::RareNote& note = in.rare_notes(i);
+    outlier.rare_notes.push_back({NotesFrom(note.text()), finite(note.share())});
+  }
+  return outlier;
+}
+
+absl::Status DecodeAsides(const v1::Step& in, StepRecord& record) {
+  if (in.has_outlier()) record.outlier = DecodeOutlier(in.outlier());
+  if (const v1::Audit& audit = in.audit(); in.has_audit()) {
+    record.audit = {audit.layers(), std::min(audit.covered(), audit.layers()),
+                    Printable(Shortened(audit.left_out())), Printable(Shortened(audit.differing())),
+                    audit.learning()};
+  }
+  if (const v1::BatchMark& mark = in.batch(); in.has_batch()) {
+    record.batch = {mark.fingerprint(), mark.group(), mark.ranks()};
+  }
+  if (in.has_evaluation()) record.evaluation = DecodeOrigin(in.evaluation());
+  if (static_cast<size_t>(in.scalars_size()) > 2 * kMaxScalars)
+    return Malformed("too many scalars");
+  for (const v1::Scalar& each : in.scalars()) {
+    record.scalars.push_back({Printable(Shortened(each.name())), each.value(), each.earlier()});
+  }
+  return absl::OkStatus();
+}
+
 bool InCatalog(const std::vector<uint32_t>& ids, size_t tensors) {
   return ids.size() <= tensors &&
          std::all_of(ids.begin(), ids.end(), [&](uint32_t id) { return id < tensors; });
@@ -277,6 +347,7 @@ std::string EncodeStep(const StepRecord& record) {
   out.set_resumed_from(record.resumed_from);
   out.set_apart(record.apart);
   EncodeOptimizing(record, out);
+  EncodeAsides(record, out);
   for (const ExponentCounts& histogram : record.histograms) {
     v1::Histogram& encoded = *out.add_histograms();
     encoded.set_tensor(histogram.tensor);
@@ -335,6 +406,7 @@ absl::StatusOr<StepRecord> DecodeStep(std::string_view bytes, size_t tensors) {
                                  {histogram.counts().begin(), histogram.counts().end()}});
   }
   GW_RETURN_IF_ERROR(DecodeOptimizing(in, tensors, record));
+  GW_RETURN_IF_ERROR(DecodeAsides(in, record));
   GW_RETURN_IF_ERROR(DecodeSummaries(in.weights(), tensors, record.weights));
   GW_RETURN_IF_ERROR(DecodeSummaries(in.summaries(), tensors, record.observations));
   return record;

@@ -13,13 +13,13 @@ function(gradwatch_test name)
 endfunction()
 
 add_library(kernel_table OBJECT kernels/host_memory.cc kernels/oracle.cc kernels/table_test.cc
-  kernels/update_table_test.cc)
+  kernels/samples_table_test.cc kernels/update_table_test.cc)
 target_link_libraries(kernel_table PUBLIC gradwatch_kernels test_main)
 gradwatch_test(cpu_kernels SOURCES kernels/cpu_devices.cc kernels/summary_test.cc LINK kernel_table)
 
 file(GLOB unit_tests CONFIGURE_DEPENDS daemon/*_test.cc proto/*_test.cc)
 gradwatch_test(shim_and_daemon SOURCES ${unit_tests} fuzz/ingest.cc fuzz/mutate.cc
-  shim/api_parity_test.cc shim/api_test.cc shim/outbox_test.cc
+  shim/api_parity_test.cc shim/api_test.cc shim/audit_test.cc shim/outbox_test.cc
   LINK gradwatch_api gradwatch_cuda gradwatch_daemon)
 target_compile_options(shim_and_daemon PRIVATE -O0)
 set_source_files_properties(daemon/ingest_test.cc PROPERTIES

@@ -5,7 +5,9 @@
 //                           and the list of its objects. A new head replaces the last under a new
 //                           name.
 //   nodes/NODE/steps-N      Job-wide values. Only rank 0's node has these.
-//   nodes/NODE/hashes-N     For `diff`. A few nodes have this and the next two.
+//   nodes/NODE/hashes-N     For `diff`. A few nodes have this and the next four.
+//   nodes/NODE/scalars-N    The job's own numbers,
+//   nodes/NODE/notes-N      and its notes.
 //   nodes/NODE/weights      Readings of the weights at the start and at the latest checkpoints.
 //   nodes/NODE/history      Each tensor's values, in steps spread over the attempt.
 //   nodes/NODE/flight-ID    The same around an incident. The origin's node has this too.

@@ -37,6 +37,8 @@ class NodeSource final : public StoreSource {
           continue;
         if (const auto object = Read(entry)) object->ForEach(question.name, every, sequence, last);
       }
+    } else if (&question == &kAskScalars || &question == &kAskNotes) {
+      RankRows(question, sequence, visit);
     } else if (&question == &kAskSequences) {
       for (const ObjectEntry& entry : entries_) {
         for (const int64_t each : entry.records) {
@@ -125,6 +127,16 @@ class NodeSource final : public StoreSource {
       if (const auto object = Read(entry)) object->ForEach(kAskSteps.name, take, from, in_head - 1);
     }
     head_->ForEach(kAskSteps.name, take, from);
+  }
+
+  // One object's, from the first that has any.
+  void RankRows(const Question& question, int64_t from, const Visit& visit) {
+    bool found = false;
+    const auto take = [&](const Row& row) { return visit(row), found = true; };
+    for (const ObjectEntry& entry : entries_) {
+      if (found || !entry.name.starts_with(question.name) || entry.last < from) continue;
+      if (const auto object = Read(entry)) object->ForEach(question.name, take, from);
+    }
   }
 
   void Digests(bool points, const Arguments& arguments, const Visit& visit) {

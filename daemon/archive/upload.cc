@@ -33,6 +33,8 @@ absl::Status Upload::Write(StoreSource& store, Bucket& bucket, Head::State state
     then(keeps, [&] { return PutWeights(to); });
     then(true, [&] { return PutHead(to); });
     then(keeps, [&] { return Extend(to, hashes_); });
+    then(keeps, [&] { return Extend(to, scalars_); });
+    then(keeps, [&] { return Extend(to, notes_); });
     const bool is_last = state != Head::State::kRunning || head->row.ended();
     then(true, [&] { return PutTensors(to, is_last, reported); });
     then(objects_changed_, [&] { return PutHead(to); });
@@ -60,7 +62,7 @@ absl::Status Upload::FindOwnObjects(const Writing& to) {
     const auto head = Object::Parse(*bytes);
     for (const ObjectEntry& entry : head.ok() ? (*head)->Entries() : std::vector<ObjectEntry>()) {
       objects_[entry.name] = entry;
-      for (Series* series : {&steps_, &hashes_}) {
+      for (Series* series : {&steps_, &hashes_, &scalars_, &notes_}) {
         if (!entry.name.starts_with(series->question.name)) continue;
         series->next = series->first = std::max<uint64_t>(series->next, entry.first);
       }
@@ -115,7 +117,6 @@ absl::Status Upload::PutAlias(const Writing& to) {
 absl::Status Upload::Extend(const Writing& to, Series& series) {
   const AttemptRow& row = to.head.row;
   const std::string name(series.question.name);
-  const uint64_t in_answer = &series == &steps_ ? kStepsInAnswer : kHashedStepsInAnswer;
   for (;;) {
     if (series.unwritten) {
       GW_RETURN_IF_ERROR(
@@ -125,22 +126,26 @@ absl::Status Upload::Extend(const Writing& to, Series& series) {
               series.tail));
       series.unwritten = false;
     }
-    uint64_t from = row.next_sequence;  // Sequences may leap.
-    GW_RETURN_IF_ERROR(to.store.Ask(kAskSteps, {row.id, series.next, 1},
-                                    [&](const Row& step) { from = step.Integer(0); }));
+    // Sequences may leap, and a job may give scalars only now and then.
+    const bool has_all_steps = &series == &steps_ || &series == &hashes_;
+    uint64_t from = row.next_sequence;
+    GW_RETURN_IF_ERROR(
+        to.store.Ask(has_all_steps ? kAskSteps : series.question, {row.id, series.next, 1},
+                     [&](const Row& step) { from = std::min<uint64_t>(from, step.Integer(0)); }));
     if (from >= row.next_sequence) return absl::OkStatus();
     if (from >= series.first + series.size) {
       series.first = from - from % series.size;
       series.tail = {};
     }
     const uint64_t end = std::min(row.next_sequence, series.first + series.size);
-    for (series.next = from; series.next < end;
-         series.next = std::min(end, series.next + in_answer)) {
-      GW_RETURN_IF_ERROR(to.store.Ask(series.question, {row.id, series.next, end - series.next},
-                                      [&](const Row& each) {
-                                        if (std::cmp_less(each.Integer(0), end))
-                                          series.tail.Add(name, each.Integer(0), each);
-                                      }));
+    for (series.next = from; series.next < end;) {
+      std::optional<uint64_t> last;
+      GW_RETURN_IF_ERROR(to.store.Ask(
+          series.question, {row.id, series.next, end - series.next}, [&](const Row& each) {
+            last = std::max<uint64_t>(each.Integer(0), last.value_or(0));
+            if (std::cmp_less(each.Integer(0), end)) series.tail.Add(name, each.Integer(0), each);
+          }));
+      series.next = std::min(end, last ? *last + 1 : series.next + kHashedStepsInAnswer);
     }
     series.unwritten = true;
   }

@@ -19,6 +19,7 @@ class Upload {
  public:
   static constexpr uint64_t kStepsInObject = 16384;
   static constexpr uint64_t kHashesInObject = 4096;
+  static constexpr uint64_t kUserValuesInObject = 512;
   static constexpr size_t kReadingsOfWeights = 8;
   static constexpr size_t kHistoryBytes = size_t{24} << 20;
   static constexpr size_t kCriticalFlightBytes = size_t{16} << 20;
@@ -76,6 +77,8 @@ class Upload {
   std::vector<std::string> outdated_;  // Keys to delete after the next head.
   Series steps_{kAskSteps, kStepsInObject};
   Series hashes_{kAskHashes, kHashesInObject};
+  Series scalars_{kAskScalars, kUserValuesInObject};
+  Series notes_{kAskNotes, kUserValuesInObject};
   std::vector<int64_t> weights_of_;  // The points in the object "weights".
   Seconds history_due_ = 0;
 };

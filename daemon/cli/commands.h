@@ -71,6 +71,8 @@ struct ExportOptions {
   bool histograms = false;
   bool updates = false;
   bool attempts = false;
+  bool scalars = false;
+  bool notes = false;
   std::optional<uint32_t> rank;
   std::string kind;  // Empty for all.
   std::vector<std::string> globs;

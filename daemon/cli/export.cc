@@ -33,7 +33,7 @@ void AddScalars(const std::vector<std::string>& columns, const std::vector<Cell>
   std::string suffix;
   for (size_t i = 0; i < columns.size(); ++i) {
     const auto* integer = std::get_if<int64_t>(&cells[i]);
-    if (columns[i] == "kind" || columns[i] == "tensor")
+    if (columns[i] == "kind" || columns[i] == "tensor" || columns[i] == "name")
       prefix.append(std::get<std::string_view>(cells[i])) += '/';
     if (columns[i] == "rank" && integer != nullptr) suffix = absl::StrCat("/rank", *integer);
     if (columns[i] == "time") time = std::get<double>(cells[i]);
@@ -52,8 +52,9 @@ void AddScalars(const std::vector<std::string>& columns, const std::vector<Cell>
 absl::Status ExportEvents(const Selected& selected, const ExportOptions& options) {
   if (options.output.empty())
     return absl::InvalidArgumentError("--format tensorboard needs -o DIR");
-  if (options.histograms || options.attempts)
-    return absl::InvalidArgumentError("--histograms and --attempts are exported as csv or jsonl");
+  if (options.histograms || options.attempts || options.notes)
+    return absl::InvalidArgumentError(
+        "--histograms, --attempts and --notes are exported as csv or jsonl");
   std::vector<ExportOptions> parts = {options};
   if (options.tensors) parts.insert(parts.begin(), options)->tensors = false;
   for (History* history : selected.attempts) {
@@ -82,17 +83,23 @@ absl::Status ExportEvents(const Selected& selected, const ExportOptions& options
 
 // An empty table would look like an answer.
 absl::Status CheckFilters(const Selected& selected, const ExportOptions& options) {
+  if (options.notes && !options.globs.empty()) {
+    return absl::InvalidArgumentError("--notes takes no names");
+  }
   if (options.globs.empty() && !options.rank) return absl::OkStatus();
   std::set<std::string_view> names;
   bool has_rank = !options.rank;
   for (History* history : selected.attempts) {
-    for (const TensorInfo& tensor : history->roster().tensors()) names.insert(tensor.name);
+    for (const TensorInfo& tensor : history->roster().tensors()) {
+      if ((tensor.kind == Kind::kScalar) == options.scalars) names.insert(tensor.name);
+    }
     has_rank = has_rank || history->roster().ranks().contains(options.rank.value_or(0));
   }
   for (const std::string& glob : options.globs) {
-    if (std::ranges::none_of(
-            names, [&](std::string_view name) { return IsUnder(std::string(name), glob); })) {
-      return absl::NotFoundError(NoSuch("tensor", glob, names));
+    if (std::ranges::none_of(names, [&](std::string_view name) {
+          return name == glob || IsUnder(std::string(name), glob);
+        })) {
+      return absl::NotFoundError(NoSuch(options.scalars ? "scalar" : "tensor", glob, names));
     }
   }
   return has_rank
@@ -117,7 +124,8 @@ absl::Status ExportText(const Selected& selected, const ExportOptions& options) 
 absl::Status Export(const Selection& selection, ExportOptions options) {
   // A filter on tensors asks for tensors.
   options.per_rank |= options.rank.has_value();
-  options.tensors |= !options.histograms && !options.updates &&
+  options.tensors |= !options.histograms && !options.updates && !options.scalars &&
+                     !options.notes &&
                      (options.per_rank || !options.kind.empty() || !options.globs.empty());
   const absl::StatusOr<Selected> selected = Select(selection);
   GW_RETURN_IF_ERROR(selected.status());

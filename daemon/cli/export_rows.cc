@@ -6,6 +6,7 @@
 
 #include "base/names.h"
 #include "daemon/incidents/verdict.h"
+#include "daemon/store/user_values.h"
 
 namespace gradwatch::daemon {
 namespace {
@@ -17,7 +18,8 @@ bool InRange(int64_t step, const ExportOptions& options) {
 }
 
 bool IsWanted(const TensorInfo& tensor, const ExportOptions& options) {
-  return (options.kind.empty() || options.kind == NameOf(tensor.kind)) &&
+  return PassOf(tensor.kind) != Pass::kAside &&
+         (options.kind.empty() || options.kind == NameOf(tensor.kind)) &&
          (options.globs.empty() || std::ranges::any_of(options.globs, [&](const std::string& glob) {
             return IsUnder(tensor.name, glob);
           }));
@@ -53,6 +55,37 @@ void Attempts(History& history, const ExportOptions& /*options*/, const Write& w
        safe.step ? Cell(*safe.step) : Cell(),
        !safe.step ? Cell() : Cell(std::string_view(safe.attempt.empty() ? row.name : safe.attempt)),
        row.owner.empty() ? Cell() : Cell(std::string_view(row.owner))});
+}
+
+void Scalars(History& history, const ExportOptions& options, const Write& write) {
+  UserValues values(history);
+  history.ForEachStep([&](const StepRow& step, Applied) {
+    if (!InRange(step.step, options)) return;
+    const auto emit = [&](const Cell& rank, const UserValues::Scalars& scalars) {
+      for (const auto& [name, value] : scalars) {
+        const auto names_it = [&known = name](const std::string& glob) {
+          return glob == known || MatchesGlob(glob, known);
+        };
+        if (!options.globs.empty() && std::ranges::none_of(options.globs, names_it)) continue;
+        write({history.row().job, history.row().name, step.step, rank, name, value});
+      }
+    };
+    if (!options.per_rank) return emit(Cell(), values.ScalarsAt(step.sequence));
+    for (const auto& [rank, scalars] : values.ScalarsByRank(step.sequence)) {
+      if (options.rank.value_or(rank) == rank) emit(int64_t{rank}, scalars);
+    }
+  });
+}
+
+void NoteRows(History& history, const ExportOptions& options, const Write& write) {
+  UserValues values(history);
+  history.ForEachStep([&](const StepRow& step, Applied) {
+    if (!InRange(step.step, options)) return;
+    for (const auto& [rank, text] : values.NotesAt(step.sequence)) {
+      if (options.rank.value_or(rank) != rank) continue;
+      write({history.row().job, history.row().name, step.step, int64_t{rank}, text});
+    }
+  });
 }
 
 void StepSummaries(History& history, const ExportOptions& options, const Write& write) {
@@ -208,6 +241,8 @@ ExportTable TableFor(const ExportOptions& options) {
              "safe_attempt", "owner"},
             Attempts};
   }
+  if (options.scalars) return {{"job", "attempt", "step", "rank", "name", "value"}, Scalars};
+  if (options.notes) return {{"job", "attempt", "step", "rank", "notes"}, NoteRows};
   if (options.histograms)
     return {{"job", "attempt", "step", "kind", "tensor", "exponent", "count"}, Histograms};
   if (options.updates) {

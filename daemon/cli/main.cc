@@ -18,7 +18,11 @@ CLI::App& AddCommand(CLI::App& app, const char* name, const char* description,
 }
 
 CLI::IsMember IsKind() {
-  return CLI::IsMember(std::vector<std::string>(std::begin(kKindNames) + 1, std::end(kKindNames)));
+  std::vector<std::string> names;
+  for (const KindInfo& kind : std::span(kKinds).subspan(1)) {
+    if (kind.pass != Pass::kAside) names.emplace_back(kind.name);
+  }
+  return CLI::IsMember(names);
 }
 
 template <class T>
@@ -71,15 +75,24 @@ void AddExportOptions(CLI::App& command, ExportOptions& options) {
       command
           .add_flag("--updates", options.updates, "A row for each sampled update of each weight")
           ->excludes(tensors, per_rank, histograms);
+  CLI::Option* scalars =
+      command
+          .add_flag("--scalars", options.scalars, "A row for each value of the job's own scalars")
+          ->excludes(tensors, histograms, updates);
+  CLI::Option* notes =
+      command.add_flag("--notes", options.notes, "A row for each rank's notes on each step")
+          ->excludes(tensors, histograms, updates, scalars);
   command
       .add_flag("--attempts", options.attempts,
                 "A row for each attempt, with its verdict and safe step")
-      ->excludes(tensors, per_rank, histograms, updates);
+      ->excludes(tensors, per_rank, histograms, updates, scalars, notes);
   command
       .add_option("names", options.globs,
                   "Only tensors that match these globs, or lie under these names")
       ->type_name("GLOB");
-  command.add_option("--kind", options.kind, "Only tensors of this kind")->check(IsKind());
+  command.add_option("--kind", options.kind, "Only tensors of this kind")
+      ->check(IsKind())
+      ->excludes(scalars, notes);
   command.add_option("--rank", options.rank, "Only this rank's values")
       ->type_name("RANK")
       ->excludes(histograms, updates);
@@ -96,7 +109,7 @@ void AddExportOptions(CLI::App& command, ExportOptions& options) {
                   "A row for each run of this many steps, such as an epoch")
       ->check(CLI::Range(int64_t{1}, int64_t{1} << 53).description(""))
       ->type_name("STEPS")
-      ->excludes(histograms, updates);
+      ->excludes(histograms, updates, scalars, notes);
 }
 
 void AddShowOptions(CLI::App& command, ShowOptions& options) {

@@ -1,11 +1,12 @@
 #include "daemon/incidents/engine.h"
-#include "daemon/incidents/verdict.h"
 
 #include <algorithm>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "base/text.h"
+#include "daemon/incidents/spikes.h"
+#include "daemon/incidents/verdict.h"
 
 namespace gradwatch::daemon {
 namespace {
@@ -123,6 +124,7 @@ void Engine::OnStep(const ClosedStep& step) {
     if (Finding* const finding = std::get_if<Finding>(&answer)) {
       if (finding->first.sequence == step.sequence) finding->first = PointOf(at);
       Raise(slot, std::move(*finding), at);
+      NoteSpike(slot, step);
     } else if (slot.open && std::holds_alternative<Clear>(answer) &&
                step.sequence > incidents_[*slot.open].holds_until) {
       ++slot.clear_steps;
@@ -133,6 +135,22 @@ void Engine::OnStep(const ClosedStep& step) {
     if (slot.clear_steps >= slot.rule->clear_steps()) Close(slot, /*healed=*/true);
   }
   if (step.finished) latest_ = at;
+}
+
+// Each spike has an origin. So has a later step of the same spike, if it has an odd row of its own.
+void Engine::NoteSpike(const Slot& slot, const ClosedStep& step) {
+  constexpr int64_t kStepsToRaise = 3;
+  const std::optional<size_t> open = (slot.joined != nullptr ? *slot.joined : slot).open;
+  if (!step.spike || !open || !IsUnstable(incidents_[*open])) return;
+  Incident& incident = incidents_[*open];
+  const int64_t told = incident.origins.empty() ? INT64_MIN : incident.origins.back().sequence;
+  const bool begins =
+      told < incident.latest.sequence && step.sequence <= incident.latest.sequence + kStepsToRaise;
+  if (told == step.sequence || !(begins || step.spike->in_batch())) return;
+  Spike spike = *step.spike;
+  spike.step = step.step;
+  AddSpike(incident, spike);
+  changed_.insert(*open);
 }
 
 void Engine::OnTime(const Roster& roster, Seconds now, double wall_time) {
@@ -245,6 +263,16 @@ std::vector<std::string_view> Engine::unseen() const {
   return all;
 }
 
+std::vector<std::string> Engine::TakeNotices(bool ended) {
+  std::vector<std::string> all;
+  for (Slot& slot : slots_) {
+    if (std::string notice = slot.rule->TakeNotice(ended); !notice.empty()) {
+      all.push_back(std::move(notice));
+    }
+  }
+  return all;
+}
+
 std::set<size_t> Engine::Settle() {
   if (changed_.empty()) return {};
   MarkSafeSteps(incidents_, subject_.past);
@@ -294,6 +322,7 @@ void Engine::Revise(Incident& incident, Finding finding, const StepRow& at) {
       incident.latest = finding.first;
       incident.first = {std::max<int64_t>(finding.first.sequence, 0), finding.first.step};
     }
+    NameFirstSpike(incident);
   }
   if (!escalates && !same_story) return;
   // Harm that the incident has seen stays until it heals. That of a bad step is only feared, until

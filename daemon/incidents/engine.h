@@ -82,6 +82,7 @@ class Engine {
   std::span<const Incident> incidents() const { return incidents_; }
   std::vector<Measure> measures() const;
   std::vector<std::string_view> unseen() const;
+  std::vector<std::string> TakeNotices(bool ended);
 
  private:
   struct Slot {
@@ -97,6 +98,7 @@ class Engine {
   void HoldOpenWhatIsJoined(Slot& slot, const Answer& answer);
   Slot* EpisodeToJoin(const Slot& slot, const Finding& finding);
   void Resolve(Applied applied);
+  void NoteSpike(const Slot& slot, const ClosedStep& step);
   void Raise(Slot& slot, Finding finding, const StepRow& at);
   void Join(Slot& other, const Finding& finding, const StepRow& at);
   std::optional<size_t> ExtendSeries(const Rule& rule, const Finding& finding, const StepRow& at);

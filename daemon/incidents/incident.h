@@ -11,6 +11,7 @@
 
 #include "daemon/incidents/kinds.h"
 #include "daemon/merge/origin.h"
+#include "daemon/merge/spike.h"
 
 namespace gradwatch::daemon {
 
@@ -89,6 +90,7 @@ struct Incident : Finding {
   Point last;
   uint32_t spikes = 1;  // More in a series. Its `before` and `evidence` are then the latest one's,
   Point latest;         // which began here.
+  std::vector<Spike> origins;  // Of its first spike and its latest ones. See spikes.h.
   bool open = true;
   bool healed = false;  // Its rule has seen it clear. A restart closes it, but does not heal it.
   bool relative = false;
@@ -141,6 +143,7 @@ struct Incident : Finding {
   SafeStep safe;                      // From MarkSafeSteps. Every view and message gives this.
   bool after_harm = false;            // The same: an earlier incident calls for a restart.
   std::vector<Precursor> precursors;  // The same.
+  std::string shared_note;  // The same: what its spikes and the attempt's others have in common.
   std::optional<NamedCheckpoint> checkpoint;  // From NameCheckpoint.
   bool awaits_checkpoint = false;             // The same: the files are still being looked at.
   std::vector<std::string> other_ids;  // Other nodes' ids for it, once their stores are merged.

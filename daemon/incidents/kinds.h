@@ -34,6 +34,10 @@ enum class IncidentKind : uint8_t {
   kUpdateSpike,
   kRouterCollapse,
   kResumeMismatch,
+  kScalar,
+  kCorruption,
+  kDiscardedGradients,
+  kDuplicateData,
 };
 
 enum class Family : uint8_t {
@@ -101,6 +105,10 @@ inline constexpr IncidentKindInfo kIncidentKinds[] = {
      .family = Family::kEarlyWarning,
      .follows = Kind::kExpertLoad},
     {IncidentKind::kResumeMismatch, "resume_mismatch", Family::kOther},
+    {IncidentKind::kScalar, "scalar", Family::kOther},
+    {IncidentKind::kCorruption, "corruption", Family::kEarlyWarning},
+    {IncidentKind::kDiscardedGradients, "discarded_gradients", Family::kOther},
+    {IncidentKind::kDuplicateData, "duplicate_data", Family::kOther},
 };
 static_assert(InOrderOfKind(kIncidentKinds));
 

@@ -92,6 +92,10 @@ class Rule {
   // What it cannot judge in this job, as "what: why". Or nothing.
   virtual std::string_view unseen() const { return ""; }
 
+  // A line for the daemon's log, which it gives once. Or nothing. It is asked after each step, and
+  // when the attempt has `ended`.
+  virtual std::string TakeNotice(bool /*ended*/) { return ""; }
+
   // What it would have said had the attempt not ended so soon. It is asked if all seems well.
   virtual std::optional<Finding> AtEnd() const { return std::nullopt; }
 

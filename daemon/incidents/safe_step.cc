@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "daemon/incidents/rule.h"
+#include "daemon/incidents/spikes.h"
 
 namespace gradwatch::daemon {
 namespace {
@@ -37,15 +38,21 @@ bool LedUpTo(const Incident& warning, const Incident& critical) {
       warning.raised.sequence > critical.last.sequence) {
     return false;
   }
-  const std::vector<uint32_t>& ranks = critical.origin.ranks;
-  if (!warning.origin.ranks.empty()) {
+  // A spike that began on one rank has reached all ranks' weights.
+  const auto ranks_of = [](const Incident& each) {
+    return FamilyOf(each.kind) == Family::kInstability ? std::vector<uint32_t>()
+                                                       : each.origin.ranks;
+  };
+  const std::vector<uint32_t> ranks = ranks_of(critical);
+  if (!ranks_of(warning).empty()) {
     // An incident of the whole job, such as a divergence, is on every rank.
     return ranks.empty() ? critical.harmful
                          : std::ranges::count(ranks, warning.origin.ranks[0]) > 0;
   }
   const bool bad_data =
       critical.origin.basis == Basis::kReceived && ModuleOf(critical.origin.tensor) == kModelInput;
-  const bool one_sample = critical.origin.batch.sample && warning.healed;
+  const bool one_sample = FamilyOf(critical.kind) == Family::kNonFinite &&
+                          critical.origin.batch.sample && warning.healed;
   return critical.harmful && !bad_data && !one_sample;
 }
 
@@ -107,6 +114,7 @@ std::optional<Incident> Bequeathed(const Incident& incident, std::span<const Inc
     *sequence -= last + 1;
   }
   if (left.crossed) *left.crossed -= last + 1;
+  for (Spike& spike : left.origins) spike.sequence -= last + 1;
   left.precursors.clear();
   return left;
 }
@@ -178,6 +186,7 @@ Incident CarriedOn(const Incident& inherited, Point first) {
   incident.first = incident.raised = incident.latest = first;
   incident.spikes = 1;
   incident.origin = {};
+  incident.origins.clear();
   incident.needs_restart = had_begun;
   if (!had_begun) {
     incident.severity = Severity::kWarning;
@@ -232,6 +241,7 @@ void MarkSafeSteps(std::span<Incident> incidents, const PastSource& read_past) {
     // One that ended only as it turned into another harm has not recovered.
     incident.after_harm = restart_from <= incident.last.sequence ||
                           (incident.needs_restart && harmed_after && *harmed_after <= own);
+    incident.shared_note = SharedNote(incident, all);
     incident.precursors.clear();
     if (incident.severity != Severity::kCritical) continue;
     for (const Incident& warning : all) {

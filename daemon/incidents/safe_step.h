@@ -53,7 +53,7 @@ std::optional<Point> SafePointOf(std::span<const Incident> incidents, Doubts dou
 int64_t ReachOf(std::span<const Incident> incidents, int64_t now);
 
 // Sets each incident's `safe`: the step before it, unless the attempt's safe step is earlier. Also
-// sets what it knows of the others: `after_harm` and `precursors`.
+// sets what it knows of the others: `after_harm`, `precursors` and `shared_note`.
 void MarkSafeSteps(std::span<Incident> incidents, const PastSource& past);
 
 }  // namespace gradwatch::daemon

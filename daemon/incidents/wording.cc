@@ -10,6 +10,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/time/time.h"
 #include "base/rank_ranges.h"
+#include "daemon/incidents/spikes.h"
 
 namespace gradwatch::daemon {
 namespace {
@@ -92,17 +93,22 @@ std::string RerunAdvice(const Incident& incident) {
 
 std::string Advice(const Incident& incident) {
   if (incident.needs_restart && (!incident.healed || incident.after_harm)) {
-    return absl::StrCat(Restart(incident), incident.advice.empty() ? "" : ", ", incident.advice);
+    const std::string traced = SpikeAdvice(incident);
+    const std::string how = traced.empty() ? incident.advice : "but first " + traced;
+    return absl::StrCat(Restart(incident), how.empty() ? "" : ", ", how);
   }
   if (incident.after_harm) {
     return Restart(incident) + ", because another incident has harmed the weights";
   }
   if (FamilyOf(incident.kind) == Family::kHalt && incident.healed) return "nothing, it is over";
   if (incident.needs_restart) return "nothing: the run has recovered, and needs no going back";
-  std::string advice =
-      incident.recurs() ? "lower the learning rate, or Adam's beta2, before one of them does not "
-                          "come back down; and see whether their batches have something in common"
-                        : incident.advice;
+  std::string advice = SpikeAdvice(incident);
+  if (advice.empty()) {
+    advice = incident.recurs()
+                 ? "lower the learning rate, or Adam's beta2, before one of them does not come "
+                   "back down; and see whether their batches have something in common"
+                 : incident.advice;
+  }
   if (!incident.stands() || incident.severity == Severity::kCritical) return advice;
   if (incident.is_doubt()) return absl::StrCat(advice, "; to be sure, ", Restart(incident));
   return absl::StrCat(advice, "; if this one does not end soon, ", Restart(incident));
@@ -216,8 +222,7 @@ std::string Safe(const SafeStep& safe) {
 
 std::string Next(const Incident& incident) { return RerunAdvice(incident) + Advice(incident); }
 
-std::string Sample(const Incident& incident) {
-  const BatchPlace place = incident.origin.Named().batch;
+std::string PlaceOf(const BatchPlace& place) {
   std::vector<std::string> parts;
   if (place.sample) parts.push_back(absl::StrCat("row ", *place.sample));
   if (place.micro_batch && place.micro_batches > 1) {
@@ -254,7 +259,9 @@ std::string Cause(const Incident& incident) {
 std::vector<Remark> LinesOf(const Incident& incident) {
   std::vector<Remark> lines = {
       {"began", Began(incident)},
-      {"sample", Sample(incident)},
+      {"origin", SpikeOrigins(incident)},
+      {"shared", incident.shared_note},
+      {"sample", incident.origins.empty() ? PlaceOf(incident.origin.Named().batch) : ""},
       {"line", Cause(incident)},
       {FamilyOf(incident.kind) == Family::kNonFinite ? "spread" : "evidence", Evidence(incident)},
       {"when", When(incident)},

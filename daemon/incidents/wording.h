@@ -43,7 +43,7 @@ std::string Headline(const Incident& incident);
 std::string Began(const Incident& incident);
 
 // "row 3 of the batch: id=4417", or nothing.
-std::string Sample(const Incident& incident);
+std::string PlaceOf(const BatchPlace& place);
 
 // What a rerun found, or nothing.
 std::string Cause(const Incident& incident);

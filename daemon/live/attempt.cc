@@ -113,6 +113,7 @@ void Attempt::Wake(Seconds now) {
   if (latest_ && relearned != latest_->sequence) {
     engine_->Relearn(ClosedStep{*latest_});  // The store has lost it.
   } else {
+    gauges.scalars = std::move(gauges_.scalars);
     gauges_ = gauges;
   }
   // The other ranks could not report meanwhile.
@@ -139,6 +140,7 @@ void Attempt::Relearn(const StepRow& row) {
   ClosedStep step = records.empty() ? ClosedStep{row} : MergeRanks(roster_, std::move(records));
   static_cast<StepRow&>(step) = row;
   engine_->Relearn(step);
+  gauges_.ShowScalars(step);
   KeepIfFinite(std::move(step));
 }
 
@@ -297,6 +299,7 @@ void Attempt::Receive(uint32_t number, const Batch& batch, std::vector<StepRecor
       if (vote->nonfinite()) held_until_ = std::min(held_until_, now + kForHeritageInTrouble);
     }
     store_.Put(row_.id, sequence, rank.number, StepHash::Of(rank, steps[i]));
+    store_.PutUserValues(row_.id, rank.number, steps[i]);
     bytes_per_record_ = batch.steps[i].size();
     if (sequence >= merger_.next_sequence()) {
       merger_.Add(rank, std::move(steps[i]), now);
@@ -331,7 +334,8 @@ void Attempt::Advance(Seconds now) {
   while (std::optional<ClosedStep> step = NextStep(now)) {
     NoteClosed(*step);
     engine_->OnStep(*step);
-    for (const std::string_view signal : engine_->unseen()) NoteUnseen(signal);
+    HearRules(/*ended=*/false);
+    gauges_.ShowScalars(*step);
     if (const std::optional<int64_t> suspect = engine_->Suspect();
         start_ && start_->suspect != suspect) {
       start_->suspect = suspect;
@@ -353,6 +357,13 @@ void Attempt::Advance(Seconds now) {
     KeepIfFinite(*std::move(step));
   }
   EndIfAllLeft();
+}
+
+void Attempt::HearRules(bool ended) {
+  for (const std::string& notice : engine_->TakeNotices(ended)) {
+    Log(absl::StrCat(row_.job, ": ", notice));
+  }
+  for (const std::string_view signal : engine_->unseen()) NoteUnseen(signal);
 }
 
 // Before the rules see it.
@@ -395,6 +406,7 @@ void Attempt::EndIfAllLeft() {
   row_changed_ = true;
   CheckTime(last_heard_);
   engine_->OnEnd(row_.last_applied);
+  HearRules(/*ended=*/true);
   saved_lately_ = true;  // Every rank has now left its last save.
 }
 

@@ -145,6 +145,7 @@ class Attempt {
   void ExcuseIfStopped(Rank& rank);
   void EndIfAllLeft();
   void NoteClosed(ClosedStep& step);
+  void HearRules(bool ended);
   void NoteUnseen(std::string_view signal) { unseen_changed_ |= row_.AddUnseen(signal); }
 
   // These are in attempt_line.cc.

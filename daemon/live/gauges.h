@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <optional>
+#include <string>
 
 #include "base/clock.h"
 #include "daemon/merge/step.h"
@@ -41,7 +43,16 @@ struct Gauges {
   std::optional<double> loss_scale;
   std::optional<double> learning_rate;
   Peak grad_norm_peak;
-  bool overflow = false;  // In the last step.
+  bool overflow = false;                  // In the last step.
+  std::map<std::string, double> scalars;  // At most kMaxScalars.
+
+  void ShowScalars(const ClosedStep& closed) {
+    for (const auto& [name, value, earlier] : closed.scalars) {
+      if (std::isfinite(value) && (scalars.size() < kMaxScalars || scalars.contains(name))) {
+        scalars[name] = value;
+      }
+    }
+  }
 
   void Show(const StepRow& row, Seconds now) {
     step = static_cast<double>(row.step);

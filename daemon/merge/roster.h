@@ -96,6 +96,7 @@ class Roster {
   const std::map<uint32_t, Rank>& ranks() const { return ranks_; }
   const std::vector<TensorInfo>& tensors() const { return tensors_; }
   size_t pieces() const { return pieces_.size(); }
+  uint32_t world_size() const { return world_size_; }
   // Whether the job has ranks that report to other daemons.
   bool is_part() const { return ranks_.size() < world_size_; }
 

@@ -6,6 +6,8 @@
 #include <span>
 #include <utility>
 
+#include "base/mean.h"
+
 namespace gradwatch::daemon {
 namespace {
 
@@ -58,6 +60,27 @@ void MergeUpdates(const Roster& roster, ClosedStep& step) {
         seen.summary.nonfinite() > 0 ? NAN : sums.weight * std::pow(seen.summary.rms(), 2);
   }
   for (const auto& [tensor, sums] : merged) step.updates.push_back({tensor, sums});
+}
+
+void MergeSpikes(const Roster& roster, ClosedStep& step) {
+  for (const auto& [rank, record] : step.ranks) {
+    std::optional<Spike> own = Spike::Of(record, rank->number, rank->host);
+    if (!own) continue;
+    own->sequence = step.sequence;
+    own->voters = std::max<uint32_t>(roster.world_size(), step.ranks.size());
+    step.spike = step.spike ? Combine(*step.spike, *own) : own;
+  }
+}
+
+void MergeScalars(ClosedStep& step) {
+  std::map<std::pair<bool, std::string_view>, Mean> means;
+  for (const RankStep& each : step.ranks) {
+    for (const auto& [name, value, earlier] : each.record.scalars)
+      means[{!earlier, name}].Add(value);
+  }
+  for (const auto& [key, mean] : means) {
+    step.scalars.push_back({std::string(key.second), mean.value(), !key.first});
+  }
 }
 
 // What their vote would have given. Copies that are missing are taken to be like those here.
@@ -138,6 +161,8 @@ ClosedStep MergeRanks(const Roster& roster, std::vector<RankStep> ranks) {
   if (step.apart) AddBallots(roster, step);
   MergeTensors(roster, step);
   MergeUpdates(roster, step);
+  MergeSpikes(roster, step);
+  MergeScalars(step);
   return step;
 }
 

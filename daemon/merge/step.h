@@ -3,12 +3,14 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <optional>
 #include <vector>
 
 #include "daemon/merge/origin.h"
 #include "daemon/merge/roster.h"
+#include "daemon/merge/spike.h"
 #include "proto/records.h"
 
 namespace gradwatch::daemon {
@@ -39,12 +41,12 @@ struct RankStep {
   StepRecord record;
 };
 
-// A step with the ranks' records merged. It points into the Roster.
 // An update's `update_rms` or `surprise_rms`, which other optimizers do not have.
 inline std::optional<double> OfAdam(double value) {
   return std::isnan(value) ? std::nullopt : std::optional(value);
 }
 
+// A step with the ranks' records merged. It points into the Roster.
 struct ClosedStep : StepRow {
   bool finished = true;    // False if the ranks ended in the middle of it.
   bool abandoned = false;  // Not finished, because the loop dropped the batch.
@@ -60,11 +62,27 @@ struct ClosedStep : StepRow {
   Objective objective = Objective::kUnknown;
   std::vector<double> rates;  // Each group's, in the steps that have them.
   bool apart = false;  // The ranks did not vote together, so their ballots were added up here.
+  std::optional<Spike> spike;
+  std::vector<Scalar> scalars;  // Each the mean over the ranks that gave it; the earlier first.
 
   // Whether the weights were read, if only to be known again.
   bool ReadWeights() const {
     return Has(Kind::kParam) ||
            std::ranges::any_of(ranks, [](auto& each) { return !each.record.weights.empty(); });
+  }
+
+  // Of the tensors of this kind, the one for which `measure` of its Summary is largest. Or null.
+  template <class Measure>
+  const Observation* Largest(Kind kind, Measure measure) const {
+    const Observation* largest = nullptr;
+    for (const Observation& seen : tensors) {
+      if (roster->tensors()[seen.tensor].kind != kind) continue;
+      if (largest == nullptr ||
+          std::invoke(measure, seen.summary) > std::invoke(measure, largest->summary)) {
+        largest = &seen;
+      }
+    }
+    return largest;
   }
 
   bool Has(Kind kind) const {

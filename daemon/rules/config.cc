@@ -11,6 +11,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "base/names.h"
+#include "base/text.h"
 #include "base/units.h"
 #include "daemon/rules/rules.h"
 
@@ -70,8 +71,8 @@ double NumberOf(const Setting& setting, const YAML::Node& key, const YAML::Node&
 }
 
 void SetNumber(const YAML::Node& key, const YAML::Node& value, Settings& settings) {
-  std::set<std::string_view> known = {"severity", "silence", "silence_tensors", "objective",
-                                      "jobs"};
+  std::set<std::string_view> known = {"severity",  "silence", "silence_tensors",
+                                      "objective", "scalars", "jobs"};
   for (const auto entry : kRules) {
     for (const Setting& setting : entry().settings) {
       known.insert(setting.key);
@@ -81,6 +82,50 @@ void SetNumber(const YAML::Node& key, const YAML::Node& value, Settings& setting
     }
   }
   Refuse(key, NoSuch("setting", key.Scalar(), known));
+}
+
+ScalarLimit LimitOf(const YAML::Node& entry) {
+  ScalarLimit limit;
+  ForEachEntry(entry, [&](const YAML::Node& key, const YAML::Node& value) {
+    const std::string& name = key.Scalar();
+    const auto finite = [&] {
+      double number = 0;
+      if (absl::SimpleAtod(TextOf(value, key), &number) && std::isfinite(number)) return number;
+      Refuse(key, absl::StrCat(name, " must be a number, not '", value.Scalar(), "'"));
+    };
+    if (name == "name") {
+      limit.name = Printable(TextOf(value, key));
+    } else if (name == "above" || name == "below") {
+      (name == "above" ? limit.above : limit.below) = finite();
+    } else if (name == "jump") {
+      limit.jump = NumberOf({.above = 1}, key, value);
+    } else if (name == "severity") {
+      TextOf(value, key);
+      limit.severity = Named<Severity>(value, kSeverityNames, "severity");
+    } else {
+      Refuse(key, NoSuch("key", name, {"name", "above", "below", "jump", "severity"}));
+    }
+  });
+  if (limit.name.empty() || !(limit.above || limit.below || limit.jump)) {
+    Refuse(entry, "a rule on a scalar needs a name, and one of above, below and jump");
+  }
+  if (limit.above && limit.below && *limit.below > *limit.above) {
+    Refuse(entry, "every value would break this rule: below is larger than above");
+  }
+  return limit;
+}
+
+void SetScalars(const YAML::Node& key, const YAML::Node& value, Settings& settings) {
+  constexpr size_t kMaxRules = 64;
+  if (ListOf(value, key).size() > kMaxRules) {
+    Refuse(key, absl::StrCat("scalars can have at most ", kMaxRules, " rules"));
+  }
+  settings.scalars.clear();
+  for (const auto& entry : value) {
+    ScalarLimit limit = LimitOf(entry);
+    if (std::ranges::count(settings.scalars, limit) > 0) Refuse(entry, "this rule is given twice");
+    settings.scalars.push_back(std::move(limit));
+  }
 }
 
 void Set(const YAML::Node& key, const YAML::Node& value, Settings& settings) {
@@ -104,6 +149,8 @@ void Set(const YAML::Node& key, const YAML::Node& value, Settings& settings) {
   } else if (key.Scalar() == "objective") {
     settings.objective = ObjectiveNamed(TextOf(value, key));
     Named<int>(value, kObjectiveNames, "objective");  // Refuses any other.
+  } else if (key.Scalar() == "scalars") {
+    SetScalars(key, value, settings);
   } else if (key.Scalar() == "jobs") {
     Refuse(key, "jobs belongs at the top level");
   } else {

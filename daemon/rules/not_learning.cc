@@ -6,6 +6,7 @@
 #include "daemon/incidents/wording.h"
 #include "daemon/rules/rules.h"
 #include "daemon/rules/stillness.h"
+#include "daemon/rules/streak.h"
 #include "daemon/rules/window.h"
 
 namespace gradwatch::daemon {
@@ -17,18 +18,6 @@ constexpr Setting kIdleSteps{"not_learning_steps", 25, 0, 1e9};
 constexpr double kPlannedPause = 4;
 constexpr double kPlannedStart = 40;
 constexpr size_t kComparedLosses = 5;
-
-// Steps in a row, and the last one before them.
-struct Streak {
-  uint64_t length = 0;
-  Point first;
-  std::optional<Point> before;
-
-  void Count(bool continues, Point step) {
-    if (!continues) *this = {.before = step};
-    if (continues && length++ == 0) first = step;
-  }
-};
 
 class NotLearningRule final : public Rule {
  public:

@@ -61,6 +61,12 @@ bool HasUnreducedGradients(const ClosedStep& step) {
   });
 }
 
+// Whether its copies are on ranks that each hold another part of the model.
+bool IsSharedByShards(const ClosedStep& step, const std::string& weight) {
+  const std::optional<uint32_t> id = step.roster->Find(Kind::kGrad, weight);
+  return id && !step.roster->tensors()[*id].data_parallel;
+}
+
 class ReplicaRule final : public Rule {
  public:
   std::string_view name() const override { return "replica_mismatch"; }
@@ -86,6 +92,7 @@ class ReplicaRule final : public Rule {
       if (!finding_ || severity > finding_->severity) {
         Begin(step, read_weights, severity);
         if (unreduced) AllowForDesign();
+        if (IsSharedByShards(step, finding_->origin.tensor)) BlameMissingSum();
       }
       weights_differ_ |= read_weights;
     } else if (read_weights || !weights_differ_) {
@@ -145,6 +152,16 @@ class ReplicaRule final : public Rule {
     finding_->advice =
         "nothing if that is by design, as in local SGD; if not, average the gradients before each "
         "update";
+  }
+
+  void BlameMissingSum() {
+    finding_->evidence =
+        "ranks that split the model each have a copy of it, and the copies drift apart, most "
+        "likely because each rank has only its own part of the gradient";
+    finding_->advice =
+        absl::StrCat(finding_->needs_restart ? "but first " : "",
+                     "sum its gradient over those ranks, such as the tensor-parallel group, before "
+                     "each update");
   }
 
   std::optional<Finding> finding_;

@@ -46,6 +46,14 @@ RuleEntry UpdateSpikeEntry();
 RuleEntry RouterCollapseEntry();
 RuleEntry GapEntry();
 RuleEntry ResumeEntry();
+RuleEntry CorruptionEntry();
+RuleEntry EvaluationEntry();
+RuleEntry DiscardedGradientsEntry();
+RuleEntry DuplicateDataEntry();
+RuleEntry SaturationEntry();
+RuleEntry StuckAverageEntry();
+RuleEntry ReplacedWeightsEntry();
+RuleEntry FlatLossEntry();
 
 inline constexpr RuleEntry (*kRules[])() = {OverflowEntry,        LossScaleEntry,
                                             GradientEntry,        LossEntry,
@@ -58,12 +66,20 @@ inline constexpr RuleEntry (*kRules[])() = {OverflowEntry,        LossScaleEntry
                                             UnclearedEntry,       ActivationGrowthEntry,
                                             AttentionLogitsEntry, UpdateSpikeEntry,
                                             RouterCollapseEntry,  GapEntry,
-                                            ResumeEntry};
+                                            ResumeEntry,          CorruptionEntry,
+                                            EvaluationEntry,      DiscardedGradientsEntry,
+                                            DuplicateDataEntry,   SaturationEntry,
+                                            StuckAverageEntry,    ReplacedWeightsEntry,
+                                            FlatLossEntry};
+
+// One for each of the config file's rules on scalars. `limit` must outlive it.
+std::unique_ptr<Rule> MakeScalarRule(const ScalarLimit& limit);
 
 // An Engine with all of the rules. `settings` must outlive it.
 inline Engine MakeEngine(Engine::Subject subject, const Settings& settings) {
   std::vector<std::unique_ptr<Rule>> rules;
   for (const auto entry : kRules) rules.push_back(entry().make(settings));
+  for (const ScalarLimit& limit : settings.scalars) rules.push_back(MakeScalarRule(limit));
   return {std::move(subject), std::move(rules), settings.overrides};
 }
 

@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -27,12 +28,24 @@ inline Objective ObjectiveNamed(std::string_view name) {
   return position ? static_cast<Objective>(*position + 1) : Objective::kUnknown;
 }
 
+// One of the config file's rules on the job's own scalars.
+struct ScalarLimit {
+  std::string name;  // Or a glob.
+  std::optional<double> above;
+  std::optional<double> below;
+  std::optional<double> jump;
+  Severity severity = Severity::kWarning;
+
+  bool operator==(const ScalarLimit&) const = default;
+};
+
 // What the rules have been told, for one job.
 struct Settings {
   std::map<std::string, double, std::less<>> numbers;  // By key. The rest have their defaults.
   Overrides overrides;
   std::vector<std::string> silenced_tensors;  // Globs.
   Objective objective = Objective::kUnknown;
+  std::vector<ScalarLimit> scalars;
 
   double operator[](const Setting& setting) const {
     const auto given = numbers.find(setting.key);

@@ -125,6 +125,10 @@ void AddDetail(Scrape& scrape, const Attempt& attempt) {
                  rank.stream != 0 ? 1 : 0, LabelsOf(rank));
   }
   for (const auto& [name, help, value] : attempt.measures()) scrape.Gauge(name, help, value);
+  for (const auto& [name, value] : attempt.gauges().scalars) {
+    scrape.Gauge("scalar", "The last finite value of one of the job's own numbers.", value,
+                 {{"name", name}});
+  }
   const std::optional<Detail> detail = attempt.detail();
   if (!detail) return;
   for (const auto& [number, values] : detail->ranks) {

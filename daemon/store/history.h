@@ -90,6 +90,7 @@ class History {
  private:
   friend class Stores;
   friend class Lineage;
+  friend class UserValues;
 
   struct Part {
     Reader* reader;

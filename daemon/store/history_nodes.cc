@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "daemon/incidents/spikes.h"
 #include "daemon/incidents/wording.h"
 #include "daemon/store/history.h"
 
@@ -31,6 +32,7 @@ void Absorb(Incident& into, Incident other) {
   };
   if (standing(other) > standing(into)) std::swap(into, other);
   if (same_step) into.origin = origin;
+  for (const Spike& spike : other.origins) AddSpike(into, spike);
   if (into.kind == IncidentKind::kCrash && !other.origin.ranks.empty() &&
       into.evidence == other.evidence && !into.began.ends_with(kRaisedByOthers)) {
     into.began += kRaisedByOthers;

@@ -9,6 +9,9 @@
 namespace gradwatch {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Rerun, sequence, outcome, operation, only_read,
                                                 module, source, rank)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(RareNote, text, share)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Outlier, level, jump, tensor, row, others,
+                                                rare_notes, in_batch)
 }  // namespace gradwatch
 
 namespace gradwatch::daemon {
@@ -17,6 +20,9 @@ namespace gradwatch::daemon {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Point, sequence, step)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Origin, ranks, host, phase, tensor, order, nan, inf,
                                                 heard, holders, voters, job_holders)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Spike, sequence, step, rank, host, outlier,
+                                                others_level, others_jump, heard, voters, compared,
+                                                notes_differ)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Incident, first, harmful, needs_restart, origin,
                                                 began, evidence, advice, id, job, attempt, rule,
                                                 raised, last, open, healed, relative, time,
@@ -67,6 +73,9 @@ std::string EncodeIncident(const Incident& incident) {
   json["severity"] = NameOf(incident.severity);
   json["origin"]["evidence"] = incident.origin.basis;
   EncodeBatchPlace(incident.origin.batch, json["origin"]);
+  for (const Spike& spike : incident.origins) {
+    EncodeBatchPlace(spike.outlier.batch, json["origins"].emplace_back(spike));
+  }
   if (incident.rerun) json["rerun"] = *incident.rerun;
   if (incident.origin.voted_rank) json["origin"]["voted_rank"] = *incident.origin.voted_rank;
   if (incident.before) json["before"] = *incident.before;
@@ -100,6 +109,10 @@ std::optional<Incident> DecodeIncident(std::string_view text, const AttemptRow& 
     incident.origin.basis = json.at("origin").value("evidence", Basis::kUnknown);
     if (json.at("origin").contains("batch")) {
       incident.origin.batch = DecodeBatchPlace(json.at("origin").at("batch"));
+    }
+    for (const nlohmann::json& each : json.value("origins", nlohmann::json::array())) {
+      Spike& spike = incident.origins.emplace_back(each.get<Spike>());
+      if (each.contains("batch")) spike.outlier.batch = DecodeBatchPlace(each.at("batch"));
     }
     if (json.contains("rerun")) incident.rerun = json.at("rerun").get<Rerun>();
     if (json.contains("before")) {

@@ -193,6 +193,16 @@ void Reader::LoadHashes(int64_t attempt, uint64_t sequence, Hashes& hashes) {
   });
 }
 
+std::optional<int64_t> Reader::LoadRows(const Question& question, int64_t attempt, int64_t sequence,
+                                        RankRows& rows) {
+  std::optional<int64_t> last;
+  Ask(question, {attempt, static_cast<uint64_t>(sequence)}, [&](const Row& row) {
+    last = std::max(row.Integer(0), last.value_or(sequence));
+    rows[row.Integer(0)][row.Integer(1)] = row.Bytes(2);
+  });
+  return last;
+}
+
 std::vector<uint64_t> Reader::RecordedSequences(int64_t attempt, uint64_t from) {
   std::vector<uint64_t> sequences;
   Ask(kAskSequences, {attempt, from}, [&](const Row& row) { sequences.push_back(row.Integer(0)); });

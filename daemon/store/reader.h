@@ -67,6 +67,12 @@ class Reader {
   using Hashes = std::map<uint64_t, std::map<uint32_t, StepHash>>;
   void LoadHashes(int64_t attempt, uint64_t sequence, Hashes& hashes);
 
+  // Adds the next answer to kAskScalars or kAskNotes: by sequence, then by rank. Returns the last
+  // sequence in it, if there is any.
+  using RankRows = std::map<int64_t, std::map<uint32_t, std::string>>;
+  std::optional<int64_t> LoadRows(const Question& question, int64_t attempt, int64_t sequence,
+                                  RankRows& rows);
+
   absl::Status TakeStatus() { return std::exchange(status_, absl::OkStatus()); }
 
  private:

@@ -35,9 +35,10 @@ struct Eviction {
   "CROSS JOIN steps s ON s.attempt = a.id WHERE " condition                                       \
   " ORDER BY a.id, s.sequence LIMIT 500)"
 
-#define GW_DELETE_HASHES(condition)                                                              \
-  "DELETE FROM hashes WHERE (attempt, sequence, rank) IN (SELECT h.attempt, h.sequence, h.rank " \
-  "FROM attempts a CROSS JOIN hashes h ON h.attempt = a.id WHERE " condition                     \
+#define GW_DELETE_ROWS(table, condition)                                                       \
+  "DELETE FROM " table                                                                         \
+  " WHERE (attempt, sequence, rank) IN (SELECT h.attempt, h.sequence, h.rank FROM attempts a " \
+  "CROSS JOIN " table " h ON h.attempt = a.id WHERE " condition                                \
   " ORDER BY a.id, h.sequence LIMIT 500)"
 
 #define GW_THIN(table)                                                                \
@@ -47,20 +48,24 @@ struct Eviction {
 
 // From the least valuable on, and oldest first within each.
 constexpr Eviction kEvictions[] = {
-    {GW_DELETE_HASHES("h.sequence < a.next_sequence - 100000")},
+    {GW_DELETE_ROWS("notes", "h.sequence < a.next_sequence - 10000")},
+    {GW_DELETE_ROWS("hashes", "h.sequence < a.next_sequence - 100000")},
     GW_DELETE_RECORDS("r.sequence < a.next_sequence - 128 AND NOT " GW_IN_FLIGHT),
     GW_DELETE_RECORDS("a.ended AND NOT " GW_IN_FLIGHT),
-    {GW_DELETE_HASHES("true")},
+    {GW_DELETE_ROWS("hashes", "true")},
+    {GW_DELETE_ROWS("notes", "true")},
     // Their digests stay, and so do the lines that rest on those.
     {"UPDATE snapshots SET tensors = NULL WHERE rowid IN (SELECT rowid FROM snapshots WHERE "
      "tensors "
      "IS NOT NULL AND rowid < (SELECT max(rowid) - 16 FROM snapshots) ORDER BY rowid LIMIT 8)"},
+    {GW_DELETE_ROWS("scalars", "h.sequence < a.next_sequence - 10000")},
     {GW_DELETE_STEPS("s.sequence < a.next_sequence - 10000")},
     GW_DELETE_RECORDS("r.sequence < a.next_sequence AND NOT " GW_IN_FLIGHT),
     GW_DELETE_RECORDS("(r.sequence < a.next_sequence OR " GW_OVER ")"),
     {"DELETE FROM tensor_tables WHERE rowid IN (SELECT t.rowid FROM tensor_tables t JOIN attempts "
      "a "
      "ON t.attempt = a.id WHERE " GW_OVER " LIMIT 8)"},
+    {GW_DELETE_ROWS("scalars", "true")},
     {GW_DELETE_STEPS("true")},
 };
 static_assert(kRingSteps == 128);

@@ -111,6 +111,20 @@ CREATE TABLE IF NOT EXISTS hashes (
   data BLOB NOT NULL,              -- A StepHash: nine little-endian 32-bit numbers.
   PRIMARY KEY (attempt, sequence, rank)) WITHOUT ROWID;
 
+CREATE TABLE IF NOT EXISTS scalars (
+  attempt INTEGER NOT NULL,
+  sequence INTEGER NOT NULL,
+  rank INTEGER NOT NULL,
+  data BLOB NOT NULL,              -- A gradwatch.v1.Step with only `scalars`.
+  UNIQUE (attempt, sequence, rank));
+
+CREATE TABLE IF NOT EXISTS notes (
+  attempt INTEGER NOT NULL,
+  sequence INTEGER NOT NULL,
+  rank INTEGER NOT NULL,
+  data BLOB NOT NULL,              -- Text.
+  UNIQUE (attempt, sequence, rank));
+
 CREATE TABLE IF NOT EXISTS saves (
   attempt INTEGER NOT NULL,
   sequence INTEGER NOT NULL,

@@ -36,7 +36,7 @@ void CreateSchema(Database& database);
 bool HasFiledRecords(Database& database);
 void AddFiledRecords(Database& database);
 
-// Nor has it those for checkpoints, hashes, owners and lines of descent.
+// Nor has it those for checkpoints, hashes, scalars, notes, owners and lines of descent.
 bool HasTable(Database& database, const std::string& name);
 void AddLaterTables(Database& database);
 

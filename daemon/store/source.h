@@ -81,10 +81,24 @@ inline constexpr Question kAskHashes = {"hashes",
                                         "?1 AND sequence >= ?2 AND sequence < ?2 + 256",
                                         "hashes"};
 
+// Whole steps from ?2 on, up to the one that has the 2,048th row.
+#define GW_RANK_ROWS(table)                                                                        \
+  Question {                                                                                       \
+    table,                                                                                         \
+        "SELECT sequence, rank, data FROM " table                                                  \
+        " WHERE attempt = ?1 AND sequence BETWEEN ?2 AND coalesce((SELECT sequence FROM " table    \
+        " WHERE attempt = ?1 AND sequence >= ?2 ORDER BY sequence LIMIT 1 OFFSET 2047), 1 << 62) " \
+        "ORDER BY sequence",                                                                       \
+        table                                                                                      \
+  }
+inline constexpr Question kAskScalars = GW_RANK_ROWS("scalars");
+inline constexpr Question kAskNotes = GW_RANK_ROWS("notes");
+#undef GW_RANK_ROWS
+
 inline constexpr const Question* kQuestions[] = {
     &kAskAttempts,    &kAskRanks,      &kAskIncidents, &kAskSteps,  &kAskSequences, &kAskRecords,
     &kAskCheckpoints, &kAskHashes,     &kAskSaves,     &kAskStarts, &kAskDigests,   &kAskSnapshots,
-    &kAskPoints,      &kAskAllDigests, &kAskOwners,    &kAskUnseen};
+    &kAskPoints,      &kAskAllDigests, &kAskOwners,    &kAskUnseen, &kAskScalars,   &kAskNotes};
 
 // Each answer is of one moment. No transaction stays open between two, since that would keep the
 // daemon's write-ahead log growing for as long as a reader is stuck.

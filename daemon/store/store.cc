@@ -273,6 +273,16 @@ void Store::Put(int64_t attempt, uint64_t sequence, uint32_t rank, const StepHas
                  Blob{{reinterpret_cast<const char*>(&hash), sizeof(hash)}});
 }
 
+void Store::PutUserValues(int64_t attempt, uint32_t rank, const StepRecord& record) {
+  const auto put = [&](const char* sql, const std::string& data) {
+    unmeasured_bytes_ += data.size();
+    database_->Run(sql, attempt, record.sequence, rank, Blob{data});
+  };
+  if (!record.notes.empty()) put("INSERT OR IGNORE INTO notes VALUES (?, ?, ?, ?)", record.notes);
+  if (record.scalars.empty()) return;
+  put("INSERT OR IGNORE INTO scalars VALUES (?, ?, ?, ?)", EncodeStep({.scalars = record.scalars}));
+}
+
 void Store::Put(int64_t attempt, const Start& start) {
   const Descent descent = start.descent.value_or(Descent{});
   database_->Run(

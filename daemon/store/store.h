@@ -61,6 +61,8 @@ class Store {
   void Put(int64_t attempt, const Incident& incident);
   void PutRecord(int64_t attempt, uint64_t sequence, uint32_t rank, std::string_view record);
   void Put(int64_t attempt, uint64_t sequence, uint32_t rank, const StepHash& hash);
+  // Its scalars and its notes, which outlast the record.
+  void PutUserValues(int64_t attempt, uint32_t rank, const StepRecord& record);
   void Put(int64_t attempt, const Start& start);
   void Put(int64_t attempt, const Checkpoint& checkpoint);
   // With the snapshots of its step, unless `keeps_step`.

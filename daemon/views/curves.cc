@@ -21,7 +21,11 @@ void Curves::Range::Add(const Range& other) {
            count + other.count};
 }
 
-void Curves::Add(const StepRow& step) {
+PageJson Curves::Range::ToJson() const {
+  return low == high ? Rounded(low) : PageJson{Rounded(low), Rounded(sum / count), Rounded(high)};
+}
+
+void Curves::Add(const StepRow& step, const std::map<std::string, double>& scalars) {
   if (seen_++ % width_ == 0) {
     if (buckets_.size() == kMaxBuckets) Halve();
     buckets_.push_back({step.sequence, step.step});
@@ -32,6 +36,12 @@ void Curves::Add(const StepRow& step) {
     const std::optional<double>& value = step.*kFields[i].second;
     if (value && std::isfinite(*value)) bucket.ranges[i].Add({*value, *value, *value, 1});
   }
+  for (const auto& [name, value] : scalars) {
+    if (!std::isfinite(value)) continue;
+    if (charted_.size() < kMaxCharted) charted_.insert(name);
+    leaves_out_ |= !charted_.contains(name);
+    if (charted_.contains(name)) bucket.scalars[name].Add({value, value, value, 1});
+  }
 }
 
 void Curves::Halve() {
@@ -41,6 +51,7 @@ void Curves::Halve() {
     buckets_[i].overflow |= second.overflow;
     for (size_t field = 0; field < second.ranges.size(); ++field)
       buckets_[i].ranges[field].Add(second.ranges[field]);
+    for (const auto& [name, range] : second.scalars) buckets_[i].scalars[name].Add(range);
   }
   buckets_.resize(kMaxBuckets / 2);
   width_ *= 2;
@@ -52,11 +63,9 @@ PageJson Curves::ToJson() const {
     PageJson point = {{"at", bucket.sequence}, {"step", bucket.step}};
     if (bucket.overflow) point["overflow"] = true;
     for (size_t i = 0; i < std::size(kFields); ++i) {
-      const auto& [low, high, sum, count] = bucket.ranges[i];
-      if (count == 0) continue;
-      point[kFields[i].first] =
-          low == high ? Rounded(low) : PageJson{Rounded(low), Rounded(sum / count), Rounded(high)};
+      if (bucket.ranges[i].count > 0) point[kFields[i].first] = bucket.ranges[i].ToJson();
     }
+    for (const auto& [name, range] : bucket.scalars) point["=" + name] = range.ToJson();
     points.push_back(std::move(point));
   }
   return points;

@@ -3,7 +3,10 @@
 #include <array>
 #include <cmath>
 #include <cstdint>
+#include <map>
 #include <nlohmann/json_fwd.hpp>
+#include <set>
+#include <string>
 #include <vector>
 
 #include "daemon/merge/step.h"
@@ -16,7 +19,15 @@ class Curves {
  public:
   static constexpr size_t kMaxBuckets = 1600;
 
-  void Add(const StepRow& step);
+  static constexpr size_t kMaxCharted = 40;  // Scalars.
+
+  // It is charted in any case.
+  void Prefer(const std::string& scalar) { charted_.insert(scalar); }
+
+  void Add(const StepRow& step, const std::map<std::string, double>& scalars = {});
+  bool leaves_out_scalars() const { return leaves_out_; }
+
+  // A scalar's field is its name after "=".
   nlohmann::json ToJson() const;
 
  private:
@@ -27,12 +38,14 @@ class Curves {
     double count = 0;
 
     void Add(const Range& other);
+    nlohmann::json ToJson() const;
   };
   struct Bucket {
     int64_t sequence = 0;
     int64_t step = 0;
     bool overflow = false;
     std::array<Range, 4> ranges = {};
+    std::map<std::string, Range> scalars = {};
   };
 
   void Halve();
@@ -40,6 +53,8 @@ class Curves {
   std::vector<Bucket> buckets_;
   uint64_t width_ = 1;
   uint64_t seen_ = 0;
+  std::set<std::string> charted_;
+  bool leaves_out_ = false;
 };
 
 }  // namespace gradwatch::daemon

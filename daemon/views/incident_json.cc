@@ -47,6 +47,10 @@ OrderedJson Described(const Origin& found, const Rerun& rerun) {
 OrderedJson Described(const Incident& incident) {
   OrderedJson precursors = OrderedJson::array();
   for (const Precursor& each : incident.precursors) precursors.push_back(each.id);
+  OrderedJson spikes = OrderedJson::array();
+  for (const Spike& each : incident.origins) {
+    spikes.push_back({{"step", each.step}, {"origin", Described(each.Named(), {})}});
+  }
   return {
       {"id", incident.id},
       {"owner", TextOrNull(incident.owner)},
@@ -69,7 +73,8 @@ OrderedJson Described(const Incident& incident) {
       {"checkpoint", incident.checkpoint ? OrderedJson(incident.checkpoint->path) : OrderedJson()},
       {"preceded_by", precursors},
       {"message", Message(incident)},
-      {"origin", Described(incident.origin, incident.rerun.value_or(Rerun{}))}};
+      {"origin", Described(incident.origin, incident.rerun.value_or(Rerun{}))},
+      {"spikes", spikes}};
 }
 
 std::string Dumped(const OrderedJson& json) {

@@ -6,6 +6,7 @@
 #include "absl/strings/str_replace.h"
 #include "daemon/incidents/verdict.h"
 #include "daemon/incidents/wording.h"
+#include "daemon/store/user_values.h"
 #include "daemon/views/page_values.h"
 
 namespace gradwatch::daemon {
@@ -38,11 +39,16 @@ PageJson EmptyPage() {
   return page;
 }
 
-PageJson CurvesOf(History& history, Stretch stretch = {}) {
+Curves CurvesOf(History& history, std::span<const Incident> incidents, Stretch stretch = {}) {
   Curves curves;
-  history.ForEachStep([&](const StepRow& step, Applied) { curves.Add(step); }, stretch.first,
-                      stretch.last);
-  return curves.ToJson();
+  for (const Incident& each : incidents) {
+    if (each.kind == IncidentKind::kScalar) curves.Prefer(each.origin.tensor);
+  }
+  UserValues values(history);
+  history.ForEachStep(
+      [&](const StepRow& step, Applied) { curves.Add(step, values.ScalarsAt(step.sequence)); },
+      stretch.first, stretch.last);
+  return curves;
 }
 
 // With `history`, the worst get their tables, if they may have changed since the step `from`.
@@ -85,8 +91,11 @@ PageJson DataOf(History* history, std::span<History* const> all, Stretch stretch
   const bool is_zoom = stretch.last != kMaxSequence;
   // More steps may arrive meanwhile. The script asks for them next.
   stretch.last = std::min(stretch.last, std::max<uint64_t>(history->row().next_sequence, 1) - 1);
-  if (stretch.first <= stretch.last && history->row().next_sequence > 0)
-    page["curves"] = CurvesOf(*history, stretch);
+  if (stretch.first <= stretch.last && history->row().next_sequence > 0) {
+    const Curves curves = CurvesOf(*history, incidents, stretch);
+    page["curves"] = curves.ToJson();
+    if (curves.leaves_out_scalars()) page["moreScalars"] = true;
+  }
   if (stretch.columns == 0) return page;
   AddColumns(*history, incidents, stretch, /*with_headroom=*/!is_zoom, page);
   AddIncidents(history, incidents, stretch.first, page);
@@ -94,7 +103,7 @@ PageJson DataOf(History* history, std::span<History* const> all, Stretch stretch
        ++other) {
     if (*other == history) continue;
     PageJson outline = Outline((*other)->row(), (*other)->verdict());
-    if (page["others"].size() < overlays) outline["curves"] = CurvesOf(**other);
+    if (page["others"].size() < overlays) outline["curves"] = CurvesOf(**other, incidents).ToJson();
     page["others"].push_back(std::move(outline));
   }
   return page;

@@ -109,6 +109,7 @@ function charts(facts) {
   const of = (title, name) => chart(frame, title, shown.lines(name, axis));
   const layers = shown.lines("layer", axis).sort((a, b) => facts.layers.indexOf(a.name) - facts.layers.indexOf(b.name));
   const empty = (title, why) => make("section", {}, make("h2", {}, title), make("p", { class: "dim" }, why));
+  const scalars = [...new Set(shown.curves.flatMap(Object.keys))].filter((field) => field[0] === "=").sort();
   const pair = (attributes, ...parts) => make("div", { class: "pair", ...attributes }, parts);
   return [
     pair({ id: "curves" }, whole("Loss", "loss") ?? empty("Loss", "No finite values."), whole("Gradient norm", "norm")),
@@ -118,6 +119,9 @@ function charts(facts) {
     pair({ id: "signals" }, of("RMS of activations", "activation"), of("Largest attention logit, or a bound on it", "attention"),
       of("Update, as a share of the weights", "update"), whole("Learning rate", "rate"), of("Learning rate by group", "rates"), whole("Loss scale", "scale")),
     pair({ id: "ranks" }, of("Loss by rank", "rank loss"), of("Own gradient norm by rank", "rank norm")),
+    scalars.length > 0 && foldable("scalars", { id: "scalars" }, true, make("summary", {}, `The job's own scalars (${scalars.length})`),
+      pair({}, ...scalars.map((field) => whole(field.slice(1), field))),
+      first.moreScalars && make("p", { class: "dim" }, "There are more: gradwatch export --scalars")),
   ];
 }
 

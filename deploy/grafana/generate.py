@@ -28,7 +28,9 @@ VERDICTS = "training_job_verdict:gradwatch_verdict:worst"
 IDENTITY = "owner, training_job"
 JOB = 'owner="$owner", training_job="$job"'
 ALERTING = 'severity!="info"'
-EARLY_KINDS = "activation_growth|attention_logits|update_spike|router_collapse|rank_outlier"
+EARLY_KINDS = (
+    "activation_growth|attention_logits|update_spike|router_collapse|rank_outlier|corruption"
+)
 EARLY = f'kind=~"{EARLY_KINDS}", {ALERTING}'
 
 

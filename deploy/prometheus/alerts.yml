@@ -291,6 +291,54 @@ groups:
           description: A resumed job does not go on from where it was.
           runbook_url: docs/runbook.md#resume_mismatch
 
+      - alert: GradwatchScalar
+        expr: origin:gradwatch_incident_first_step:max{kind="scalar", severity!="info"}
+        keep_firing_for: 5m
+        labels: *labels
+        annotations:
+          summary: *summary
+          id: *id
+          details: *details
+          link: *link
+          description: One of the job's own numbers breaks a rule.
+          runbook_url: docs/runbook.md#scalar
+
+      - alert: GradwatchCorruption
+        expr: origin:gradwatch_incident_first_step:max{kind="corruption", severity!="info"}
+        keep_firing_for: 5m
+        labels: *labels
+        annotations:
+          summary: *summary
+          id: *id
+          details: *details
+          link: *link
+          description: Two runs of one computation differ in some bit.
+          runbook_url: docs/runbook.md#corruption
+
+      - alert: GradwatchDiscardedGradients
+        expr: origin:gradwatch_incident_first_step:max{kind="discarded_gradients", severity!="info"}
+        keep_firing_for: 5m
+        labels: *labels
+        annotations:
+          summary: *summary
+          id: *id
+          details: *details
+          link: *link
+          description: Some micro-batches' gradients are thrown away.
+          runbook_url: docs/runbook.md#discarded_gradients
+
+      - alert: GradwatchDuplicateData
+        expr: origin:gradwatch_incident_first_step:max{kind="duplicate_data", severity!="info"}
+        keep_firing_for: 5m
+        labels: *labels
+        annotations:
+          summary: *summary
+          id: *id
+          details: *details
+          link: *link
+          description: Data-parallel ranks draw the same batches.
+          runbook_url: docs/runbook.md#duplicate_data
+
   - name: gradwatch-health
     rules:
       - alert: GradwatchDaemonDown

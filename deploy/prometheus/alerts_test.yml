@@ -205,6 +205,22 @@ tests:
         values: 1
       - series: gradwatch_incident_precedence{instance="a", training_job="llama", kind="resume_mismatch", severity="warning"}
         values: 1
+      - series: gradwatch_incident_first_step{instance="a", training_job="llama", kind="scalar", severity="warning"}
+        values: 0
+      - series: gradwatch_incident_precedence{instance="a", training_job="llama", kind="scalar", severity="warning"}
+        values: 1
+      - series: gradwatch_incident_first_step{instance="a", training_job="llama", kind="corruption", severity="warning"}
+        values: 0
+      - series: gradwatch_incident_precedence{instance="a", training_job="llama", kind="corruption", severity="warning"}
+        values: 1
+      - series: gradwatch_incident_first_step{instance="a", training_job="llama", kind="discarded_gradients", severity="warning"}
+        values: 0
+      - series: gradwatch_incident_precedence{instance="a", training_job="llama", kind="discarded_gradients", severity="warning"}
+        values: 1
+      - series: gradwatch_incident_first_step{instance="a", training_job="llama", kind="duplicate_data", severity="warning"}
+        values: 0
+      - series: gradwatch_incident_precedence{instance="a", training_job="llama", kind="duplicate_data", severity="warning"}
+        values: 1
     alert_rule_test:
       - eval_time: 1m
         alertname: GradwatchStuckWeights
@@ -269,6 +285,42 @@ tests:
               <<: *plain
               description: A resumed job does not go on from where it was.
               runbook_url: docs/runbook.md#resume_mismatch
+      - eval_time: 1m
+        alertname: GradwatchScalar
+        exp_alerts:
+          - exp_labels: { training_job: llama, kind: scalar, severity: warning }
+            exp_annotations:
+              summary: scalar in llama at step 0
+              <<: *plain
+              description: One of the job's own numbers breaks a rule.
+              runbook_url: docs/runbook.md#scalar
+      - eval_time: 1m
+        alertname: GradwatchCorruption
+        exp_alerts:
+          - exp_labels: { training_job: llama, kind: corruption, severity: warning }
+            exp_annotations:
+              summary: corruption in llama at step 0
+              <<: *plain
+              description: Two runs of one computation differ in some bit.
+              runbook_url: docs/runbook.md#corruption
+      - eval_time: 1m
+        alertname: GradwatchDiscardedGradients
+        exp_alerts:
+          - exp_labels: { training_job: llama, kind: discarded_gradients, severity: warning }
+            exp_annotations:
+              summary: discarded_gradients in llama at step 0
+              <<: *plain
+              description: Some micro-batches' gradients are thrown away.
+              runbook_url: docs/runbook.md#discarded_gradients
+      - eval_time: 1m
+        alertname: GradwatchDuplicateData
+        exp_alerts:
+          - exp_labels: { training_job: llama, kind: duplicate_data, severity: warning }
+            exp_annotations:
+              summary: duplicate_data in llama at step 0
+              <<: *plain
+              description: Data-parallel ranks draw the same batches.
+              runbook_url: docs/runbook.md#duplicate_data
       - eval_time: 1m
         alertname: GradwatchLossScaleCollapse
         exp_alerts:

@@ -6,6 +6,7 @@
 #include <mutex>
 #include <utility>
 
+#include "kernels/cpu/samples.h"
 #include "kernels/cpu/summarize.h"
 #include "kernels/cpu/update.h"
 
@@ -23,6 +24,13 @@ class CpuBackend final : public Backend {
     Run(tasks);
     progress_ = mark;
     return absl::OkStatus();
+  }
+
+  absl::Status ObserveBySample(const Task& task, const Samples& samples, uint64_t mark,
+                               Stream stream) override {
+    rows_.resize(std::max<size_t>(rows_.size(), task.row + 1 + RowsOfSamples(samples.count)));
+    MeasureSamples(task.reading, samples, &rows_[task.row + 1]);
+    return Observe({&task, 1}, mark, stream);
   }
 
   absl::Status Write(std::span<const Row> rows, uint32_t first, Stream /*stream*/) override {

@@ -2,7 +2,7 @@
 find_package(hwy CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-set(scan_sources reader.cc scan.cc summarize.cc update.cc weights.cc)
+set(scan_sources reader.cc scan.cc summarize.cc samples.cc update.cc weights.cc)
 list(TRANSFORM scan_sources PREPEND "${CMAKE_CURRENT_LIST_DIR}/")
 add_library(gradwatch_scan OBJECT ${scan_sources})
 target_link_libraries(gradwatch_scan PUBLIC hwy::hwy Threads::Threads)

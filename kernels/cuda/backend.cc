@@ -58,6 +58,15 @@ class CudaBackend final : public Backend {
     });
   }
 
+  absl::Status ObserveBySample(const Task& task, const Samples& samples, uint64_t mark,
+                               Stream stream) override {
+    return Enqueue(stream, [&](const Target& to, Launcher& launcher) {
+      return launcher.Run(
+          {&task, 1}, kSpansAlone, RowAt(to, task.row),
+          {.turns = turns_, .progress = progress_, .mark = mark, .samples = samples}, to.stream);
+    });
+  }
+
   absl::Status Write(std::span<const Row> rows, uint32_t first, Stream stream) override {
     return Enqueue(stream, [&](const Target& to, Launcher&) {
       return staging_.Copy(RowAt(to, first), std::as_bytes(rows), to.stream);

@@ -7,6 +7,7 @@
 
 #include "kernels/cuda/walk.h"
 #include "kernels/frame.h"
+#include "kernels/samples.h"
 #include "kernels/task.h"
 #include "kernels/update.h"
 
@@ -41,6 +42,7 @@ struct SummarizeLaunch {
   const double* only_if_nonfinite = nullptr;  // A tally.
   uint64_t* progress = nullptr;               // In mapped host memory.
   uint64_t mark = 0;
+  Samples samples;  // Of the only entry. Each has a block, after those of the spans.
 
   Summary* partials = nullptr;   // One for each span.
   uint32_t* finished = nullptr;  // A counter for each entry; zero before and after.

@@ -6,6 +6,7 @@
 #include "kernels/cuda/elements.cuh"
 #include "kernels/cuda/fast_pass.cuh"
 #include "kernels/cuda/launches.h"
+#include "kernels/cuda/samples.cuh"
 
 namespace gradwatch::cuda {
 namespace {
@@ -211,6 +212,11 @@ __global__ void __launch_bounds__(kThreads, 2)
     SummarizeKernel(const __grid_constant__ SummarizeLaunch launch) {
   if (launch.only_if_nonfinite != nullptr && !CallsForWeights(launch.only_if_nonfinite)) return;
   __shared__ Workspace workspace;
+  if (blockIdx.x >= launch.spans) {
+    const Task& task = launch.carried[0].task;
+    return MeasureSample(task.reading, launch.samples, blockIdx.x - launch.spans,
+                         launch.rows + task.row + 1, workspace);
+  }
   __shared__ Uninitialized<Assignment> assignment;
   Assignment& work = *assignment;
 #pragma unroll 1
@@ -233,7 +239,7 @@ cudaError_t Launch(const SummarizeLaunch& launch, cudaStream_t stream) {
   // A launch that nearly always has nothing to do starts one wave of blocks, and no more.
   const bool seldom = launch.only_if_nonfinite != nullptr;
   const uint32_t blocks = seldom ? Lesser(launch.spans, kSpansAlone) : launch.spans;
-  return LaunchKernel(SummarizeKernel, launch, blocks, stream);
+  return LaunchKernel(SummarizeKernel, launch, blocks + launch.samples.count, stream);
 }
 
 }  // namespace gradwatch::cuda

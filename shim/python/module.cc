@@ -80,7 +80,9 @@ void BindEnums(nb::module_& module) {
   nb::dict default_every;
   for (const KindInfo& info : std::span(kKinds).subspan(1)) {
     kind.value(info.name.data(), info.kind);
-    if (info.in_vote != Role::kLoss) default_every[nb::cast(info.kind)] = info.every;
+    if (info.in_vote != Role::kLoss && info.pass != Pass::kAside) {
+      default_every[nb::cast(info.kind)] = info.every;
+    }
   }
   module.attr("DEFAULT_EVERY") = default_every;
   nb::enum_<Schedule::Read>(module, "Read")

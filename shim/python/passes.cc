@@ -202,7 +202,8 @@ class Passes : public std::enable_shared_from_this<Passes> {
   void SeeLeaves(const Site& site, const Leaves& leaves, bool recomputing) {
     if (!DueIn(site.flow).values && !DueIn(site.flow).grads) return;
     if (!(in_training_pass ? *in_training_pass : IsTrue(host_.attr("is_training")()))) {
-      return rank_.collector()->CountEvaluation();
+      return rank_.ObserveEvaluation(site.value_id,
+                                     leaves.tensors.empty() ? nb::none() : leaves.tensors.front());
     }
     for (size_t i = 0; i < leaves.tensors.size(); ++i) {
       if (i == 0) {

@@ -53,16 +53,44 @@ uint32_t TensorRank::IdOf(Kind kind, const std::string& name, std::optional<Plac
   return id;
 }
 
-void TensorRank::Observe(uint32_t id, nb::handle tensor, nb::handle scale) {
+void TensorRank::Observe(uint32_t id, nb::handle tensor, nb::handle scale, shim::Tag tag) {
   if (tensor.is_none()) return;
   IfOn([&] {
     std::vector<nb::object> temporaries;
     const auto found = reader_->Read(tensor, temporaries);
+    if (tag == shim::Tag::kEvaluation && (!found || found->offloaded)) return;
     if (!found) return NoteUnreadable(id, tensor);
     Item item = ItemOf(id, *found, reader_->ReadScale(scale, found->offloaded));
     item.leading = batch_first ? found->leading : 0;
+    item.tag = tag;
+    if (tag == shim::Tag::kNone && item.leading > 0 && (id == by_sample[0] || id == by_sample[1])) {
+      item.samples = SamplesOf(*found);
+    }
     ObserveItems({&item, 1}, CurrentStream());
   });
+}
+
+// A model may fold the positions into the first dimension.
+Samples TensorRank::SamplesOf(const TensorReader::Found& found) const {
+  const bool folded = found.dims == 2 && token_rows > 0 && found.leading % token_rows == 0;
+  return Samples::Of(found.reading.view.count, folded ? token_rows : found.leading, found.features,
+                     found.dims >= 4);
+}
+
+void TensorRank::ObserveEvaluation(uint32_t id, nb::handle tensor) {
+  collector()->CountEvaluation();
+  if (evaluations_left_ == 0 || !reader_->IsPlain(tensor)) return;
+  --evaluations_left_;
+  Observe(id, tensor, nb::none(), shim::Tag::kEvaluation);
+}
+
+void TensorRank::ObserveScalar(uint32_t id, nb::handle tensor, bool earlier) {
+  if (!on) return;
+  if (!collector()->HasVoted()) {
+    Observe(id, tensor, nb::none(), earlier ? shim::Tag::kEarlier : shim::Tag::kNone);
+  } else if (late_scalars_.size() < kMaxScalars) {
+    late_scalars_.emplace_back(id, nb::borrow(tensor));
+  }
 }
 
 bool TensorRank::ObserveMany(const std::vector<uint32_t>& ids, const nb::list& tensors,
@@ -166,6 +194,8 @@ void TensorRank::Finish(shim::StepFacts facts, uintptr_t tally, nb::handle scale
       return Rank::Finish(std::move(facts), staged_, Pointer<double>(tally), loss_scale, stream);
     });
   });
+  evaluations_left_ = std::min(evaluations_left_ + kEvaluationsEarned, kMostEvaluations);
+  for (const auto& [id, tensor] : std::exchange(late_scalars_, {})) ObserveScalar(id, tensor, true);
 }
 
 void TensorRank::DeclareCheckpoint(const std::string& path, const std::vector<uint32_t>& ids,

@@ -31,9 +31,15 @@ class TensorRank : public shim::Rank {
                 bool frozen = false, bool dense = false);
 
   // These read transient tensors now. The second returns whether it could read them all.
-  void Observe(uint32_t id, nb::handle tensor, nb::handle scale);
+  void Observe(uint32_t id, nb::handle tensor, nb::handle scale, shim::Tag tag = shim::Tag::kNone);
   bool ObserveMany(const std::vector<uint32_t>& ids, const nb::list& tensors, nb::handle scale,
                    std::optional<uintptr_t> stream);
+
+  // Counts a value of a pass that is not training, and reads it while the allowance lasts.
+  void ObserveEvaluation(uint32_t id, nb::handle tensor);
+
+  // Between Cast and Finish the tensor is held, and must not change.
+  void ObserveScalar(uint32_t id, nb::handle tensor, bool earlier);
 
   // Each is an id, the UpdateReading's four arrays, both betas, epsilon, the rate and the steps.
   // Returns the positions of those whose arrays are not dense, or do not match.
@@ -64,8 +70,17 @@ class TensorRank : public shim::Rank {
   bool on = false;          // While it is false, nothing is read.
   bool batch_first = true;  // If not, no sample is named.
   bool votes_apart = false;
+  bool audited = false;  // This step.
+  // The ids of the output, and of its gradient, that are also measured by sample.
+  std::array<uint32_t, 2> by_sample = {shim::kShed, shim::kShed};
+  uint32_t token_rows = 0;  // The first dimension of the model's input, if that is token ids.
 
  private:
+  // Generation makes thousands of small passes in a step, and reading them all would slow it. So
+  // each step earns some readings, up to a limit.
+  static constexpr int kEvaluationsEarned = 256;
+  static constexpr int kMostEvaluations = 16384;
+
   template <class Action>
   void IfOn(Action action) {
     if (on) Guarded(fail_, action);
@@ -79,6 +94,7 @@ class TensorRank : public shim::Rank {
                               std::vector<nb::object>& held);
   std::optional<shim::Collector::UpdateItem> UpdateOf(nb::handle update) const;
   Item ItemOf(uint32_t id, const TensorReader::Found& found, Scale scale) const;
+  Samples SamplesOf(const TensorReader::Found& found) const;
   void ObserveItems(std::span<const Item> items, uintptr_t stream);
   void NoteUnreadable(uint32_t id, nb::handle tensor);
 
@@ -91,6 +107,8 @@ class TensorRank : public shim::Rank {
   std::set<std::string> reasons_;
   std::vector<Item> staged_;
   std::vector<nb::object> held_;
+  std::vector<std::pair<uint32_t, nb::object>> late_scalars_;
+  int evaluations_left_ = kMostEvaluations;
 };
 
 }  // namespace gradwatch::python

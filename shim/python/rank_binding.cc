@@ -56,6 +56,7 @@ void Finish(TensorRank& self, uintptr_t tally, std::optional<int64_t> step,
   facts.random = random;
   facts.rates = std::move(rates);
   facts.apart = self.votes_apart;
+  facts.audited = self.audited;
   self.Finish(std::move(facts), tally, scale);
 }
 
@@ -73,6 +74,9 @@ void BindReading(Class& rank) {
       .def_rw("on", &TensorRank::on)
       .def_rw("batch_first", &TensorRank::batch_first)
       .def_rw("votes_apart", &TensorRank::votes_apart)
+      .def_rw("audited", &TensorRank::audited)
+      .def_rw("by_sample", &TensorRank::by_sample)
+      .def_rw("token_rows", &TensorRank::token_rows)
       .def(
           "id_of",
           [](TensorRank& self, Kind kind, const nb::str& name,
@@ -84,7 +88,18 @@ void BindReading(Class& rank) {
       .def("count_lost", OfCollector(&shim::Collector::CountLost))
       .def("count_evaluation", OfCollector(&shim::Collector::CountEvaluation))
       .def("expect", [](TensorRank& self, const Ids& ids) { self.collector()->Expect(ids); })
-      .def("observe", &TensorRank::Observe, "id"_a, "tensor"_a.none(), "scale"_a = nb::none())
+      .def(
+          "observe",
+          [](TensorRank& self, uint32_t id, nb::handle tensor, nb::handle scale, bool second_run) {
+            self.Observe(id, tensor, scale, second_run ? shim::Tag::kSecondRun : shim::Tag::kNone);
+          },
+          "id"_a, "tensor"_a.none(), "scale"_a = nb::none(), "second_run"_a = false)
+      .def("observe_evaluation", &TensorRank::ObserveEvaluation)
+      .def("observe_scalar", &TensorRank::ObserveScalar)
+      .def("add_scalar",
+           [](TensorRank& self, uint32_t id, double value, bool earlier) {
+             self.AddScalar({id, value, earlier});
+           })
       .def(
           "observe_many",
           [](TensorRank& self, const nb::dict& tensors, nb::handle scale) {
@@ -218,6 +233,9 @@ void BindRank(nb::module_& module) {
   module.attr("MAX_NOTE_ITEMS") = shim::Rank::kMaxNoteItems;
   module.attr("MAX_PATH_BYTES") = kMaxPathBytes;
   module.attr("MAX_RATES") = kMaxRates;
+  module.attr("MAX_SCALARS") = kMaxScalars;
+  module.attr("MAX_SCALAR_NAME_BYTES") = kMaxScalarNameBytes;
+  module.attr("AUDITS_TO_TRUST") = shim::Auditor::kAuditsToTrust;
   nb::enum_<Rerun::Outcome>(module, "RerunOutcome")
       .value("unclear", Rerun::Outcome::kUnclear)
       .value("pending", Rerun::Outcome::kPending)

@@ -91,8 +91,9 @@ std::optional<TensorReader::Found> TensorReader::Describe(nb::handle tensor,
       (address == 0 ||
        address == nb::cast<uintptr_t>(Call(tensor, storage_offset_)) * SizeOf(*dtype));
   if (freed || IsTrue(Call(tensor, is_neg_))) return std::nullopt;
-  const bool leads = IsPlain(tensor) && described.dims > 0 && described.sizes[0] <= UINT32_MAX;
-  return Found{{*view}, device != device_, leads ? static_cast<uint32_t>(described.sizes[0]) : 0};
+  Found found{{*view}, device != device_};
+  if (IsPlain(tensor)) found.SetShape(std::span(described.sizes, described.dims));
+  return found;
 }
 
 std::optional<TensorReader::Found> TensorReader::Ask(nb::handle tensor) const {
@@ -119,8 +120,10 @@ std::optional<TensorReader::Found> TensorReader::Ask(nb::handle tensor) const {
                                   nb::cast<std::vector<int64_t>>(tensor.attr("stride")()));
     if (!view) return std::nullopt;
     Found found{{*view}, device != device_};
-    const nb::object shape = nb::getattr(tensor, shape_);
-    if (IsPlain(tensor) && nb::len(shape) > 0) nb::try_cast(shape[0], found.leading);
+    if (std::vector<int64_t> sizes;
+        IsPlain(tensor) && nb::try_cast(nb::getattr(tensor, shape_), sizes)) {
+      found.SetShape(sizes);
+    }
     return found;
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_RuntimeError)) throw;

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "kernels/task.h"
@@ -20,6 +21,15 @@ class TensorReader {
     Reading reading;
     bool offloaded = false;  // In host memory, though the device is a GPU.
     uint32_t leading = 0;    // The size of the first dimension of a plain tensor, or 0.
+    uint32_t dims = 0;       // Of the same. With four or more it is taken for a batch of images,
+    int64_t features = 0;    // and this is its second size. Otherwise it is the last.
+
+    void SetShape(std::span<const int64_t> sizes) {
+      if (sizes.empty() || sizes.front() > UINT32_MAX) return;
+      leading = sizes.front();
+      dims = sizes.size();
+      features = dims == 1 ? 1 : dims >= 4 ? sizes[1] : sizes.back();
+    }
   };
 
   // `device` is a CUDA device's index, or -1 for the CPU. `plain` takes a sparse tensor, a subclass

@@ -43,7 +43,8 @@ bool LeadsWithBatch(uint32_t batch_size, const std::vector<uint32_t>& outputs,
 
 // A name that was noted once in each micro-batch counts for this one. A list as long as the
 // micro-batch, or as the whole batch, gives the sample's item.
-std::string NotesOn(const BatchPlace& place, uint32_t batch_size, std::span<const Note> notes) {
+std::vector<Note> NotesOn(const BatchPlace& place, uint32_t batch_size,
+                          std::span<const Note> notes) {
   std::map<std::string_view, std::vector<const Note*>> by_name;
   for (const Note& note : notes) by_name[note.name].push_back(&note);
   std::vector<Note> chosen;
@@ -60,13 +61,14 @@ std::string NotesOn(const BatchPlace& place, uint32_t batch_size, std::span<cons
       chosen.push_back({note.name, {note.values[item]}});
     }
   }
-  return TextOf(chosen);
+  return chosen;
 }
 
 }  // namespace
 
 BatchPlace PlaceInBatch(std::span<const TensorInfo> catalog, std::span<const Observation> rows,
-                        size_t bad, bool locates, std::span<const Note> notes) {
+                        size_t bad, SampleChoice sample, std::span<const Note> notes,
+                        std::vector<Note>* chosen) {
   BatchPlace place;
   std::vector<uint32_t> leading;
   std::vector<uint32_t> outputs;  // Of those, each module's first.
@@ -96,10 +98,13 @@ BatchPlace PlaceInBatch(std::span<const TensorInfo> catalog, std::span<const Obs
   uint32_t batch_size = BatchSizeOf(leading);
   // A model may fold the positions into the first dimension.
   if (input > 1 && batch_size % input == 0) batch_size = input;
-  if (locates && LeadsWithBatch(batch_size, outputs, place, notes)) {
-    place.sample = SampleOf(rows[bad], batch_size);
+  if (sample.of > 0) batch_size = sample.of;
+  if (LeadsWithBatch(batch_size, outputs, place, notes)) {
+    place.sample = sample.first_nonfinite ? SampleOf(rows[bad], batch_size) : sample.number;
   }
-  place.notes = NotesOn(place, batch_size, notes);
+  std::vector<Note> found = NotesOn(place, batch_size, notes);
+  place.notes = TextOf(found);
+  if (chosen != nullptr) *chosen = std::move(found);
   return place;
 }
 

@@ -77,6 +77,7 @@ struct Collector::State {
   StepCount latest;
   bool has_captured_step = false;
   uint64_t ticket = 0;
+  uint64_t mark = 0;  // Of the latest observation in a training pass.
   bool saw_backward = false;
   bool captured_backward = false;
 };
@@ -119,16 +120,27 @@ absl::Status Collector::Observe(std::span<const Item> items, Stream stream) {
   if (state.closed) return absl::OkStatus();
   Planner& planner = state.planner;
   const bool capturing = state.backend->Capturing(stream);
+  const bool aside = planner.IsAside(items.front().tensor, items.front().tag);
+  // That is not worth taking a vote back for. Of it, only a scalar is read at every replay.
+  if (aside && (planner.voted() || (capturing && !planner.IsScalar(items.front().tensor)))) {
+    return absl::OkStatus();
+  }
   GW_RETURN_IF_ERROR(planner.AddTransient(items, capturing, stream));
   if (planner.tasks().empty()) {
     state.pending.CountEvaluation();  // The device will report no progress.
-  } else {
+    return planner.AddHistograms(stream);
+  }
+  if (!aside) {
     const Stage stage = StageOf(planner.last_kind());
     state.saw_backward |= stage == Stage::kBackward;
     state.captured_backward |= capturing && stage == Stage::kBackward;
-    const uint64_t mark = Mark::Pack(stage, state.saw_backward, planner.observations(capturing));
-    GW_RETURN_IF_ERROR(state.backend->Observe(planner.tasks(), mark, stream));
+    state.mark = Mark::Pack(stage, state.saw_backward, planner.observations(capturing));
   }
+  Backend& backend = *state.backend;
+  GW_RETURN_IF_ERROR(planner.samples().count == 0
+                         ? backend.Observe(planner.tasks(), state.mark, stream)
+                         : backend.ObserveBySample(planner.tasks().front(), planner.samples(),
+                                                   state.mark, stream));
   return planner.AddHistograms(stream);
 }
 
@@ -284,6 +296,7 @@ absl::Status Collector::Publish(Plan plan, const double* tally, Scale loss_scale
   const size_t rows = plan.rows.size();
   state.pending.AddPlan(state.ticket, std::move(plan));
   state.saw_backward = false;
+  state.mark = 0;
   return state.backend->Publish(state.ticket++, rows, tally, loss_scale, stream);
 }
 
@@ -299,14 +312,16 @@ void Collector::Close(Ending ending, std::span<const Item> items, double* scratc
                        ending.first_to_crash};
     }
     Planner& planner = state.planner;
-    if (planner.rows_of_passes() + items.size() > 0 && scratch != nullptr && ending.error.empty() &&
-        !state.backend->Capturing(stream) && planner.AddVoted(items, false, stream).ok() &&
+    if (planner.rows_of_passes() + items.size() + ending.scalars.size() > 0 && scratch != nullptr &&
+        ending.error.empty() && !state.backend->Capturing(stream) &&
+        planner.AddVoted(items, false, stream).ok() &&
         state.backend->Vote(planner.tasks(), planner.rows(), scratch, 0, stream).ok()) {
       Plan plan = planner.Take();
       plan.finished = false;
       plan.abandoned = ending.drops_batch && (!state.saw_backward || ending.cleared_gradients);
       plan.absent.clear();
       plan.facts.rates = ending.rates;
+      plan.facts.scalars = std::move(ending.scalars);
       plan.facts.state_read = state.schedule.Reads(Kind::kOptimizerState);
       plan.facts.previous = std::exchange(ending.last, Outcome::kUnknown);
       Publish(std::move(plan), scratch, {}, stream).IgnoreError();

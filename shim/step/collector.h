@@ -50,6 +50,7 @@ class Collector {
     bool cleared_gradients = false;  // Those of that step, with no update.
     std::vector<double> rates;
     std::optional<bool> first_to_crash;
+    std::vector<GivenScalar> scalars = {};
   };
 
   Collector(std::unique_ptr<Backend> backend, Options options);
@@ -63,7 +64,8 @@ class Collector {
   Schedule::Read AtVote(Kind kind);
 
   // Reads tensors that may change or go as soon as `stream` moves on. During a capture, they are
-  // read at every replay, and reported with the step in which that happens.
+  // read at every replay, and reported with the step in which that happens. Those that are no part
+  // of a training pass come in calls of their own, and are left out between Vote and Finish.
   absl::Status Observe(std::span<const Item> items, Stream stream);
 
   // Reads what an optimizer has just done, if that is due and no graph is being captured.

@@ -71,7 +71,21 @@ class OriginFinder::Search {
     Observation masks = rows_[*row];
     masks.summary.nan = masks.summary.pos_inf = 0;
     const bool masked = masks.summary.neg_inf > 0 && !finder_.Unusual(KindAt(*row), masks);
-    return PlaceInBatch(catalog_, rows_, *row, !masked, notes);
+    return PlaceInBatch(catalog_, rows_, *row, {.first_nonfinite = !masked}, notes);
+  }
+
+  // Of one forward pass. What it masks again before its end does no harm.
+  std::optional<RankOrigin> InEvaluation() const {
+    const auto is_bad = [&](size_t row) {
+      return Bad(row) && rows_[row].summary.nan + rows_[row].summary.pos_inf > 0;
+    };
+    if (!is_bad(rows_.size() - 1)) return std::nullopt;
+    size_t first = 0;
+    while (!is_bad(first)) ++first;
+    RankOrigin origin = InForward(first);
+    const bool masked = rows_[first].summary.neg_inf > 0;
+    origin.batch = PlaceInBatch(catalog_, rows_, first, {.first_nonfinite = !masked}, {});
+    return origin;
   }
 
   std::optional<RankOrigin> InGradients(const std::optional<Vote>& vote) const {
@@ -196,6 +210,18 @@ std::optional<RankOrigin> OriginFinder::Find(std::span<const TensorInfo> catalog
     return origin;
   }
   return search.InGradients(vote);
+}
+
+RankOrigin OriginFinder::InEvaluations(std::span<const TensorInfo> catalog,
+                                       std::span<const Observation> observations) const {
+  while (!observations.empty()) {
+    const auto next = std::ranges::find(observations.subspan(1), observations.front().tensor,
+                                        &Observation::tensor);
+    const Search pass(*this, catalog, {observations.begin(), next});
+    if (const std::optional<RankOrigin> origin = pass.InEvaluation()) return *origin;
+    observations = {next, observations.end()};
+  }
+  return {};
 }
 
 bool OriginFinder::Unusual(Kind kind, const Observation& observation) const {

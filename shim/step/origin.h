@@ -22,6 +22,10 @@ class OriginFinder {
                                  const std::optional<Vote>& vote, bool weights_tell,
                                  std::span<const Note> notes);
 
+  // After Find. Each pass begins with the same tensor. It is empty if all of them ended finite.
+  RankOrigin InEvaluations(std::span<const TensorInfo> catalog,
+                           std::span<const Observation> observations) const;
+
  private:
   class Search;
 

@@ -24,6 +24,20 @@ struct Note {
   std::optional<uint32_t> length;  // Of a list.
 };
 
+// What sets an observation apart from the others of its tensor.
+enum class Tag : uint8_t {
+  kNone,
+  kEvaluation,  // Of a pass that is not training.
+  kSecondRun,   // Of activation checkpointing.
+  kEarlier,     // It belongs to the step before.
+};
+
+struct GivenScalar {
+  uint32_t tensor;
+  double value;
+  bool earlier;
+};
+
 // What the trainer says about a step.
 struct StepFacts {
   std::optional<int64_t> step;
@@ -40,6 +54,8 @@ struct StepFacts {
   bool state_read = false;
   std::string resumed_from;
   bool apart = false;
+  std::vector<GivenScalar> scalars;  // Those that the host has.
+  bool audited = false;
 };
 
 struct StepCount {
@@ -58,6 +74,9 @@ struct Plan {
     bool replayed = false;   // It is empty unless its graph ran in this step.
     bool discarded = false;  // Of a pass that the loop abandoned.
     uint32_t leading = 0;
+    Tag tag = Tag::kNone;
+    uint32_t samples = 0;    // The next rows have the sizes of so many,
+    bool has_sizes = false;  // and have this set.
   };
 
   std::vector<Entry> rows;

@@ -51,13 +51,30 @@ absl::Status Planner::AddTransient(std::span<const Item> items, bool capturing, 
   TakeBackVote();
   destination_ = capturing ? Destination{&replayed_, &lost_in_graphs_, kMaxReplayRows, true}
                            : StepRows(kMaxTransientRows - replayed_.size());
-  return Add(items, capturing, stream);
+  const size_t before = rows();
+  GW_RETURN_IF_ERROR(Add(items, capturing, stream));
+  if (IsAside(items.front().tensor, items.front().tag)) rows_aside_ += rows() - before;
+  if (!capturing && items.size() == 1 && tasks_.size() == 1) AddSamples(items.front().samples);
+  return absl::OkStatus();
+}
+
+// They leave half of the transient rows to the passes.
+void Planner::AddSamples(const Samples& samples) {
+  const uint32_t more = RowsOfSamples(samples.count);
+  if (more == 0 || rows() + more > kMaxTransientRows / 2) return;
+  samples_ = samples;
+  rows_aside_ += more;
+  plan_.rows.back().samples = samples.count;
+  plan_.rows.resize(rows() + more, {.tensor = plan_.rows.back().tensor, .has_sizes = true});
 }
 
 absl::Status Planner::AddVoted(std::span<const Item> items, bool capturing, Stream stream) {
   TakeBackVote();
   // A captured step has a frame apart, without the rows that were observed before the capture.
-  if (capturing) plan_ = {.captured = true};
+  if (capturing) {
+    plan_ = {.captured = true};
+    rows_aside_ = 0;
+  }
   if (!replayed_.empty()) {
     GW_RETURN_IF_ERROR(backend_.TakeReplayed(replayed_.size(), rows(), stream));
     plan_.rows.insert(plan_.rows.end(), replayed_.begin(), replayed_.end());
@@ -82,6 +99,7 @@ absl::Status Planner::AddConditional(std::span<const Item> items, Stream stream)
 absl::Status Planner::Add(std::span<const Item> items, bool capturing, Stream stream) {
   tasks_.clear();
   host_tasks_.clear();
+  samples_ = {};
   histogram_items_.clear();
   for (const Item& item : items) {
     if (item.tensor == kShed) continue;
@@ -109,8 +127,9 @@ absl::Status Planner::Add(std::span<const Item> items, bool capturing, Stream st
       continue;
     }
     if (!item.offloaded) GW_RETURN_IF_ERROR(MeasureOnHost(stream));
-    if (!to.replayed) tensor.last_step = schedule_.step();
-    Task task{item.reading, tensor.role, to.next_row(),
+    const bool aside = IsAside(item.tensor, item.tag);
+    if (!to.replayed && !aside) tensor.last_step = schedule_.step();
+    Task task{item.reading, aside ? Role{} : tensor.role, to.next_row(),
               to.replayed && Is(tensor.kind, kLastStands)};
     task.reading.any_order = true;
     (item.offloaded ? host_tasks_ : tasks_).push_back(task);
@@ -119,8 +138,9 @@ absl::Status Planner::Add(std::span<const Item> items, bool capturing, Stream st
                            .scaled = item.reading.scale != Scale{},
                            .quiet = quiet,
                            .replayed = to.replayed,
-                           .leading = item.leading});
-    if (schedule_.histograms() && !quiet) histogram_items_.push_back(item);
+                           .leading = item.leading,
+                           .tag = item.tag});
+    if (schedule_.histograms() && !quiet && !aside) histogram_items_.push_back(item);
   }
   return MeasureOnHost(stream);
 }
@@ -187,7 +207,7 @@ absl::Status Planner::AddHistograms(Stream stream) {
 void Planner::Discard(Pass pass, size_t first, size_t end) {
   for (size_t row = first; row < std::min(end, rows()); ++row) {
     Plan::Entry& entry = plan_.rows[row];
-    entry.discarded |= PassOf(KindOf(entry.tensor)) == pass;
+    entry.discarded |= PassOf(KindOf(entry.tensor)) == pass && entry.tag != Tag::kEvaluation;
   }
   out_of_rows_ = false;  // Abandoned passes took them, so the next step will have room.
 }
@@ -218,6 +238,7 @@ Plan Planner::Take() {
   }
   expected_.clear();
   lost_before_vote_.reset();
+  rows_aside_ = 0;
   if (std::exchange(out_of_rows_, false)) {
     shed_ = "a step has more observations than one rank can report, so some are left out";
   }

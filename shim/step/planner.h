@@ -37,6 +37,8 @@ class Planner {
     bool quiet = false;      // Read for the vote, but sent only if the step is bad.
     bool offloaded = false;  // In host memory, though the back end is a GPU's.
     uint32_t leading = 0;    // The size of the tensor's first dimension, or 0.
+    Tag tag = Tag::kNone;
+    Samples samples = {};  // To measure too, if it is observed alone.
   };
 
   struct UpdateItem {
@@ -51,6 +53,9 @@ class Planner {
   // Past a limit it returns kShed, for gradients last.
   absl::StatusOr<uint32_t> Register(const TensorInfo& tensor);
   Kind KindOf(uint32_t tensor) const { return tensors_[tensor].kind; }
+  bool IsScalar(uint32_t tensor) const {
+    return tensor < tensors_.size() && KindOf(tensor) == Kind::kScalar;
+  }
   bool IsFrozen(uint32_t tensor) const { return tensors_[tensor].frozen; }
   size_t catalog_size() const { return tensors_.size(); }
 
@@ -81,6 +86,13 @@ class Planner {
   Plan Take();
 
   std::span<const Task> tasks() const { return tasks_; }
+  // Those of the one task, if it is to be measured by sample.
+  const Samples& samples() const { return samples_; }
+  // Whether the item is no part of a training pass.
+  bool IsAside(uint32_t tensor, Tag tag) const {
+    return tag == Tag::kEvaluation ||
+           (tensor < tensors_.size() && PassOf(KindOf(tensor)) == Pass::kAside);
+  }
   Kind last_kind() const { return KindOf(destination_.entries->back().tensor); }
   // What a limit has kept from being observed, or null.
   const char* shed() const { return shed_; }
@@ -88,7 +100,7 @@ class Planner {
   size_t rows() const { return plan_.rows.size(); }
   size_t rows_of_passes() const { return voted() ? plan_.transient_rows : rows(); }
   uint32_t observations(bool capturing) const {
-    return capturing ? replayed_.size() : rows_of_passes();
+    return capturing ? replayed_.size() : rows_of_passes() - rows_aside_;
   }
 
  private:
@@ -114,6 +126,7 @@ class Planner {
     return {&plan_.rows, &plan_.lost_observations, limit, false};
   }
   void TakeBackVote();
+  void AddSamples(const Samples& samples);
   absl::Status Add(std::span<const Item> items, bool capturing, Stream stream);
   absl::Status MeasureOnHost(Stream stream);
   absl::Status CopyFromHost(size_t count, uint32_t first, Stream stream);
@@ -134,9 +147,11 @@ class Planner {
   Plan plan_;
   std::optional<uint32_t> lost_before_vote_;  // Set from AddVoted until the step ends or goes on.
   std::vector<uint32_t> expected_;
+  size_t rows_aside_ = 0;  // Ranks differ in these, so they do not show which is behind.
 
   Destination destination_{};
   std::vector<Task> tasks_;
+  Samples samples_;
   std::vector<Task> host_tasks_;  // A run of offloaded items, whose rows follow one another.
   std::vector<Item> histogram_items_;
 };

@@ -33,6 +33,7 @@ absl::Status Rank::Finish(StepFacts facts, std::span<const Item> if_nonfinite, c
   {
     const std::lock_guard lock(mutex_);
     facts.notes = std::exchange(notes_, {});
+    facts.scalars = std::exchange(scalars_, {});
     facts.resumed_from = std::exchange(resumed_from_, {});
     has_stepped_ = true;
     saved_ = false;
@@ -53,6 +54,11 @@ void Rank::AddNote(Note note) {
   }
   const std::lock_guard lock(mutex_);
   if (collector_ && notes_.size() < kMaxNotes) notes_.push_back(std::move(note));
+}
+
+void Rank::AddScalar(GivenScalar scalar) {
+  const std::lock_guard lock(mutex_);
+  if (collector_ && scalars_.size() < kMaxScalarValues) scalars_.push_back(scalar);
 }
 
 void Rank::SetResumedFrom(std::string path) {
@@ -144,6 +150,10 @@ int64_t Rank::StepOffset() { return mailbox() == nullptr ? 0 : mailbox()->step_o
 void Rank::Close(Collector::Ending ending, std::span<const Item> items, double* scratch,
                  Stream stream) {
   if (!collector_) return;
+  {
+    const std::lock_guard lock(mutex_);
+    ending.scalars = std::exchange(scalars_, {});
+  }
   collector_->Close(std::move(ending), items, scratch, stream);
   ReadMail(false);
   closed_ = true;

@@ -29,6 +29,7 @@ class Rank {
 
   static constexpr size_t kMaxNotes = 256;  // In a step.
   static constexpr size_t kMaxNoteItems = 4096;
+  static constexpr size_t kMaxScalarValues = 1 << 16;  // In a step.
 
   explicit Rank(StopOn stop_on) : stop_on_(stop_on), incidents_(stop_on) {}
 
@@ -52,6 +53,7 @@ class Rank {
   bool WantsRates() const;
 
   void AddNote(Note note);
+  void AddScalar(GivenScalar scalar);
   void SetResumedFrom(std::string path);
 
   // Pauses nest. Returns whether the job is now paused.
@@ -105,6 +107,7 @@ class Rank {
   mutable std::mutex mutex_;
   Incidents incidents_;
   std::vector<Note> notes_;
+  std::vector<GivenScalar> scalars_;
   std::string resumed_from_;
   int pauses_ = 0;
   bool has_stepped_ = false;

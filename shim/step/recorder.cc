@@ -34,6 +34,7 @@ std::vector<size_t> FilledRows(const Frame& frame, const Plan& plan) {
   bool replays = false;
   for (size_t row = 0; row < end; row += plan.rows[row].histogram ? kHistogramRows : 1) {
     const Plan::Entry& entry = plan.rows[row];
+    if (entry.has_sizes) continue;
     const uint64_t own = entry.histogram ? 0 : frame.rows[row].turn;
     if (entry.replayed) {
       if (entry.histogram ? HistogramIn(&frame.rows[row]) == Histogram{} : own == 0) continue;
@@ -60,6 +61,12 @@ std::vector<uint32_t> StillAbsent(const Frame& frame, const Plan& plan) {
   std::vector<uint32_t> absent = plan.absent;
   std::erase_if(absent, [&](uint32_t tensor) { return replayed.contains(tensor); });
   return absent;
+}
+
+std::vector<SampleSize> SizesAfter(const Frame& frame, size_t row, const Plan::Entry& entry) {
+  std::vector<SampleSize> sizes(entry.samples);
+  for (uint32_t i = 0; i < entry.samples; ++i) sizes[i] = SampleIn(&frame.rows[row + 1], i);
+  return sizes;
 }
 
 // Of a weight that was updated twice in one step, the last update counts.
@@ -157,6 +164,10 @@ StepRecord Recorder::Record(std::span<const TensorInfo> catalog, const Frame& fr
   const bool weights_tell = !facts.updated || record.sequence == 0;
   record.origin = origin_finder_.Find(catalog, in_order_, record.vote, weights_tell, facts.notes);
   if (auto earlier = OriginInDropped(catalog, frame, plan, record)) record.origin = earlier;
+  if (record.vote && !record.vote->nonfinite()) {
+    record.outlier = outlier_finder_.Find(catalog, in_order_, sampled_, *record.vote, facts.notes);
+  }
+  asides_.WriteTo(record, catalog, facts, origin_finder_);
   // The loss is only to blame if the outputs that went into it were read.
   const auto is_output = [&](uint32_t tensor) { return catalog[tensor].kind == Kind::kActivation; };
   if (record.origin && record.origin->phase == Phase::kLoss &&
@@ -183,6 +194,7 @@ std::vector<ExponentCounts> Recorder::ReadRows(std::span<const TensorInfo> catal
                                                const Frame& frame, const Plan& plan) {
   const bool bad = SawNonFinite(frame.header.tally);
   in_order_.clear();
+  sampled_.clear();
   std::map<uint32_t, Histogram> histograms;
   for (const size_t row : FilledRows(frame, plan)) {
     const Plan::Entry& entry = plan.rows[row];
@@ -193,8 +205,11 @@ std::vector<ExponentCounts> Recorder::ReadRows(std::span<const TensorInfo> catal
       if (Is(catalog[entry.tensor].kind, kLastStands)) total = {};
       std::transform(total.begin(), total.end(), seen.begin(), total.begin(), std::plus());
     } else if ((!entry.quiet || bad) && catalog[entry.tensor].kind != Kind::kUpdate) {
-      in_order_.push_back(
-          {entry.tensor, entry.dtype, entry.scaled, frame.rows[row].summary, true, entry.leading});
+      const Observation seen{entry.tensor, entry.dtype,  entry.scaled, frame.rows[row].summary,
+                             true,         entry.leading};
+      if (asides_.Take(catalog[entry.tensor], entry.tag, seen)) continue;
+      if (entry.samples > 0) sampled_.push_back({in_order_.size(), SizesAfter(frame, row, entry)});
+      in_order_.push_back(seen);
     }
   }
   std::vector<ExponentCounts> counts;

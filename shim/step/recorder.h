@@ -5,7 +5,9 @@
 
 #include "kernels/backend.h"
 #include "proto/records.h"
+#include "shim/step/asides.h"
 #include "shim/step/origin.h"
+#include "shim/step/outlier.h"
 #include "shim/step/plan.h"
 
 namespace gradwatch::shim {
@@ -27,7 +29,7 @@ class Recorder {
   uint64_t next_sequence() const { return next_sequence_; }
 
  private:
-  // Fills `in_order_`, and returns the histograms.
+  // Fills `in_order_`, `sampled_` and `asides_`, and returns the histograms.
   std::vector<ExponentCounts> ReadRows(std::span<const TensorInfo> catalog, const Frame& frame,
                                        const Plan& plan);
   size_t DropPacked(std::span<const TensorInfo> catalog);
@@ -38,6 +40,9 @@ class Recorder {
 
   OriginFinder origin_finder_;
   std::vector<Observation> in_order_;
+  OutlierFinder outlier_finder_;
+  std::vector<SampledRow> sampled_;
+  Asides asides_;
   uint64_t next_sequence_ = 0;
   bool overflowed_ = false;
   bool told_of_packed_ = false;

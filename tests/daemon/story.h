@@ -14,7 +14,14 @@ namespace gradwatch::daemon {
 struct Draft : StepRecord {
   enum Tensor { kGrad, kOtherGrad, kOwnGrad, kActivation, kWeight };
   // These are read only where a test adds them.
-  enum Sampled : uint32_t { kOtherWeight = kWeight + 1, kLogits, kLoad, kLeftover, kUpdate };
+  enum Sampled : uint32_t {
+    kOtherWeight = kWeight + 1,
+    kLogits,
+    kLoad,
+    kLeftover,
+    kUpdate,
+    kChange
+  };
 
   uint32_t rank = 0;
 
@@ -79,7 +86,8 @@ class Story {
                                        {"block", Kind::kAttentionLogit, number},
                                        {"block", Kind::kExpertLoad, number},
                                        {"w", Kind::kLeftoverGrad, 0, kRanks, true},
-                                       {"w", Kind::kUpdate, 0, kRanks, true}}) {
+                                       {"w", Kind::kUpdate, 0, kRanks, true},
+                                       {"w", Kind::kWeightChange, 0, kRanks, true}}) {
         roster_.AddTensor(rank, tensor);
       }
     }

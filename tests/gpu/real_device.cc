@@ -6,7 +6,7 @@
 
 #include "kernels/cuda/cuda.h"
 #include "tests/catch.h"
-#include "tests/kernels/cuda/updates.h"
+#include "tests/kernels/cuda/bare_step.h"
 #include "tests/kernels/device.h"
 
 namespace gradwatch::testing {
@@ -69,8 +69,13 @@ std::vector<Row> MeasureUpdates(std::span<const UpdateReading> on_host) {
   return MeasureUpdatesWithCuda(readings);
 }
 
+std::vector<Row> MeasureSamples(Reading reading, const Samples& samples) {
+  const std::shared_ptr<void> memory = Upload(reading.view);
+  return MeasureSamplesWithCuda(reading, samples);
+}
+
 }  // namespace
 
-std::vector<Device> Devices() { return {{"cuda:0", Summarize, MeasureUpdates}}; }
+std::vector<Device> Devices() { return {{"cuda:0", Summarize, MeasureUpdates, MeasureSamples}}; }
 
 }  // namespace gradwatch::testing

@@ -7,7 +7,7 @@ import torch
 WORDS = ["<pad>", "<end>", *"abcdefghijklmnopqrstuvwxyz"]
 
 
-def make_trl_trainer(method, folder, **options):
+def make_trl_trainer(method, folder, lora=True, reward=None, **options):
     import datasets
     import peft
     import tokenizers
@@ -39,28 +39,26 @@ def make_trl_trainer(method, folder, **options):
     extra = {}
     if method == "GRPO":
         options = {"num_generations": 2, "max_completion_length": 4} | options
-        extra["reward_funcs"] = lambda completions, **_: [
-            float(sum(map(ord, each)) % 7) for each in completions
-        ]
+        extra["reward_funcs"] = reward or (
+            lambda completions, **_: [float(sum(map(ord, each)) % 7) for each in completions]
+        )
+    if lora:
+        extra["peft_config"] = peft.LoraConfig(
+            r=2, target_modules=["q_proj", "up_proj"], task_type="CAUSAL_LM"
+        )
+    usual = {
+        "per_device_train_batch_size": 4,
+        "max_grad_norm": 1e-4,
+        "logging_steps": 1,
+        "save_strategy": "no",
+    }
     arguments = getattr(trl, f"{method}Config")(
-        str(folder),
-        use_cpu=True,
-        bf16=False,
-        per_device_train_batch_size=4,
-        max_grad_norm=1e-4,
-        logging_steps=1,
-        save_strategy="no",
-        report_to=[],
-        disable_tqdm=True,
-        **options,
+        str(folder), use_cpu=True, bf16=False, report_to=[], disable_tqdm=True, **usual | options
     )
     return getattr(trl, f"{method}Trainer")(
         model,
         args=arguments,
         train_dataset=datasets.Dataset.from_dict(data),
         processing_class=tokenizer,
-        peft_config=peft.LoraConfig(
-            r=2, target_modules=["q_proj", "up_proj"], task_type="CAUSAL_LM"
-        ),
         **extra,
     )

@@ -1,4 +1,5 @@
 #include "hwy/targets.h"
+#include "kernels/cpu/samples.h"
 #include "kernels/cpu/scan.h"
 #include "kernels/cpu/summarize.h"
 #include "kernels/cpu/update.h"
@@ -30,6 +31,12 @@ std::vector<Device> Devices() {
                        },
                        [on_target](std::span<const UpdateReading> readings) {
                          return on_target([&] { return cpu::MeasureUpdates(readings); });
+                       },
+                       [](const Reading& reading, const Samples& samples) {
+                         std::vector<Row> rows(1 + RowsOfSamples(samples.count));
+                         rows.front().summary = cpu::Summarize(reading);
+                         cpu::MeasureSamples(reading, samples, &rows[1]);
+                         return rows;
                        }});
   }
   return devices;

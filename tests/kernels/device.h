@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "kernels/samples.h"
 #include "kernels/task.h"
 #include "kernels/update.h"
 
@@ -17,6 +18,8 @@ struct Device {
   std::string name;
   std::function<std::vector<Summary>(std::span<const Reading>)> summarize;
   std::function<std::vector<Row>(std::span<const UpdateReading>)> measure_updates;
+  // The tensor's own row, and those of its samples.
+  std::function<std::vector<Row>(const Reading&, const Samples&)> measure_samples;
   // An emulated device takes one in this many of the cases of a sweep.
   int thinning = 1;
 };

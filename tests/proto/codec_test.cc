@@ -39,6 +39,11 @@ StepRecord SampleRecord() {
   record.updates = {{4, {1000, 0.5, 1e-90, 1e90, 2}}, {0, {}}};
   record.obstacles = {.no_optimizer = {1, 4}, .zero_rate = {2}, .indirect = {0, 3}};
   record.objective = Objective::kLikelyOther;
+  record.outlier = {1.5, 9, "blocks.1", 20, 2, {1, 4, 3, "id=7"}, {{"id=7", 0.25}}, true};
+  record.audit = {9, 6, "blocks.0", "blocks.1[up]", true};
+  record.scalars = {{"reward", -1e300, true}, {"kl", NAN}};
+  record.batch = {0xFEDCBA98, 8, 4};
+  record.evaluation = record.origin;
   record.observations[1].summary.nan = 2;
   record.observations[1].summary.first_nonfinite = 0;
   return record;
@@ -65,6 +70,7 @@ TEST_CASE("a step survives the wire, with values beyond a float's range") {
   const StepRecord got = DecodeStep(EncodeStep(sent), 5).value();
   REQUIRE(EncodeStep(got) == EncodeStep(sent));
   REQUIRE(got.step == -3);
+  REQUIRE((got.outlier == sent.outlier && got.scalars.size() == 2 && got.audit && got.batch));
   REQUIRE_FALSE(got.vote->grad_norm.has_value());
   for (size_t i = 0; i < sent.observations.size(); ++i) {
     REQUIRE((got.observations[i].summary == sent.observations[i].summary));

@@ -29,6 +29,7 @@ class Options:
     every: dict[Kind, int]
     reads_inner: bool  # In any format, because `every` names inner_activation.
     histogram_every: int
+    audit_every: int
     include: list[str]
     exclude: list[str]
     narrow: _core.Narrow

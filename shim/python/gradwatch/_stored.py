@@ -13,7 +13,18 @@ from typing import Any
 from gradwatch._record import Record
 
 _Path = str | os.PathLike[str]
-_TEXT = {"job", "attempt", "kind", "tensor", "dtype", "verdict", "safe_attempt", "owner"}
+_TEXT = {
+    "job",
+    "attempt",
+    "kind",
+    "tensor",
+    "dtype",
+    "verdict",
+    "safe_attempt",
+    "owner",
+    "name",
+    "notes",
+}
 _FLAGS = {"overflow", "applied", "partial"}
 
 
@@ -81,6 +92,14 @@ class Run:
         flags = ["--updates"] if kind == "update" else [f"--kind={kind}"]
         flags += [] if rank is None else [f"--rank={rank}"]
         return self._frame(*flags, *([] if glob is None else [glob]))
+
+    def scalars(self) -> Any:
+        """A pandas frame with a row for each value of the job's own scalars."""
+        return self._frame("--scalars")
+
+    def notes(self) -> Any:
+        """A pandas frame with a row for each rank's notes on each step."""
+        return self._frame("--notes")
 
     @property
     def incidents(self) -> list[Record]:

@@ -44,6 +44,7 @@ class Watch:
         activations: The modules to observe: "blocks", "all", "none", or a list of name globs.
         every: Steps between observations, by kind; 0 is never. The vote is never sampled.
         histogram_every: Steps between histograms of exponents, of all that is observed; 0 is never.
+        audit_every: Steps between two comparisons of activation checkpointing's runs; 0 is never.
         include: Name globs. If given, only these modules and parameters are reported.
         exclude: Name globs of modules and parameters that are not reported.
         underflow: The format in which `underflow` counts what would round to zero.
@@ -71,6 +72,7 @@ class Watch:
         activations: str | Sequence[str] = "blocks",
         every: Mapping[str, int] | None = None,
         histogram_every: int = 0,
+        audit_every: int = 0,
         include: Sequence[str] | None = None,
         exclude: Sequence[str] | None = None,
         underflow: torch.dtype = torch.float16,
@@ -96,6 +98,7 @@ class Watch:
             every=_options.check_every(every),
             reads_inner="inner_activation" in (every or {}),
             histogram_every=_options.check_steps("histogram_every", histogram_every),
+            audit_every=_options.check_steps("audit_every", audit_every),
             include=_options.check_globs("include", include),
             exclude=_options.check_globs("exclude", exclude),
             narrow=narrow_format(underflow),
@@ -152,6 +155,14 @@ class Watch:
         if (readers := self._session.readers) is not None:
             readers.passes.probe(name, tensor)
         return tensor
+
+    def scalar(self, name: str, value: Tensor | float) -> None:
+        """Adds a number of your own to the current step. It never raises, and never waits.
+
+        Several values of one name in a step are averaged, as are those of the ranks that give it.
+        """
+        if (readers := self._session.readers) is not None:
+            readers.scalars.add(name, value)
 
     @property
     def incidents(self) -> list[Record]:
@@ -229,6 +240,9 @@ class CopiedWatch:
         return tensor
 
     def note(self, /, **values: object) -> None:
+        """Does nothing."""
+
+    def scalar(self, name: str, value: object) -> None:
         """Does nothing."""
 
     def paused(self) -> contextlib.AbstractContextManager[None]:

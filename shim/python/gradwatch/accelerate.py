@@ -126,6 +126,7 @@ def add_scalars(accelerator: Any, current: Callable[[], Follower | None], patche
         nonlocal last_step
         last_step = call.argument(1, "step")
         if follower := current():
+            follower.add_logged(call.argument(0, "values"))
             values = {**call.argument(0, "values"), **follower.take_scalars()}
             call.kwargs.pop("values", None)
             call.args = (values, *call.args[1:])

@@ -169,6 +169,12 @@ class GradwatchCallback(*_CALLBACKS):  # type: ignore[misc]
             follower.note_loaded(trainer.ckpt_path)
         self._saves = Saves(follower, trainer)
         _SPEC.apply(follower, trainer)
+        follower.trackers = None
+        follower.patch(
+            trainer._logger_connector,  # noqa: SLF001
+            "log_metrics",
+            lambda call: follower.add_logged(call.argument(0, "metrics")),
+        )
         follower.patch(
             trainer.fit_loop, "on_run_end", self._before_train_end, lambda call: self._end_run(None)
         )

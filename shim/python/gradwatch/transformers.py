@@ -164,6 +164,7 @@ class Callback(transformers.TrainerCallback):
         for each in trainer.callback_handler.callbacks:
             if any(kind.__module__.startswith(_TRACKERS) for kind in type(each).__mro__):
                 follower.patch(each, "on_log", functools.partial(self._add_scalars, follower))
+        follower.trackers = None
         self._follower, self.stopped, self._put_off = follower, False, False
 
     def _follow_steps(self, follower: Follower, trainer: Any) -> None:
@@ -217,6 +218,10 @@ class Callback(transformers.TrainerCallback):
             if self._scalars[0] is not logs:  # Each tracker gets the same.
                 self._scalars = logs, follower.take_scalars(last="train_runtime" in logs)
             call.kwargs["logs"] = logs | self._scalars[1]
+
+    def on_log(self, *args: Any, logs: object = None, **kwargs: Any) -> None:
+        if self._follower is not None:
+            self._follower.add_logged(logs)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         control.should_save |= self._put_off

@@ -10,6 +10,6 @@ add_compile_options(-O2 -DNDEBUG)
 
 include("${root}/kernels/cpu/scan.cmake")
 add_executable(cpu_kernels ../../main.cc ../cpu_devices.cc ../host_memory.cc ../oracle.cc
-  ../summary_test.cc ../table_test.cc ../update_table_test.cc)
+  ../samples_table_test.cc ../summary_test.cc ../table_test.cc ../update_table_test.cc)
 set_source_files_properties(../../main.cc PROPERTIES COMPILE_OPTIONS -O0)
 target_link_libraries(cpu_kernels PRIVATE gradwatch_scan)

@@ -1,6 +1,6 @@
 #include "kernels/cuda/cuda.h"
 #include "tests/catch.h"
-#include "tests/kernels/cuda/updates.h"
+#include "tests/kernels/cuda/bare_step.h"
 #include "tests/kernels/device.h"
 
 namespace gradwatch::testing {
@@ -12,7 +12,7 @@ std::vector<Device> Devices() {
     return *summaries;
   };
   // A prime, so that a thinned sweep still meets every offset and format.
-  return {{"emulated CUDA", summarize, MeasureUpdatesWithCuda, 5}};
+  return {{"emulated CUDA", summarize, MeasureUpdatesWithCuda, MeasureSamplesWithCuda, 5}};
 }
 
 }  // namespace gradwatch::testing

@@ -82,6 +82,8 @@ class OptimizerSteps:
         loop, is_given = self._loop, self._is_given(optimizer)
         loop.any_update()
         self._updates.seen.add(optimizer)
+        if loop.is_updating and not is_given:
+            self._updates.wraps_another |= not self._takes_over(optimizer)
         if private.graph_task_id() == -1 and (
             is_given or (not loop.is_updating and self._takes_over(optimizer))
         ):

@@ -175,6 +175,12 @@ def run_effects_under_checkpointing() -> None:
         rules.setdefault(mode, lambda _, *args, **kwargs: with_effects_dense(*args, **kwargs))
 
 
+def replays_products() -> bool:
+    """Whether this is the second run of selective checkpointing."""
+    modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+    return any(type(each).__name__ == "_CachedTorchDispatchMode" for each in modes)
+
+
 def keeping_effects_inside(builder: Any) -> Any:
     """As Inductor does. DDP cuts a graph in pieces, and takes an effect's token for an output."""
     from torch._functorch import config

@@ -47,6 +47,19 @@ def _hooks_of(ddp: Any) -> list[str]:
     return [each for each in modules if not each.startswith("torch.") or _LOCAL_SGD in each]
 
 
+def _is_split(parameter: Tensor) -> bool:
+    """By tensor parallelism, as Megatron marks it, or as a DTensor is. FSDP splits only rows."""
+    placements = getattr(parameter, "placements", ())
+    return bool(getattr(parameter, "tensor_model_parallel", False)) or any(
+        getattr(each, "dim", 0) != 0 for each in placements
+    )
+
+
+def _is_own(parameter: Tensor) -> bool:
+    """Megatron marks an expert's weights as not to be all-reduced."""
+    return _is_split(parameter) or not getattr(parameter, "allreduce", True)
+
+
 class Layout:
     """Built with the Watch, and resolved, collectively, at its first vote."""
 
@@ -66,6 +79,7 @@ class Layout:
         self._voters = set(ranks)
         self._compared: dict[str, Placement] = {}
         self._warned = False
+        self._is_split = any(_is_split(piece.parameter) for piece in pieces)
         self.is_resolved = False
         self.is_reduced = True  # False if the gradients will be read before anything averages them.
         self.unreduced: str | None = None  # A copy whose gradient differed at the first vote.
@@ -134,6 +148,7 @@ class Layout:
     def _compare(self, pieces: list[Piece], gradients: list[Tensor | None]) -> list[Placement]:
         keys: list[int] = []
         constants: list[bool] = []
+        telling: list[int] = []  # The keys of gradients that are not constant.
         try:
             for piece, gradient in zip(pieces, gradients, strict=True):
                 value = digest_of(piece.value())
@@ -141,7 +156,9 @@ class Layout:
                 constants.append(value is None or value.constant)
                 # Weights may have been broadcast since construction, or have drifted apart since.
                 then = self._at_construction.get(piece.name, now)
-                keys += [then, now, _key(now, digest_of(gradient))]
+                moves = digest_of(gradient)
+                keys += [then, now, _key(now, moves)]
+                telling += keys[-1:] if moves and not moves.constant else []
         finally:
             compares, self._compares = self._compares, False
             groups, holders = self._find_holders(keys) if compares else ([], {})
@@ -155,12 +172,16 @@ class Layout:
         # Ranks whose every tensor matches run the same model. Between others, ones and zeros match
         # by chance (two stages' norm layers, two experts' biases), so the gradient decides.
         same_model = set.intersection(*alike) if alike else set()
+        # Under tensor parallelism, what is not split is a copy on the ranks that split the rest,
+        # even if its gradient has not been summed. Those ranks agree on some other gradient.
+        splitters = set().union(*(holders[key] for key in telling)) if self._is_split else set()
         placements = []
         for piece, same, constant, by_gradient in zip(
             pieces, alike, constants, keys[2::3], strict=True
         ):
             if constant:
-                same = same & (same_model | holders[by_gradient])
+                peers = set() if _is_own(piece.parameter) else splitters
+                same = same & (same_model | holders[by_gradient] | peers)
             if not same <= holders[by_gradient]:
                 self.unreduced = piece.name
             copies = ranks_in(frozenset(same)) | self._known_copies(piece)

@@ -126,6 +126,19 @@ def blocks(branch: Branch, whole: int | None = None) -> Iterator[Branch]:
             yield child
 
 
+def last_block(observed: Sequence[Branch]) -> Branch | None:
+    """The last of the sort of module that makes up most of the model."""
+    sorts = collections.defaultdict(list)
+    for each in observed:
+        is_numbered = each.name.rpartition(".")[2].isdigit()
+        has_weights = bool(each.children or private.parameter_table(each.layers[-1]))
+        sorts[is_numbered and has_weights, type(each.layers[-1]).__name__].append(each)
+    best = max(
+        reversed(sorts), key=lambda sort: (sort[0], sum(map(_size, sorts[sort]))), default=None
+    )
+    return None if best is None else sorts[best][-1]
+
+
 def matches(name: str, globs: Iterable[str]) -> bool:
     return any(name == glob or fnmatch.fnmatchcase(name, glob) for glob in globs)
 

@@ -1,5 +1,6 @@
 """Finding tensors in nested values, and the plain memory behind unusual ones."""
 
+import contextlib
 import dataclasses
 import itertools
 import operator
@@ -148,6 +149,13 @@ def _made_plain(tensor: Tensor) -> tuple[Tensor, int] | None:
     if tensor.dim() > _MAX_DIMS:
         tensor = tensor.contiguous()
     return tensor, unstored
+
+
+@contextlib.contextmanager
+def unseen_by_job() -> Iterator[None]:
+    """For operations of our own, which the job's modes must neither count nor change."""
+    with torch.no_grad(), private.without_dispatch_modes(), private.without_autocast():
+        yield
 
 
 def extremes(tensor: Tensor) -> tuple[float, float]:

@@ -34,6 +34,7 @@ class Updates:
         self.scaler = scaler
         self.guarded = guarded or scaler is not None  # Something skips a step that overflows.
         self.seen: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # All that have stepped.
+        self.wraps_another = False  # One has stepped inside their step, as on master copies.
         # One that is not of `optimizers`, and has taken over their parameters.
         self.successor: Callable[[], Optimizer | None] | None = None
 

@@ -1,4 +1,4 @@
-"""Now and then, sees the functions that modules call, to find attention and routing.
+"""Now and then, sees the functions that modules call, to find attention, routing and fp8.
 
 A function mode sees a call however its function was imported. It slows every call under it, and
 would make a graph be compiled again. So it is on only in the steps that are due, only in modules
@@ -22,7 +22,7 @@ from gradwatch._torch import private
 from gradwatch._torch.model import devices, names
 from gradwatch._torch.model.tensors import local
 from gradwatch._torch.patches import Patches
-from gradwatch._torch.readers import attention, compiled, graphs, sightings
+from gradwatch._torch.readers import attention, casts, compiled, graphs, sightings
 from gradwatch._torch.readers.places import Place, callers
 from gradwatch._torch.readers.reader import Reader
 from gradwatch._torch.readers.sightings import WATCHED, Sight, Sighting
@@ -40,6 +40,8 @@ _MODEL = "model"  # The name of what is found outside the observed modules.
 
 _ASKS_FIRST = torch.__version__ < "2.11.0a0"  # An older compiler cannot look into that set.
 
+_SEEN = WATCHED | casts.CASTS
+
 _Listener = Callable[[Any, Sequence[Any], dict[str, Any], Any], None]
 
 
@@ -48,15 +50,19 @@ def kinds_asked(options: Options) -> list[Kind]:
 
 
 class _Mode(TorchFunctionMode):
-    def __init__(self, listener: _Listener) -> None:
+    def __init__(self, listener: _Listener, see_cast: Callable[[Tensor, float], None]) -> None:
         super().__init__()
-        self._listener = listener
+        self._listener, self._see_cast = listener, see_cast
         self.in_attention_layer = False
 
     @private.never_compile_alone
     def __torch_function__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if (_ASKS_FIRST and is_dynamo_compiling()) or func not in WATCHED or is_dynamo_compiling():
+        if (_ASKS_FIRST and is_dynamo_compiling()) or func not in _SEEN or is_dynamo_compiling():
+            return func(*args, **kwargs)
+        if func in casts.CASTS:  # Before the call, which may change its argument.
+            if limit := casts.limit_of(func, args, kwargs):
+                self._see_cast(args[0], limit)
             return func(*args, **kwargs)
         if func is F.multi_head_attention_forward and all(kind is Tensor for kind in kinds):
             return self._look_inside(args, kwargs)
@@ -87,7 +93,7 @@ class Calls(Reader):
     def start(self) -> None:
         self.patches.on_close(self._leave_all)
         self._on_gpu = devices.is_gpu(self.job.device)
-        self._mode = _Mode(self._after_call)
+        self._mode = _Mode(self._after_call, functools.partial(self._guarded, self._see_cast))
         self._places: dict[str, Place] = {}
         self.path: list[Place] = []  # The places that the pass is in, outermost first.
         self._thread = 0  # Of that pass. A mode belongs to a thread.
@@ -143,6 +149,7 @@ class Calls(Reader):
             if self._searches:
                 self._note_silent()
         self._due = list(filter(self.rank.sends, SIGNALS)) if self.job.is_placed else []
+        self._due += [Kind.saturation] if self._due else []
         self._searches = self._samples < _FIRST_SEARCHES or self._samples % _SEARCH_EVERY == 0
         if self._due or self._is_new:
             self._is_new = False
@@ -236,7 +243,7 @@ class Calls(Reader):
             place.searches += place.searched
             place.searched = False
         self._silent = []
-        for kind in self._due:
+        for kind in filter(SIGNALS.__contains__, self._due):
             finders = [each for each in places if kind in each.found]
             silent = [
                 place
@@ -373,6 +380,10 @@ class Calls(Reader):
         place, kind = self.path[-1], Kind.attention_logit
         if attention.are_readable(query, key) and self._wants(kind, place):
             self._report(kind, place, attention.logit_bound(query, key, scale))
+
+    def _see_cast(self, values: Tensor, limit: float) -> None:
+        if self.path and self._wants(Kind.saturation, self.path[-1]):
+            self._report(Kind.saturation, self.path[-1], casts.share_beyond(values, limit))
 
     def _see_logits(self, logits: Tensor, is_softmax: bool) -> None:
         """Some subtract each row's maximum first, so that their softmax sees nothing above zero."""

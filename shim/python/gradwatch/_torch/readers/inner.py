@@ -34,7 +34,7 @@ class InnerValues(Reader):
             each
             for key, each in inside.items()
             if self._asked or (job.options.activations == "blocks" and key not in self._observed)
-            if _multiplies(each) and job.may_hook(each)
+            if multiplies(each) and job.may_hook(each)
         ]
 
     def note_compiled(self) -> None:
@@ -76,7 +76,7 @@ class InnerValues(Reader):
             self.rank.observe(self.rank.id_of(Kind.inner_activation, name), value)
 
 
-def _multiplies(branch: names.Branch) -> bool:
+def multiplies(branch: names.Branch) -> bool:
     module = branch.layers[-1]
     weight = private.parameter_table(module).get("weight") if takes_hooks(module) else None
     matrix = weight is not None and not nn.parameter.is_lazy(weight) and weight.dim() > 1

@@ -8,7 +8,6 @@ from gradwatch._torch.model import devices
 from gradwatch._torch.model.updates import rate_of
 from gradwatch._torch.readers.reader import Reader
 
-_REVIEW_EVERY = 10
 # In an optimizer's state, these hold what a 16-bit weight cannot.
 _REMAINDERS = ("master", "kahan", "compensation", "shift")
 
@@ -17,7 +16,6 @@ class Obstacles(Reader):
     what = "the optimizers' groups"
 
     def start(self) -> None:
-        self._steps = -1
         self._versions: dict[int, int] = {}  # Of the weights that no optimizer may hold, by id.
 
     def place(self) -> None:
@@ -27,11 +25,14 @@ class Obstacles(Reader):
         self._trained = [(i, each.parameter) for i, each in ids if each.is_trained()]
         self._versions = {i: private.version(parameter) for i, parameter in self._trained}
 
-    def after_vote(self, tally: object) -> None:
-        job, self._steps = self.job, self._steps + 1
-        if self._steps == 0 or self._steps % _REVIEW_EVERY or not job.placed or devices.capturing():
+    def every_tenth_step(self, number: int) -> None:
+        job = self.job
+        if number == 0 or not job.placed or devices.capturing():
             return
-        holders, idle = _holders(job.optimizers()), job.updates.all_rates_zero()
+        holders, idle = (
+            _holders(job.optimizers(), job.updates.wraps_another),
+            job.updates.all_rates_zero(),
+        )
         unheld: dict[int, int] = {}
         zero_rate, indirect = [], []
         for grad_id, parameter in self._trained:
@@ -53,14 +54,14 @@ class Obstacles(Reader):
             job.obstacles = no_optimizer, zero_rate, indirect
 
 
-def _holders(optimizers: list[Optimizer]) -> dict[int, tuple[bool, bool]]:
+def _holders(optimizers: list[Optimizer], wraps_another: bool) -> dict[int, tuple[bool, bool]]:
     """By a parameter's id: whether its rate may be above zero, and whether it has a master."""
     entries = []
     for optimizer in optimizers:
         keys = " ".join(map(str, next(iter(optimizer.state.values()), ())))
-        has_master = any(word in keys for word in _REMAINDERS) or bool(
-            getattr(optimizer, "master_weights", False)
-        )
+        kept = (value for key, value in vars(optimizer).items() if "master" in key)
+        keeps = (bool(each) for each in kept if isinstance(each, (bool, list, dict)))
+        has_master = wraps_another or any(word in keys for word in _REMAINDERS) or any(keeps)
         entries += [((rate_of(g) != 0, has_master), g["params"]) for g in optimizer.param_groups]
     entries.sort(key=lambda each: each[0])
     return {id(parameter): entry for entry, parameters in entries for parameter in parameters}

@@ -28,6 +28,7 @@ _MAX_TENSORS_IN_VALUE = 16
 _MAX_LEAF_HOOKS = 4096
 _MODEL_INPUT = "input"
 _UNNAMED_MODEL = "model"
+_TOKENS = (torch.int64, torch.int32)
 _STEPS_TO_LEARN = 2  # One shows which inputs are shared, and the next which modules take them.
 
 _needs_entry = operator.attrgetter("needs_entry")
@@ -141,6 +142,9 @@ class Passes(Reader):
         self._output_ids = [each.site.value_id for each in attached.values()]
         self._sites = [each.site for each in attached.values()]
         self._entries, self._steps_to_learn = None, _STEPS_TO_LEARN
+        if last := names.last_block(blocks):
+            site = self._site(last.name or _UNNAMED_MODEL, Flow.outputs)
+            self.rank.by_sample = [site.value_id, site.grad_id]
         job.tell("follow", blocks, roots)
 
     def _unhook(self, roots: list[names.Branch]) -> None:
@@ -185,13 +189,18 @@ class Passes(Reader):
         self.patches.before_forward(model, enter)
         self.patches.after_forward(model, leave, always=True)
 
-    def _enter_model(self, args: object, kwargs: object) -> None:
+    def _enter_model(self, args: Any, kwargs: Any) -> None:
         self._hooks.in_training_pass = None
         self._hooks.in_training_pass = training = self.job.is_training()
         if not training:
             self.rank.count_evaluation()
         elif private.graph_task_id() == -1:
             self._begin_pass(None)
+            first = next(iter(args or (kwargs or {}).values()), None)
+            has_tokens = type(first) is Tensor and first.dtype in _TOKENS and first.dim() > 1
+            self.rank.token_rows = first.size(0) if has_tokens and not private.is_tracing() else 0
+            if self.job.woken and not private.is_tracing():
+                self.job.tell("see_inputs", args, kwargs)
             if self.on_pass is not None and not private.is_tracing():
                 self.on_pass(args, kwargs)
 
@@ -306,6 +315,8 @@ class Passes(Reader):
                 self.rank.observe(site.grad_id, tensor, job.updates.loss_scale())
             elif not job.is_training(grad_enabled):
                 self.rank.count_evaluation()
+                if not path:
+                    self.rank.observe_evaluation(site.value_id, tensor)
             elif private.graph_task_id() == -1:
                 if self._hooks.is_due(flow, True) and self._begins_pass(name):
                     self._begin_pass(name, compiled=True)
@@ -359,6 +370,7 @@ class Passes(Reader):
         with on_error(self.fail):
             if (task := private.graph_task_id()) != self._task:
                 self._task = task
+                self.job.backward_passes += 1
                 self.job.tell("before_backward")
             if of is not None and not of.got_gradient:
                 self.job.loop.gradient(of)
@@ -370,6 +382,8 @@ class Passes(Reader):
         needed = min(2, len(self._witnesses))
         left = itertools.islice((each for each in self._witnesses if each.grad is not None), needed)
         self.job.loop.backward_ended(len(list(left)) == needed)
+        if self.job.woken:
+            self.job.tell("after_backward")
 
     def enter_outside_model(self, name: str) -> None:
         if self._begins_pass(name) and self.job.in_first_forward():

@@ -38,6 +38,7 @@ class Job:
     pieces: list[Piece]
     tell: Callable[..., None]  # Gives an event to every reader.
     switch_off: Callable[["Reader", Exception], None]
+    wake: Callable[["Reader", bool], None]  # Or puts it to sleep.
     is_placed: bool = False  # The next three are known from then on.
     placed: list[tuple[Piece, Placement]] = dataclasses.field(default_factory=list)
     reported: list[tuple[Piece, Placement]] = dataclasses.field(default_factory=list)
@@ -49,6 +50,8 @@ class Job:
     models: list[torch.nn.Module] = dataclasses.field(default_factory=list)  # Unwrapped.
     trains_in_eval_mode: bool = False  # Some do, to keep dropout off. The last step tells.
     visitors: list[Any] = dataclasses.field(default_factory=list)  # For `enter` and `leave`.
+    woken: int = 0  # How many of the readers that sleep are awake.
+    backward_passes: int = 0
     obstacles: tuple[list[int], list[int], list[int]] | None = None  # As in ingest.proto.
     objective: _core.Objective = _core.Objective.unknown  # As far as it has been inferred.
 
@@ -80,21 +83,27 @@ class Reader:
     start()                  the Watch is made
     place()                  before the first vote, and whenever the model has changed
     follow(blocks, roots)    the observed modules are known, or have changed
+    every_tenth_step(number) after its vote; the first is number 0
     begin_step()             of each step, the first too
     begin_pass()             of each training pass
+    see_inputs(args, kwargs) of the model, for a reader that sleeps
     inspect(name, tensor)    a value of that pass, while `job.hooks.inspecting`
     note_compiled()          a compiled graph has reported
     enter(name), leave(name) of an observed module, while the reader is among `job.visitors`
     cross_in_graph(name, enters, grad_enabled)    the same, inside a compiled graph
     before_backward()        the first gradient of a backward pass has come
+    after_backward()         for a reader that sleeps
     before_vote()            it stages what the vote reads. A step may have several votes
     after_vote(tally)        the step ends
     before_update(optimizer), after_update(optimizer)
     add_saved(tensors)       it adds what a checkpoint holds, by id
     before_close()           it stages what no step has shown
+
+    One that `sleeps` costs most steps nothing. Until it is woken, it hears only the first four.
     """
 
     what: str  # What is not read once it is off.
+    sleeps = False
 
     def __init__(self, job: Job) -> None:
         self.job, self.rank = job, job.rank

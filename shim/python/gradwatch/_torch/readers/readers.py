@@ -16,10 +16,15 @@ from gradwatch._torch.model import devices
 from gradwatch._torch.model.layout import Placement
 from gradwatch._torch.model.pieces import Piece
 from gradwatch._torch.model.tensors import lies_ready, plain, why_opaque
+from gradwatch._torch.readers.audit import Audit
+from gradwatch._torch.readers.averages import Averages
+from gradwatch._torch.readers.batch_marks import BatchMarks
 from gradwatch._torch.readers.buffers import Buffers
 from gradwatch._torch.readers.calls import SIGNALS, Calls
 from gradwatch._torch.readers.compiling import Compilations
+from gradwatch._torch.readers.discards import Discards
 from gradwatch._torch.readers.dropped_batches import DroppedBatches
+from gradwatch._torch.readers.first_update import FirstUpdate
 from gradwatch._torch.readers.gradients import ClippedGradients, Gradients, UsedGradients
 from gradwatch._torch.readers.inner import InnerValues
 from gradwatch._torch.readers.objective import Objectives
@@ -28,6 +33,7 @@ from gradwatch._torch.readers.optimizers import AdamUpdates
 from gradwatch._torch.readers.own_gradients import OwnGradients
 from gradwatch._torch.readers.passes import Branches, Passes
 from gradwatch._torch.readers.reader import Job, Reader
+from gradwatch._torch.readers.scalars import Scalars
 from gradwatch._torch.readers.stale_gradients import StaleGradients
 from gradwatch._torch.readers.weight_changes import WeightChanges
 from gradwatch._torch.readers.weights import OptimizerState, Weights
@@ -41,6 +47,11 @@ _READERS = (
     AdamUpdates,
     Obstacles,
     Objectives,
+    Audit,
+    Averages,
+    BatchMarks,
+    Discards,
+    FirstUpdate,
     Compilations,
     StaleGradients,
     ClippedGradients,
@@ -52,6 +63,7 @@ _READERS = (
     WeightChanges,
     OptimizerState,
 )
+_HEARD_ASLEEP = ("start", "place", "follow", "every_tenth_step")
 # The kinds whose absence leaves a rule blind.
 _SIGNALS = {
     Kind.activation: "activations",
@@ -67,7 +79,7 @@ class Readers:
     plain, warn = staticmethod(plain), staticmethod(warn)
 
     def __init__(self, make_job: Callable[..., Job], group: VoteGroup, say: SayOnce) -> None:
-        self.job = job = make_job(tell=self.tell, switch_off=self._switch_off)
+        self.job = job = make_job(tell=self.tell, switch_off=self._switch_off, wake=self._wake)
         self.stream, self.exchange = devices.stream_finder(job.device), private.exchange
         self.error = ""  # Why all of it is off.
         self._say = say
@@ -87,19 +99,37 @@ class Readers:
         if options.activations == "none":
             job.rank.note_unseen("activations, attention and routing", 'activations="none"')
         self.gradients, self.passes = Gradients(job), Passes(job)
-        self._on: list[Reader] = [self.gradients, *(kind(job) for kind in _READERS), self.passes]
+        self.scalars = Scalars(job)
+        others = (kind(job) for kind in _READERS)
+        self._on: list[Reader] = [self.gradients, self.scalars, *others, self.passes]
+        self._awake: set[Reader] = set()
+        self._steps = 0
         self._listeners: dict[str, list[Reader]] = {}
         self.tell("start")
         self.tell("begin_step")
 
     def tell(self, event: str, *args: Any) -> None:
         if event not in self._listeners:
-            self._listeners[event] = [each for each in self._on if hasattr(each, event)]
+            self._listeners[event] = [
+                each
+                for each in self._on
+                if hasattr(each, event)
+                if not each.sleeps or each in self._awake or event in _HEARD_ASLEEP
+            ]
         for reader in self._listeners[event] if self.job.rank.on else ():
             try:
                 getattr(reader, event)(*args)
             except Exception as error:  # noqa: BLE001
                 reader.fail(error)
+
+    def _wake(self, reader: Reader, awake: bool) -> None:
+        (self._awake.add if awake else self._awake.discard)(reader)
+        self.job.woken = len(self._awake)
+        self._listeners = {
+            event: readers
+            for event, readers in self._listeners.items()
+            if not hasattr(reader, event)
+        }
 
     def _switch_off(self, reader: Reader, error: Exception) -> None:
         if reader is self.gradients:
@@ -165,6 +195,9 @@ class Readers:
     ) -> None:
         job, updates = self.job, self.job.updates
         self.tell("after_vote", tally)
+        if self._steps % 10 == 0:
+            self.tell("every_tenth_step", self._steps)
+        self._steps += 1
         rate, rates = updates.learning_rate(), updates.rates() if job.rank.wants_rates() else []
         obstacles, job.obstacles = job.obstacles, None
         given = job.options.objective

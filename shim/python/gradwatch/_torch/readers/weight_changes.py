@@ -3,23 +3,19 @@
 It needs no code for each optimizer, and it sees what rounding has left of an update.
 """
 
-import functools
-import math
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from gradwatch._core import Kind
 from gradwatch._torch import private
 from gradwatch._torch.model import devices
 from gradwatch._torch.model.pieces import Piece
-from gradwatch._torch.model.witnesses import spread
+from gradwatch._torch.model.witnesses import SAMPLES, is_one_run, spread, stride_of_sample
 from gradwatch._torch.readers.reader import Reader
 
-_SAMPLES = 1024
 _MOST_WEIGHTS = 1024  # So a copy of all samples has 4 MiB at most.
-_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 class _Group(NamedTuple):
@@ -28,23 +24,6 @@ class _Group(NamedTuple):
     ids: list[int]
     pieces: list[Piece]
     strides: list[tuple[int]]
-
-
-@functools.lru_cache(_MOST_WEIGHTS)
-def _stride(count: int) -> int:
-    """It shares no factor with the count, so the sample is not a few columns."""
-    strides = range(max(count // _SAMPLES, 1), 0, -1)
-    return next(each for each in strides if math.gcd(each, count) == 1)
-
-
-def _is_one_run(value: Tensor | None) -> bool:
-    if value is None or type(value) not in (Tensor, nn.Parameter) or value.dtype not in _TYPES:
-        return False
-    return (
-        value.layout == torch.strided
-        and value.numel() > 0
-        and (value.is_contiguous() or value.is_contiguous(memory_format=torch.channels_last))
-    )
 
 
 def _on_host(tensors: list[Tensor]) -> list[Tensor]:
@@ -69,12 +48,12 @@ class WeightChanges(Reader):
         self._groups, self._before, self._earlier = {}, [], []
         trained = [each for each in self.job.reported if self._every and each[0].is_trained()]
         for piece, where in spread(trained, _MOST_WEIGHTS):
-            if (value := piece.value()) is not None and _is_one_run(value):
-                key = value.device, value.dtype, min(value.numel(), _SAMPLES)
+            if (value := piece.value()) is not None and is_one_run(value):
+                key = value.device, value.dtype, min(value.numel(), SAMPLES)
                 group = self._groups.setdefault(key, _Group([], [], []))
                 group.ids.append(self.rank.id_of(Kind.weight_change, piece.name, where))
                 group.pieces.append(piece)
-                group.strides.append((_stride(value.numel()),))
+                group.strides.append((stride_of_sample(value.numel()),))
             elif value is not None and value.numel():
                 why = f'"{piece.name}" does not store plain values'
                 self.rank.note_unseen("the change of some weights", why)

@@ -24,6 +24,7 @@ from gradwatch._rank.session import Session
 from gradwatch._result import StepResult
 from gradwatch._torch.patches import Call, Patches
 from gradwatch._torch.trainers.options import TrainerOptions
+from gradwatch._torch.trainers.trackers import Trackers, Values, flattened
 from gradwatch._torch.vote.tally import saw_bad_loss
 from gradwatch._watch import Watch, session_of
 
@@ -59,6 +60,11 @@ def fresh(args: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def encoded(path: object) -> bytes:
     return os.fsencode(check_path("path", path))
+
+
+def add_logged(session: Session, values: Values) -> None:
+    if session.readers is not None:
+        session.readers.scalars.add_logged(values)
 
 
 class AdaptedWatch(Watch):
@@ -98,6 +104,10 @@ class Follower:
         self._reruns = 0
         self._steps_in_doubt: int | None = None
         session.updates.guarded |= self.options.skip_overflow
+        # None for a trainer that shows its own log, which its trackers would only repeat.
+        self.trackers: Trackers | None = Trackers(
+            session.patches, functools.partial(add_logged, session)
+        )
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(None), ()  # A spawned data loader may get a copy of the trainer.
@@ -122,6 +132,8 @@ class Follower:
     ) -> StepResult:
         """Collective if the step has had no `read`. A callback may have changed `optimizers`."""
         session = self.session
+        if self.trackers is not None:
+            self.trackers.follow_imports()
         if optimizers is not None and optimizers != list(session.updates.optimizers):
             self.watch.set_optimizer(optimizers)
         if session.loop.reading is None:
@@ -211,6 +223,11 @@ class Follower:
         """Declares a save that goes on in the background. Returns what to call when it is done."""
         self.session.checkpoint(check_path("path", path), held=True)
         return functools.partial(self.session.rank.release_checkpoint, encoded(path))
+
+    def add_logged(self, values: object) -> None:
+        """A row of the trainer's own log. Like its trackers, gradwatch takes the first rank's."""
+        if self.session.group.rank == self.session.group.ranks[0]:
+            add_logged(self.session, flattened(values))
 
     def take_scalars(self, last: bool = False) -> dict[str, float]:
         """For the trainer's own log. At its `last` row, the daemon gets a moment to answer."""

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <cmath>
+
+namespace gradwatch {
+
+// The mean of the finite values that it is given, or NaN if there are none.
+class Mean {
+ public:
+  void Add(double value) {
+    if (!std::isfinite(value)) return;
+    ++count_;
+    mean_ = mean_ * (1 - 1 / count_) + value / count_;
+  }
+
+  double value() const { return count_ > 0 ? mean_ : NAN; }
+
+ private:
+  double mean_ = 0;
+  double count_ = 0;
+};
+
+}  // namespace gradwatch

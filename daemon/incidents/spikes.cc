@@ -1,0 +1,130 @@
+#include "daemon/incidents/spikes.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "daemon/incidents/rule.h"
+#include "daemon/incidents/wording.h"
+
+namespace gradwatch::daemon {
+namespace {
+
+std::string Told(const Spike& spike) {
+  const Origin origin = spike.Named();
+  const Outlier& outlier = spike.outlier;
+  const std::string rank = absl::StrCat("rank ", spike.rank, " on ", spike.host, ", ");
+  const std::string place = PlaceOf(origin.batch);
+  const std::string aside = place.empty() ? "" : absl::StrCat(" (", place, ")");
+  if (spike.in_batch()) {
+    const bool has_others = outlier.others > 0 && origin.batch.sample;
+    return absl::StrCat(
+        rank, origin.batch.sample ? "" : "most rows of ", place, " (", Number(outlier.row),
+        " times the median row's gradient",
+        has_others ? absl::StrCat("; ", outlier.others, " more nearly as large") : "", ")");
+  }
+  if (spike.in_module()) {
+    return absl::StrCat(rank, "in the backward pass of ", Quoted(outlier.tensor),
+                        ", where the gradient grew ", Number(outlier.jump),
+                        " times more than usual", aside);
+  }
+  if (spike.in_rank()) {
+    return absl::StrCat(rank, "whose gradient from the loss was ", Number(outlier.level),
+                        " times its usual size", aside);
+  }
+  if (spike.compared == 0) return "the batch's rows could not be compared" + aside;
+  if (spike.compared < spike.voters) {
+    return absl::StrCat("no row stands out on ", spike.compared, " of the ", spike.voters, " ranks",
+                        aside);
+  }
+  return "no row stands out, so look at the optimizer, or at the batch as a whole" + aside;
+}
+
+std::span<const RareNote> RareNotesOf(const Spike& spike) {
+  return spike.Named().batch.notes.empty() ? std::span<const RareNote>() : spike.outlier.rare_notes;
+}
+
+}  // namespace
+
+void AddSpike(Incident& incident, const Spike& spike) {
+  std::vector<Spike>& all = incident.origins;
+  const auto at = std::ranges::lower_bound(all, spike.sequence, {}, &Spike::sequence);
+  if (at != all.end() && at->sequence == spike.sequence) {
+    *at = Combine(*at, spike);
+  } else {
+    all.insert(at, spike);
+  }
+  if (all.size() > kMaxSpikeOrigins) all.erase(all.begin() + 1);
+  NameFirstSpike(incident);
+}
+
+void NameFirstSpike(Incident& incident) {
+  if (incident.origins.empty()) return;
+  const Spike& first = incident.origins.front();
+  if (std::abs(first.step - incident.first.step) >= Rule::kClearSteps) return;
+  Origin named = first.Named();
+  // The rule may have named the weight whose gradient rose most.
+  if (named.tensor.empty() && incident.origin.phase == Phase::kUnknown) {
+    named.tensor = incident.origin.tensor;
+  }
+  incident.origin = std::move(named);
+}
+
+std::string SpikeOrigins(const Incident& incident) {
+  constexpr size_t kLatestTold = 4;
+  const std::vector<Spike>& all = incident.origins;
+  if (all.size() == 1 && all.front().step == incident.first.step) return Told(all.front());
+  std::vector<std::string> parts;
+  for (size_t i = 0; i < all.size(); ++i) {
+    if (i > 0 && i + kLatestTold < all.size()) continue;
+    parts.push_back(absl::StrCat("at step ", all[i].step, ", ", Told(all[i])));
+  }
+  return absl::StrJoin(parts, "; ");
+}
+
+std::string SpikeAdvice(const Incident& incident) {
+  const std::vector<Spike>& all = incident.origins;
+  const auto most = [&](auto test) {
+    return 2 * std::ranges::count_if(all, test) > std::ssize(all);
+  };
+  if (most(&Spike::in_batch)) return "look at that data, and filter out what is like it";
+  const auto on_that_rank = [&](const Spike& each) {
+    return each.voters > 1 && each.Named().ranks == std::vector{all.back().rank};
+  };
+  if (!most(on_that_rank)) return "";
+  return absl::StrCat("give the data of rank ", all.back().rank,
+                      " to another rank; if the spikes stay on ", all.back().host, ", drain it");
+}
+
+std::string SharedNote(const Incident& incident, std::span<const Incident> all) {
+  if (incident.origins.empty()) return "";
+  std::map<std::string_view, std::pair<size_t, double>> found;  // The spikes, and their shares.
+  for (const Spike& spike : incident.origins) {
+    for (const RareNote& note : RareNotesOf(spike)) found[note.text] = {};
+  }
+  if (found.empty()) return "";
+  size_t spikes = 0;
+  for (const Incident& each : all) {
+    spikes += each.origins.size();
+    for (const Spike& spike : each.origins) {
+      for (const auto& [text, share] : RareNotesOf(spike)) {
+        if (const auto known = found.find(text); known != found.end()) {
+          known->second = {known->second.first + 1, known->second.second + share};
+        }
+      }
+    }
+  }
+  const auto& [text, best] = *std::ranges::max_element(found, {}, [](const auto& entry) {
+    return std::pair(entry.second.first, -entry.second.second);
+  });
+  const auto count = static_cast<double>(best.first);
+  const double share = best.second / count;
+  if (best.first < 2 || count < 2 * share * static_cast<double>(spikes)) return "";
+  return absl::StrCat(best.first, " of ", spikes, " spikes have ", std::string(text), ", as ",
+                      share < 0.01 ? "under 1" : absl::StrCat(std::lround(100 * share)),
+                      "% of the data before them did");
+}
+
+}  // namespace gradwatch::daemon
