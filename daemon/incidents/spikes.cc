@@ -26,9 +26,12 @@ std::string Told(const Spike& spike) {
         has_others ? absl::StrCat("; ", outlier.others, " more nearly as large") : "", ")");
   }
   if (spike.in_module()) {
-    return absl::StrCat(rank, "in the backward pass of ", Quoted(outlier.tensor),
-                        ", where the gradient grew ", Number(outlier.jump),
-                        " times more than usual", aside);
+    // With no other rank to compare, damaged weights look like a faulty device.
+    const bool is_alone = spike.voters == 1 && spike.compared > 0;
+    return absl::StrCat(
+        rank, "in the backward pass of ", Quoted(outlier.tensor), ", where the gradient grew ",
+        Number(outlier.jump), " times more than usual", aside,
+        is_alone ? "; no row stands out, so look at the optimizer, then at the device" : "");
   }
   if (spike.in_rank()) {
     return absl::StrCat(rank, "whose gradient from the loss was ", Number(outlier.level),

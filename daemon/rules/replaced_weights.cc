@@ -70,9 +70,9 @@ class ReplacedWeightsRule final : public Rule {
         .origin = {.tensor = *name},
         .began = absl::StrCat("in the first update, which replaced ", replaced, " of ",
                               Counted(compared, "weight")),
-        .evidence =
-            absl::StrCat(Quoted(*name), " changed by ", Number(share),
-                         " of its size, which a learning rate of ", Number(*rate_), " cannot do"),
+        .evidence = absl::StrCat(Quoted(*name), " changed by ", Number(share),
+                                 " of its size, which a learning rate of ", Number(*rate_),
+                                 " cannot do, but master weights from before a load can"),
         .advice =
             "if the optimizer has master weights, they were copied before the checkpoint was "
             "loaded: load it first, or copy them again, and start over"};

@@ -104,8 +104,9 @@ trainer = make_trl_trainer(
 try:
     trainer.train()
 finally:
-    for row in trainer.state.log_history[:-1]:
-        print("entropy", row["step"], row["entropy"])
+    for row in trainer.state.log_history:
+        if "entropy" in row:
+            print("entropy", row["step"], row["entropy"])
 """
 
 

@@ -1,5 +1,7 @@
 """Where a finite spike began: the rank, the micro-batch, the row or the block."""
 
+import os
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -22,6 +24,9 @@ class Model(nn.Module):
         self.blocks = nn.ModuleList(
             nn.Sequential(nn.LayerNorm(16), nn.Linear(16, 16), nn.GELU()) for _ in range(3)
         )
+        # Near the best answer to random labels, so that the usual gradient is small.
+        self.head.weight.data.mul_(0.3)
+        self.head.bias.data.zero_()
 
     def forward(self, ids):
         x = self.tokens(ids.flatten() if self.folds else ids)
@@ -87,7 +92,7 @@ def test_damaged_weights_name_no_row(daemon):
     model = Model()
     train(model, 40, fault=lambda step: step == 30 and (model.head.weight.data.mul_(30), None)[1])
     incident = spike_of(daemon)
-    assert (incident["origin"]["rank"], incident["origin"]["sample"]) == (None, None)
+    assert (incident["origin"]["tensor"], incident["origin"]["sample"]) == ("head", None)
     assert "no row stands out, so look at the optimizer" in incident["message"]
 
 
@@ -99,8 +104,6 @@ def test_a_bad_micro_batch_is_named_without_a_row(daemon):
 
 def on_ranks(rank, faulty, addresses=None):
     if addresses:
-        import os
-
         os.environ.update(GRADWATCH_ADDRESS=addresses[rank], LOCAL_WORLD_SIZE="1")
     model = Model()
 

@@ -93,7 +93,7 @@ class Daemon:
     def get(self, path, **options):
         return get(f"http://{self.http}{path}", **options)
 
-    def metric(self, name, **labels):
+    def metric(self, name, /, **labels):
         """The value of the one series that has these labels, or None."""
         wanted = [f'{key}="{value}"' for key, value in labels.items()]
         values = [

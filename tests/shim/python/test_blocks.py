@@ -33,6 +33,10 @@ def keras_layer(name, *layers):
         (holder(_module=nn.ReLU(), other=nn.Tanh()), "_module other"),
         (holder(layers=nn.ModuleList([mixed(), mixed()])), "layers.0 layers.1"),
         (holder(layers=nn.ModuleList([mixed()])), "layers.0.0 layers.0.1 layers.0.2"),
+        (
+            nn.Sequential(nn.Linear(1, 1), nn.Sequential(mixed(), mixed()), nn.Linear(1, 1)),
+            "0 1.0 1.1 2",
+        ),
         (keras_layer("model", keras_layer("dense"), keras_layer("dense_1")), "dense dense_1"),
     ],
 )

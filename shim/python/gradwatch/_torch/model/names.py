@@ -84,6 +84,11 @@ def names_by_id(roots: Sequence[Branch]) -> dict[int, str]:
     return {id(layer): each.name for root in roots for each in root.walk() for layer in each.layers}
 
 
+def _sort_of(branch: Branch) -> str:
+    """By name, since FSDP gives each module a class of its own."""
+    return type(branch.layers[-1]).__name__
+
+
 def _is_repeated(branch: Branch) -> bool:
     module = branch.layers[-1]
     if not branch.children or not isinstance(module, (nn.ModuleList, nn.Sequential, nn.ModuleDict)):
@@ -93,9 +98,7 @@ def _is_repeated(branch: Branch) -> bool:
         and (isinstance(module, nn.ModuleDict))
     ):
         return True
-    # By name, since FSDP gives each module a class of its own.
-    types = collections.Counter(type(child.layers[-1]).__name__ for child in branch.children)
-    most = max(types.values())
+    most = max(collections.Counter(map(_sort_of, branch.children)).values())
     return most >= 2 and 2 * most >= len(branch.children)
 
 
@@ -112,10 +115,14 @@ def blocks(branch: Branch, whole: int | None = None) -> Iterator[Branch]:
     repeated = _is_repeated(branch)
     has_models = whole is None and isinstance(branch.layers[-1], nn.ModuleDict) and not repeated
     whole = whole or _size(branch)
+    sorts = collections.Counter(map(_sort_of, branch.children))
     for child in branch.children:
         size = _size(child)
         total = size if has_models and child.callable else whole
-        is_large = len(child.children) > 1 and (size == total if repeated else 3 * size >= total)
+        # As in Sequential(stem, Sequential(*layers), head), whose stem and head are alike.
+        is_odd_list = len(sorts) > 1 and sorts[_sort_of(child)] == 1 and _is_repeated(child)
+        is_member = repeated and not is_odd_list
+        is_large = len(child.children) > 1 and (size == total if is_member else 3 * size >= total)
         if (
             not child.callable
             or is_large
@@ -132,7 +139,7 @@ def last_block(observed: Sequence[Branch]) -> Branch | None:
     for each in observed:
         is_numbered = each.name.rpartition(".")[2].isdigit()
         has_weights = bool(each.children or private.parameter_table(each.layers[-1]))
-        sorts[is_numbered and has_weights, type(each.layers[-1]).__name__].append(each)
+        sorts[is_numbered and has_weights, _sort_of(each)].append(each)
     best = max(
         reversed(sorts), key=lambda sort: (sort[0], sum(map(_size, sorts[sort]))), default=None
     )
