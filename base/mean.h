@@ -4,11 +4,11 @@
 
 namespace gradwatch {
 
-// The mean of the finite values that it is given, or NaN if there are none.
+// The mean of the values that it is given, but for NaNs. It is NaN if there are no others.
 class Mean {
  public:
   void Add(double value) {
-    if (!std::isfinite(value)) return;
+    if (std::isnan(value)) return;
     ++count_;
     mean_ = mean_ * (1 - 1 / count_) + value / count_;
   }

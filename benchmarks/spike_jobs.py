@@ -9,14 +9,14 @@ from torch import Tensor, nn
 
 from foresight_models import TEXT, WIDTH, Layer
 
-CONTEXT, IGNORED = 128, -100
+PADDED, PACKED, IGNORED = 128, 256, -100  # The tokens in a row, and padding's label.
 _BYTES = torch.tensor(list(TEXT.encode())) % 128
 
 
 class Model(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.tokens, self.places = nn.Embedding(128, WIDTH), nn.Embedding(CONTEXT, WIDTH)
+        self.tokens, self.places = nn.Embedding(128, WIDTH), nn.Embedding(PACKED, WIDTH)
         self.blocks = nn.ModuleList(Layer(mixture=False) for _ in range(2))
         self.norm, self.head = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 128)
 
@@ -36,19 +36,20 @@ def _text(length: int) -> Tensor:
 def draw(rows: int, packed: bool) -> tuple[Tensor, Tensor]:
     """The tokens, and each row's length. A packed row is full of documents, with a 0 after each."""
     if not packed:
-        lengths = torch.randint(CONTEXT // 8, CONTEXT + 1, (rows,))
-        return torch.stack([_text(CONTEXT + 1) for _ in range(rows)]), lengths
+        lengths = torch.randint(PADDED // 8, PADDED + 1, (rows,))
+        return torch.stack([_text(PADDED + 1) for _ in range(rows)]), lengths
     end = torch.zeros(1, dtype=torch.long)
-    sizes = torch.randint(CONTEXT // 4, CONTEXT, (rows, 4)).tolist()
+    sizes = torch.randint(PACKED // 4, PACKED, (rows, 4)).tolist()
     documents = (torch.cat([part for size in row for part in (_text(size), end)]) for row in sizes)
-    return torch.stack([each[: CONTEXT + 1] for each in documents]), torch.full((rows,), CONTEXT)
+    return torch.stack([each[: PACKED + 1] for each in documents]), torch.full((rows,), PACKED)
 
 
 def spoil(tokens: Tensor, lengths: Tensor, row: int, packed: bool) -> None:
     """Repeats one to three bytes, as scraped text does. In a packed row, one document does."""
-    pattern = torch.randint(1, 128, (int(torch.randint(1, 4, ())),)).repeat(CONTEXT + 1)
-    start = int(torch.randint(CONTEXT // 4, ())) if packed else 0
-    tokens[row, start:], lengths[row] = pattern[: CONTEXT + 1 - start], CONTEXT
+    length = tokens.shape[1] - 1
+    pattern = torch.randint(1, 128, (int(torch.randint(1, 4, ())),)).repeat(length + 1)
+    start = int(torch.randint(length // 8, ())) if packed else 0
+    tokens[row, start:], lengths[row] = pattern[: length + 1 - start], length
 
 
 class Training:
@@ -58,7 +59,8 @@ class Training:
         self.optimizer = torch.optim.AdamW(self.model.parameters(), 3e-3, betas=(0.9, 0.95))
 
     def _loss(self, model: nn.Module, tokens: Tensor, lengths: Tensor) -> Tensor:
-        labels = tokens[:, 1:].masked_fill(torch.arange(CONTEXT) >= lengths[:, None], IGNORED)
+        is_padding = torch.arange(tokens.shape[1] - 1) >= lengths[:, None]
+        labels = tokens[:, 1:].masked_fill(is_padding, IGNORED)
         return F.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), labels.flatten())
 
     def norm(self, tokens: Tensor, lengths: Tensor) -> float:
@@ -85,7 +87,7 @@ class Training:
         parts = [self.model.tokens, *self.model.blocks, self.model.head]
         part = parts[int(torch.randint(len(parts), ()))]
         for weight in part.parameters():
-            self.optimizer.state[weight]["exp_avg"].mul_(1000)
+            self.optimizer.state[weight]["exp_avg"].mul_(1e4)
 
     def save(self) -> Callable[[], None]:
         """Returns what puts the weights and the optimizer back."""

@@ -25,7 +25,9 @@ def bad_batch(training: Training, rows: int, packed: bool, usual: float) -> tupl
     """Draws bad rows until one has enough gradient of its own to make a spike."""
     tokens, lengths = draw(rows, packed)
     row = int(torch.randint(rows, ()))
+    sound = tokens[row].clone()
     for _ in range(1000):
+        tokens[row] = sound
         spoil(tokens, lengths, row, packed)
         own = training.norm(tokens[row : row + 1], lengths[row : row + 1])
         if own * lengths[row] / lengths.sum() > LEAST_SPIKE * usual:
@@ -55,7 +57,7 @@ def trial(training: Training, job: str, rows: int, packed: bool, by_row: bool) -
 def measure(board: Scoreboard, seed: int, trials: int) -> None:
     training = Training(seed)
     for step in range(PRETRAINING):
-        training.set_rate(3e-3 if step < 0.9 * PRETRAINING else 3e-4)
+        training.set_rate(3e-3 * min(1, 0.01 ** (5 * step / PRETRAINING - 4)))
         training.step(*draw(16, packed=step % 2 == 1))
     restore = training.save()
     by_optimizer: list[int | None] = []

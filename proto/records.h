@@ -184,6 +184,7 @@ struct Outlier {
   BatchPlace batch;
   std::vector<RareNote> rare_notes;
   bool in_batch = false;
+  bool forward = false;
 
   bool operator==(const Outlier&) const = default;
 };

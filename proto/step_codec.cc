@@ -231,6 +231,7 @@ void EncodeAsides(const StepRecord& record, v1::Step& out) {
     to.set_row(narrowed(outlier->row));
     to.set_others(outlier->others);
     to.set_in_batch(outlier->in_batch);
+    to.set_forward(outlier->forward);
     EncodeOrigin({.batch = outlier->batch}, *to.mutable_place());
     for (const auto& [text, share] : outlier->rare_notes) {
       v1::RareNote& note = *to.add_rare_notes();
@@ -265,6 +266,7 @@ Outlier DecodeOutlier(const v1::Outlier& in) {
   Outlier outlier{finite(in.level()), finite(in.jump()), Printable(Shortened(in.tensor())),
                   finite(in.row()),   in.others(),       DecodeOrigin(in.place()).batch};
   outlier.in_batch = in.in_batch();
+  outlier.forward = in.forward();
   for (int i = 0; i < std::min<int>(in.rare_notes_size(), kMaxRareNotes); ++i) {
     const v1::RareNote& note = in.rare_notes(i);
     outlier.rare_notes.push_back({NotesFrom(note.text()), finite(note.share())});

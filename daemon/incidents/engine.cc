@@ -137,7 +137,8 @@ void Engine::OnStep(const ClosedStep& step) {
   if (step.finished) latest_ = at;
 }
 
-// Each spike has an origin. So has a later step of the same spike, if it has an odd row of its own.
+// Each spike has an origin. So has a later step of the same spike, if it has a row that is nearly
+// as odd as the last. Lesser ones are only the hardest rows for weights that have just been shaken.
 void Engine::NoteSpike(const Slot& slot, const ClosedStep& step) {
   constexpr int64_t kStepsToRaise = 3;
   const std::optional<size_t> open = (slot.joined != nullptr ? *slot.joined : slot).open;
@@ -146,7 +147,10 @@ void Engine::NoteSpike(const Slot& slot, const ClosedStep& step) {
   const int64_t told = incident.origins.empty() ? INT64_MIN : incident.origins.back().sequence;
   const bool begins =
       told < incident.latest.sequence && step.sequence <= incident.latest.sequence + kStepsToRaise;
-  if (told == step.sequence || !(begins || step.spike->in_batch())) return;
+  const bool is_another = step.spike->in_batch() && !incident.origins.empty() &&
+                          incident.origins.back().in_batch() &&
+                          10 * step.spike->outlier.row > incident.origins.back().outlier.row;
+  if (told == step.sequence || !(begins || is_another)) return;
   Spike spike = *step.spike;
   spike.step = step.step;
   AddSpike(incident, spike);

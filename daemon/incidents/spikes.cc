@@ -12,13 +12,16 @@
 namespace gradwatch::daemon {
 namespace {
 
+// Wrong values that a module has made lie in some row too.
+bool IsOfData(const Spike& spike) { return spike.in_batch() && !spike.in_module(); }
+
 std::string Told(const Spike& spike) {
   const Origin origin = spike.Named();
   const Outlier& outlier = spike.outlier;
   const std::string rank = absl::StrCat("rank ", spike.rank, " on ", spike.host, ", ");
   const std::string place = PlaceOf(origin.batch);
   const std::string aside = place.empty() ? "" : absl::StrCat(" (", place, ")");
-  if (spike.in_batch()) {
+  if (IsOfData(spike)) {
     const bool has_others = outlier.others > 0 && origin.batch.sample;
     return absl::StrCat(
         rank, origin.batch.sample ? "" : "most rows of ", place, " (", Number(outlier.row),
@@ -27,9 +30,11 @@ std::string Told(const Spike& spike) {
   }
   if (spike.in_module()) {
     // With no other rank to compare, damaged weights look like a faulty device.
-    const bool is_alone = spike.voters == 1 && spike.compared > 0;
+    const bool is_alone = spike.voters == 1 && spike.compared > 0 && !spike.in_batch();
     return absl::StrCat(
-        rank, "in the backward pass of ", Quoted(outlier.tensor), ", where the gradient grew ",
+        rank, outlier.forward ? "in the forward" : "in the backward", " pass of ",
+        Quoted(outlier.tensor),
+        outlier.forward ? ", where the values grew " : ", where the gradient grew ",
         Number(outlier.jump), " times more than usual", aside,
         is_alone ? "; no row stands out, so look at the optimizer, then at the device" : "");
   }
@@ -43,6 +48,12 @@ std::string Told(const Spike& spike) {
                         aside);
   }
   return "no row stands out, so look at the optimizer, or at the batch as a whole" + aside;
+}
+
+// Otherwise it began slowly, and its spikes are no cause.
+bool HasFirstSpike(const Incident& incident) {
+  return !incident.origins.empty() &&
+         std::abs(incident.origins.front().step - incident.first.step) < Rule::kClearSteps;
 }
 
 std::span<const RareNote> RareNotesOf(const Spike& spike) {
@@ -64,10 +75,8 @@ void AddSpike(Incident& incident, const Spike& spike) {
 }
 
 void NameFirstSpike(Incident& incident) {
-  if (incident.origins.empty()) return;
-  const Spike& first = incident.origins.front();
-  if (std::abs(first.step - incident.first.step) >= Rule::kClearSteps) return;
-  Origin named = first.Named();
+  if (!HasFirstSpike(incident)) return;
+  Origin named = incident.origins.front().Named();
   // The rule may have named the weight whose gradient rose most.
   if (named.tensor.empty() && incident.origin.phase == Phase::kUnknown) {
     named.tensor = incident.origin.tensor;
@@ -88,11 +97,12 @@ std::string SpikeOrigins(const Incident& incident) {
 }
 
 std::string SpikeAdvice(const Incident& incident) {
+  if (!HasFirstSpike(incident)) return "";
   const std::vector<Spike>& all = incident.origins;
   const auto most = [&](auto test) {
     return 2 * std::ranges::count_if(all, test) > std::ssize(all);
   };
-  if (most(&Spike::in_batch)) return "look at that data, and filter out what is like it";
+  if (most(IsOfData)) return "look at that data, and filter out what is like it";
   const auto on_that_rank = [&](const Spike& each) {
     return each.voters > 1 && each.Named().ranks == std::vector{all.back().rank};
   };

@@ -24,7 +24,7 @@ std::string SpikeOrigins(const Incident& incident);
 // What to do, if most of its spikes have been traced to data or to one rank. Or nothing.
 std::string SpikeAdvice(const Incident& incident);
 
-// "3 of 4 spikes have source=web, as only 12% of samples do", of a note in one of the incident's
+// "3 of 4 spikes have source=web, as 12% of the data ...", of a note in one of the incident's
 // spikes. `all` has that incident too. Or nothing.
 std::string SharedNote(const Incident& incident, std::span<const Incident> all);
 

@@ -196,9 +196,12 @@ std::string Began(const Incident& incident) {
 std::string Evidence(const Incident& incident) {
   std::string text = incident.evidence;
   if (incident.spikes > 1) {
-    text = absl::StrCat(incident.recurs() ? "spikes keep coming: " : "", incident.spikes,
-                        " spikes since step ", incident.first.step, "; in the latest, at step ",
-                        incident.latest.step, ", ", text);
+    // Odd rows that come close together are one episode to a rule.
+    const size_t spikes = std::max<size_t>(incident.spikes, incident.origins.size());
+    text = absl::StrCat(incident.recurs() ? "spikes keep coming: " : "", spikes,
+                        " spikes since step ", incident.first.step, "; in the latest, ",
+                        spikes > incident.spikes ? "from" : "at", " step ", incident.latest.step,
+                        ", ", text);
   }
   for (const Precursor& each : incident.precursors) {
     absl::StrAppend(

@@ -24,7 +24,7 @@ std::optional<Spike> Spike::Of(const StepRecord& record, uint32_t rank, const st
 }
 
 bool Spike::in_module() const {
-  return !in_batch() && !outlier.tensor.empty() &&
+  return (outlier.forward || !in_batch()) && !outlier.tensor.empty() &&
          (voters == 1 || (heard > 1 && outlier.jump > kAboveOthers * others_jump));
 }
 
@@ -39,7 +39,7 @@ Origin Spike::Named() const {
     origin.host = host;
   }
   if (in_module()) {
-    origin.phase = Phase::kBackward;
+    origin.phase = outlier.forward ? Phase::kForward : Phase::kBackward;
     origin.tensor = outlier.tensor;
   }
   if (!origin.ranks.empty() || voters == 1) {

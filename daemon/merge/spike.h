@@ -30,7 +30,7 @@ struct Spike {
 
   // Whether a row, or else a micro-batch as a whole, stands out on that rank.
   bool in_batch() const { return outlier.in_batch; }
-  // Whether the gradient grew in a module, and did so on no other rank.
+  // Whether the values or the gradient grew in a module, and did so on no other rank.
   bool in_module() const;
   // Whether that rank's gradient was far larger than the others' when it entered the model.
   bool in_rank() const;

@@ -20,6 +20,7 @@ constexpr Setting kSpikeFactor{"grad_spike_factor", 6, 1};
 constexpr Setting kLayerFactor{"layer_spike_factor", 20, 1};
 
 constexpr size_t kRecentSteps = 128;
+constexpr size_t kLatestSteps = 25;
 constexpr size_t kStepsForBaseline = 10;
 constexpr size_t kBumpySteps = 50;
 constexpr size_t kYoungSteps = 100;
@@ -127,9 +128,9 @@ class GradientRule final : public Rule {
     Follow(step, norm);
 
     const bool known = recent_.size() >= kStepsForBaseline && recent_.Median() > 0;
-    const bool spike =
-        over_limit_ > 0 || (known && batch * norm > grad_spike_factor_ * recent_.Median() &&
-                            batch * norm > 2 * recent_.High());
+    const bool spike = over_limit_ > 0 || IsOddRow(step, batch * norm) ||
+                       (known && batch * norm > grad_spike_factor_ * recent_.Median() &&
+                        batch * norm > 2 * recent_.High());
     // An episode lasts until the norm is back, or has become the new normal.
     const bool lingers =
         episode_ && known && norm > 3 * std::max(recent_.Median(), episode_->usual);
@@ -140,6 +141,7 @@ class GradientRule final : public Rule {
     const bool found = high && (episode_ || !bump);
     if (found) Extend(step, norm, tensor);
     if (episode_ && step.sequence >= episode_->last + clear_steps()) episode_.reset();
+    latest_.Add(norm);
     if (found || !high) recent_.Add(norm);  // A bump must not excuse the step after it.
     return found ? Answer(Describe()) : Clear{};
   }
@@ -180,6 +182,13 @@ class GradientRule final : public Rule {
     if (over_limit_ <= 1) limit_ = limit;
     previous_norm_ = norm;
     previous_step_ = PointOf(step);
+  }
+
+  // The recent steps may have a run's large first norms, or other spikes. A row that stands out
+  // shows that this is no noise, so it need only be far above the latest steps.
+  bool IsOddRow(const ClosedStep& step, double norm) const {
+    return step.spike && step.spike->in_batch() && latest_.size() == kLatestSteps &&
+           norm > 2 * std::max(grad_spike_factor_ * latest_.Median(), latest_.Quantile(0.85));
   }
 
   bool Explodes(double norm) const {
@@ -236,6 +245,7 @@ class GradientRule final : public Rule {
   const double grad_spike_factor_;
   const double layer_spike_factor_;
   Window recent_{kRecentSteps};
+  Window latest_{kLatestSteps};
   TensorSpikes tensors_;
   AppliedShare applied_;
   BatchShare batch_;

@@ -1,7 +1,6 @@
 // scalar: one of the job's own numbers breaks a rule of the config file. If that rule is critical,
 // the weights count as harmed from when the number began to move.
 #include <cmath>
-#include <deque>
 #include <map>
 #include <set>
 
@@ -9,57 +8,12 @@
 #include "base/names.h"
 #include "daemon/incidents/wording.h"
 #include "daemon/rules/rules.h"
-#include "daemon/rules/window.h"
+#include "daemon/rules/scalar_past.h"
 
 namespace gradwatch::daemon {
 namespace {
 
-constexpr size_t kScalarReadings = 64;
-constexpr size_t kReadingsForJump = 5;
 constexpr int64_t kStepsForScalar = 100;  // After which one that has not come is mentioned.
-
-// One scalar's recent readings that broke no rule.
-class ScalarPast {
- public:
-  void Add(Point at, double value) {
-    readings_.push_back({at, value});
-    if (readings_.size() > kScalarReadings) readings_.pop_front();
-    values_.Add(value);
-  }
-
-  std::optional<double> usual() const {
-    return readings_.size() >= kReadingsForJump ? std::optional(values_.Median()) : std::nullopt;
-  }
-  bool Spans(double value) const {
-    return !readings_.empty() && value >= values_.Quantile(0) && value <= values_.Quantile(1);
-  }
-  int64_t reach() const {
-    return readings_.empty() ? Rule::kNoReach : readings_.front().at.sequence - 1;
-  }
-
-  // Sets `first` and `before` for the move that has ended in `value`.
-  void Date(Point now, double value, Finding& finding) const {
-    finding.first = now;
-    if (readings_.empty()) return;
-    const double usual = values_.Median();
-    const auto progress = [&](size_t i) { return (readings_[i].value - usual) / (value - usual); };
-    size_t calm = readings_.size() - 1;
-    while (calm > 0 && progress(calm) > 0.1) --calm;
-    while (calm > 0 && progress(calm) - progress(calm - 1) > 0.02) --calm;
-    if (calm + 1 < readings_.size()) finding.first = readings_[calm + 1].at;
-    // A logged value may be a mean since the reading before, and hide the move's start.
-    finding.before = calm > 0 ? readings_[calm - 1].at : PointBefore(readings_[calm].at);
-  }
-
- private:
-  struct Value {
-    Point at;
-    double value;
-  };
-
-  std::deque<Value> readings_;
-  Window values_{kScalarReadings};
-};
 
 class ScalarRule final : public Rule {
  public:
@@ -84,14 +38,13 @@ class ScalarRule final : public Rule {
 
   Answer Check(const ClosedStep& step) override {
     has_first_rank_ |= step.sequence >= 0 && !step.ranks.empty() && step.ranks[0].rank->number == 0;
-    steps_ += step.sequence >= 0 ? 1 : 0;
+    steps_ += step.sequence >= 0 && step.finished ? 1 : 0;
     bool read = false;
     bool broken = false;
     for (const auto& [name, value, earlier] : step.scalars) {
       if (known_.size() < kMaxScalars) known_.insert(name);
       if (name != limit_.name && !MatchesGlob(limit_.name, name)) continue;
-      if (!std::isfinite(value) || (pasts_.size() == kMaxScalars && !pasts_.contains(name)))
-        continue;
+      if (std::isnan(value) || (pasts_.size() == kMaxScalars && !pasts_.contains(name))) continue;
       read = true;
       broken |= Judge(name, earlier && previous_ ? *previous_ : PointOf(step), value);
     }
@@ -109,7 +62,7 @@ class ScalarRule final : public Rule {
     if (!pasts_.empty() || !has_first_rank_ || (!ended && steps_ < kStepsForScalar)) return "";
     const auto why = [&] {
       return known_.contains(limit_.name)
-                 ? "none of its values has been finite"
+                 ? "all of its values have been NaN"
                  : NoSuch("scalar", limit_.name, {known_.begin(), known_.end()});
     };
     if (ended) unseen_ = absl::StrCat("the rule on ", Quoted(limit_.name), ": ", why());
@@ -130,7 +83,7 @@ class ScalarRule final : public Rule {
     const std::string breach =
         BreachOf(value, is_recalled || !past.Spans(value) ? usual : std::nullopt);
     if (breach.empty()) {
-      past.Add(at, value);
+      if (std::isfinite(value)) past.Add(at, value, limit_);
       breaking_.erase(name);
       if (is_recalled && at.sequence >= 0 && ++recalled_clear_ >= clear_steps()) recalled_.clear();
       return false;
@@ -146,13 +99,13 @@ class ScalarRule final : public Rule {
                   .baseline = usual,
                   .origin = {.tensor = name},
                   .advice = harmful ? "once you know what moved it"
-                                    : "find what moved it: gradwatch export --scalars"};
-      past.Date(at, value, *episode_);
+                                    : "find what moved it; the page charts it"};
+      const std::optional<double> level = past.Date(at, value, *episode_);
       episode_->began = absl::StrCat("around step ", episode_->first.step, ", in the job's scalar ",
                                      Quoted(name));
       episode_->evidence =
           absl::StrCat("at step ", at.step, " it was ", Number(value), ", ", breach,
-                       usual ? "; it had been about " + Number(*usual) : "");
+                       usual ? "; it had been about " + Number(is_recalled ? *usual : *level) : "");
     }
     return true;
   }

@@ -11,7 +11,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Rerun, sequence, outcome, operat
                                                 module, source, rank)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(RareNote, text, share)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Outlier, level, jump, tensor, row, others,
-                                                rare_notes, in_batch)
+                                                rare_notes, in_batch, forward)
 }  // namespace gradwatch
 
 namespace gradwatch::daemon {

@@ -36,7 +36,11 @@ std::map<uint32_t, UserValues::Scalars> UserValues::ScalarsByRank(int64_t sequen
       const absl::StatusOr<StepRecord> record = DecodeStep(data, 0);
       if (!record.ok()) continue;
       for (const auto& [name, value, earlier] : record->scalars) {
-        if (earlier == (row->first > sequence)) found[rank][name] = value;
+        if (earlier != (row->first > sequence)) continue;
+        Mean mean;
+        mean.Add(found[rank].try_emplace(name, value).first->second);
+        mean.Add(value);
+        found[rank][name] = mean.value();
       }
     }
   }

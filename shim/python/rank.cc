@@ -79,7 +79,11 @@ Samples TensorRank::SamplesOf(const TensorReader::Found& found) const {
 
 void TensorRank::ObserveEvaluation(uint32_t id, nb::handle tensor) {
   collector()->CountEvaluation();
-  if (evaluations_left_ == 0 || !reader_->IsPlain(tensor)) return;
+  if (!reader_->IsPlain(tensor)) return;
+  if (evaluations_left_ == 0) {
+    if (std::exchange(has_skipped_evaluations_, true)) return;
+    return collector()->NoteUnseen("NaNs in some evaluation passes: there are too many to read");
+  }
   --evaluations_left_;
   Observe(id, tensor, nb::none(), shim::Tag::kEvaluation);
 }

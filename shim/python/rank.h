@@ -109,6 +109,7 @@ class TensorRank : public shim::Rank {
   std::vector<nb::object> held_;
   std::vector<std::pair<uint32_t, nb::object>> late_scalars_;
   int evaluations_left_ = kMostEvaluations;
+  bool has_skipped_evaluations_ = false;
 };
 
 }  // namespace gradwatch::python

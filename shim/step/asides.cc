@@ -16,7 +16,10 @@ bool Asides::Take(const TensorInfo& tensor, Tag tag, const Observation& observat
   } else if (tensor.kind == Kind::kAudited) {
     (tag == Tag::kSecondRun ? second_runs_ : first_runs_).push_back(observation);
   } else if (tensor.kind == Kind::kScalar) {
-    const double value = summary.nonfinite() > 0 ? NAN : summary.mean;
+    const double value = summary.nan > 0       ? NAN
+                         : summary.pos_inf > 0 ? INFINITY
+                         : summary.neg_inf > 0 ? -INFINITY
+                                               : summary.mean;
     scalars_.push_back({observation.tensor, value, tag == Tag::kEarlier});
   } else if (tensor.kind == Kind::kBatch) {
     const uint32_t so_far = batch_ ? batch_->fingerprint : 0;
@@ -44,10 +47,9 @@ void Asides::WriteScalars(StepRecord& record, std::span<const TensorInfo> catalo
     if (tensor >= catalog.size()) continue;
     // What comes after the job's last step belongs to that step.
     means[{record.sequence > 0 && (earlier || !record.vote), tensor}].Add(value);
-    if (!std::isfinite(value) && told_of_nan_.insert(tensor).second) {
-      Log(absl::StrCat(
-          "the scalar \"", Printable(catalog[tensor].name),
-          "\" is not finite. Such values are exported as NaN, and no rule sees them."));
+    if (std::isnan(value) && told_of_nan_.insert(tensor).second) {
+      Log(absl::StrCat("the scalar \"", Printable(catalog[tensor].name),
+                       "\" is NaN. Such values are left out of means, and no rule sees them."));
     }
   }
   for (const auto& [key, mean] : means) {

@@ -74,7 +74,10 @@ std::optional<Outlier> OutlierFinder::Find(std::span<const TensorInfo> catalog,
                                            std::span<const SampledRow> sampled, const Vote& vote,
                                            std::span<const Note> notes) {
   Outlier outlier;
-  const std::optional<Spot> jump = FollowGradient(catalog, rows, outlier);
+  sizes_.resize(catalog.size());
+  const std::optional<Spot> backward = FollowGradient(catalog, rows, outlier);
+  const std::optional<Spot> forward = FollowValues(catalog, rows, outlier);
+  const std::optional<Spot> jump = forward ? forward : backward;
   const std::optional<Spot> row = CompareRows(catalog, rows, sampled, outlier);
   const double norm = norm_.Add(vote.grad_norm.value_or(0));
   const double loss = loss_.Add(std::fabs(vote.loss.value_or(0)));
@@ -95,10 +98,36 @@ std::optional<Outlier> OutlierFinder::Find(std::span<const TensorInfo> catalog,
   return outlier == Outlier{} ? std::nullopt : std::optional(outlier);
 }
 
+// What it finds replaces what was found in the backward pass, which follows from it. The first
+// value of a pass is the data's doing.
+std::optional<OutlierFinder::Spot> OutlierFinder::FollowValues(std::span<const TensorInfo> catalog,
+                                                               std::span<const Observation> rows,
+                                                               Outlier& outlier) {
+  std::optional<Spot> found;
+  double upstream = 0;  // The largest ratio so far in this forward pass.
+  for (size_t row = 0; row < rows.size(); ++row) {
+    const TensorInfo& tensor = catalog[rows[row].tensor];
+    if (tensor.kind == Kind::kActivationGrad) upstream = 0;
+    if (tensor.kind != Kind::kActivation && tensor.kind != Kind::kInput) continue;
+    Usual& usual = sizes_[rows[row].tensor];
+    const double size = rows[row].summary.rms();
+    const bool is_new_peak = size > 2 * usual.peak;
+    const double ratio = usual.Add(size);
+    if (!found && is_new_peak && upstream > 0 && ratio > Outlier::kLeastJump * upstream &&
+        tensor.kind == Kind::kActivation) {
+      found = Spot{row};
+      outlier.jump = ratio / upstream;
+      outlier.tensor = ModuleOf(tensor.name);
+      outlier.forward = true;
+    }
+    upstream = std::max({upstream, ratio, 1.0});
+  }
+  return found;
+}
+
 // The gradient of a module's output was made by the module that last began its backward pass.
 std::optional<OutlierFinder::Spot> OutlierFinder::FollowGradient(
     std::span<const TensorInfo> catalog, std::span<const Observation> rows, Outlier& outlier) {
-  gradients_.resize(catalog.size());
   std::optional<size_t> maker;
   double upstream = 1;  // The largest ratio so far in this backward pass.
   size_t at = 0;
@@ -112,7 +141,7 @@ std::optional<OutlierFinder::Spot> OutlierFinder::FollowGradient(
     }
     const bool of_module = Is(kind, kOfModule) && PassOf(kind) == Pass::kBackward;
     if (!of_module && kind != Kind::kLocalGrad) continue;
-    Usual& usual = gradients_[rows[row].tensor];
+    Usual& usual = sizes_[rows[row].tensor];
     const double size = rows[row].summary.rms();
     const bool is_new_peak = size > 2 * usual.peak;
     const double ratio = usual.Add(size);
@@ -137,8 +166,9 @@ std::optional<OutlierFinder::Spot> OutlierFinder::FollowGradient(
   return Spot{at};
 }
 
-// Damaged weights raise all rows. So the largest must stand out from the median one, and must also
-// have risen further than the others have.
+// Damaged weights raise all rows, but the hardest ones most, and for many steps. So the largest row
+// must stand out from the median one, have risen much further than the others, and come out of
+// calm.
 std::optional<OutlierFinder::Spot> OutlierFinder::CompareRows(std::span<const TensorInfo> catalog,
                                                               std::span<const Observation> rows,
                                                               std::span<const SampledRow> sampled,
@@ -149,12 +179,15 @@ std::optional<OutlierFinder::Spot> OutlierFinder::CompareRows(std::span<const Te
   const double median = QuantileOf(all, &Weighed::score, 0.5);
   const double rise = largest_row_.Add(top.weight);
   const double others_rise = quartile_row_.Add(QuantileOf(all, &Weighed::weight, 0.7));
-  if (median == 0) return std::nullopt;
-  outlier.row = top.score / median;
+  outlier.row = median > 0 ? top.score / median : 0;
   const auto is_large = [&](const Weighed& row) { return 3 * row.weight > top.weight; };
   const auto large = std::ranges::count_if(all, is_large);
-  const bool has_risen = rise == 0 ? large == 1 : rise > 2 * std::max(others_rise, 1.0);
-  if (outlier.row < kStandsOut || !has_risen) return std::nullopt;
+  const bool has_risen =
+      rise == 0 ? large == 1 : rise > 2 * std::pow(std::max(others_rise, 1.0), 2);
+  const bool was_calm = std::exchange(last_rise_, rise) < 3 && top.weight > 2 * sound_rows_peak_;
+  const bool stands_out = outlier.row >= kStandsOut && has_risen && was_calm;
+  sound_rows_peak_ = std::max(0.9 * sound_rows_peak_, stands_out ? 0 : top.weight);
+  if (!stands_out) return std::nullopt;
   outlier.others = large - 1;
   const auto samples = static_cast<uint32_t>(top.gradient->sizes.size());
   const auto beside = std::ranges::count_if(all, [&](const Weighed& row) {

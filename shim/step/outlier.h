@@ -20,8 +20,8 @@ struct SampledRow {
 };
 
 // Finds what stands out on this rank in a finite step: a row of the batch, a micro-batch, or a
-// module in which the gradient grows. Like the OriginFinder, it needs the observations in execution
-// order, so it runs in the shim. The daemon decides whether the step is a spike.
+// module in which the values or the gradient grow. Like the OriginFinder, it needs the observations
+// in execution order, so it runs in the shim. The daemon decides whether the step is a spike.
 class OutlierFinder {
  public:
   // Call it for every finite step, since it learns what is usual.
@@ -48,6 +48,8 @@ class OutlierFinder {
     uint32_t samples = 0;
   };
 
+  std::optional<Spot> FollowValues(std::span<const TensorInfo> catalog,
+                                   std::span<const Observation> rows, Outlier& outlier);
   std::optional<Spot> FollowGradient(std::span<const TensorInfo> catalog,
                                      std::span<const Observation> rows, Outlier& outlier);
   std::optional<Spot> CompareRows(std::span<const TensorInfo> catalog,
@@ -56,8 +58,10 @@ class OutlierFinder {
   std::vector<RareNote> RareAmong(std::span<const Note> chosen) const;
   void Remember(std::span<const Note> notes);
 
-  std::vector<Usual> gradients_;  // By tensor.
+  std::vector<Usual> sizes_;  // By tensor.
   Usual largest_row_, quartile_row_, norm_, loss_;
+  double last_rise_ = 0;                               // Of the largest row.
+  double sound_rows_peak_ = 0;                         // Lately.
   std::map<std::string, std::deque<uint64_t>> noted_;  // Hashes of each name's recent values.
 };
 

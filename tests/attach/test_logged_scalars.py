@@ -55,6 +55,22 @@ def test_a_plain_loops_tracker_is_overheard(folder, before, line):
     assert values_of(folder, "*") == [(0, 0), (1, 2), (2, 4)] == values_of(folder, "rl.kl")
 
 
+@needs("tensorboard")
+def test_a_group_that_is_logged_before_the_backward_pass_belongs_to_that_step(folder):
+    script = """
+from torch.utils.tensorboard import SummaryWriter
+writer, optimizer = SummaryWriter("logs"), torch.optim.SGD(model.parameters(), 0.01)
+for step in range(4):
+    loss = loss_of(model)
+    writer.add_scalars("rl", {"kl": step}, step)
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+    assert run(folder, script=START + script).returncode == 0
+    assert values_of(folder, "rl/kl") == [(1, 1), (2, 2), (3, 3)]
+
+
 @needs("lightning")
 def test_lightnings_log_is_overheard_with_no_logger(folder):
     script = """

@@ -61,7 +61,35 @@ TEST_CASE("a critical scalar's safe step lies shortly before it began to move") 
     REQUIRE(incidents.size() == 1);
     REQUIRE(incidents[0].stands());
     REQUIRE(*incidents[0].safe.step <= onset);
-    REQUIRE(*incidents[0].safe.step >= onset - 15);
+    REQUIRE(*incidents[0].safe.step >= onset - 10 - 2 * static_cast<double>(every));
+  }
+}
+
+TEST_CASE("a slow drift is dated to its start, and the rule has said that it reaches so far") {
+  const std::function<double(double)> drifts[] = {[](double t) { return 2 - t / 50; },
+                                                  [](double t) { return 2 - t / 200; },
+                                                  [](double t) { return 2 * std::pow(0.98, t); },
+                                                  [](double t) { return 2 * std::pow(1.02, t); }};
+  std::mt19937 random(0);
+  for (size_t trial = 0; trial < 4 * std::size(drifts); ++trial) {
+    const uint64_t every = trial % 2 == 0 ? 1 : 10;
+    const auto value = [&](double step) {
+      return drifts[trial / 4](std::max(step - 300, 0.0)) *
+             std::normal_distribution(1.0, 0.02)(random);
+    };
+    const ScalarLimit limit{"entropy", 200, 0.02, {}, Severity::kCritical};
+    const std::unique_ptr<Rule> rule = MakeScalarRule(limit);
+    const Story story({Given(720, value, every)});
+    int64_t reach = 0;
+    Answer answer;
+    for (auto step = story.steps().begin(); !std::holds_alternative<Finding>(answer); ++step) {
+      REQUIRE(step != story.steps().end());
+      answer = rule->Check(*step);
+      reach = std::max(reach, rule->reach());
+    }
+    const int64_t safe = std::get<Finding>(answer).before->sequence;
+    CAPTURE(trial, reach, safe);
+    REQUIRE((200 <= reach && reach <= safe && safe <= 300));
   }
 }
 

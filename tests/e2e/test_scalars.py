@@ -90,7 +90,7 @@ def test_a_bad_scalar_is_said_once_and_costs_no_other(daemon, caplog, capfd):
     train(give, 3)
     assert len(caplog.messages) == len(bad) + 1
     assert "'n255' is left out, as are all later names: a rank can have at most 256" in caplog.text
-    assert capfd.readouterr().err.count('the scalar "nan" is not finite') == 1
+    assert capfd.readouterr().err.count('the scalar "nan" is NaN') == 1
     last = {name: value for _, name, value in exported(daemon, "--step=2")}
     assert last == {"nan": "NaN"} | {f"n{i}": i for i in range(255)}
     assert daemon.incidents() == []
@@ -109,6 +109,19 @@ def test_ranks_need_not_give_the_same_scalars(daemon):
     run_ranks(on_ranks, 2)
     assert exported(daemon, "both", "own") == [(0, "both", 0.5), (1, "both", 0.5), (1, "own", 5)]
     assert exported(daemon, "--rank=0", "--step=1") == [(1, "both", 0), (1, "final", 1)]
+
+
+def test_an_infinity_is_above_any_limit_and_no_mean_hides_it(folder):
+    def give(watch, step):
+        watch.scalar("kl", 0.1)
+        watch.scalar("kl", math.inf if step == 7 else math.nan)
+
+    with configured(folder, "scalars: [{name: kl, above: 1}]") as daemon:
+        train(give, 9)
+        assert [value for _, _, value in exported(daemon, "kl")][6:] == [0.1, "Infinity", 0.1]
+        assert [(each["kind"], each["first_step"]) for each in daemon.incidents()] == [
+            ("scalar", 7)
+        ]
 
 
 def test_a_rule_knows_the_level_from_before_a_resume_and_names_a_checkpoint_there(folder):

@@ -96,6 +96,42 @@ def test_damaged_weights_name_no_row(daemon):
     assert "no row stands out, so look at the optimizer" in incident["message"]
 
 
+def test_the_hard_rows_of_a_shaken_model_are_not_named(folder):
+    """The model is sure of clean rows, so after the bad one some of those stand out too."""
+    model, planted = Model(), {150: 2}
+    optimizer = torch.optim.AdamW(model.parameters(), 0.03)
+    with Daemon(folder) as daemon:
+        with gradwatch.Watch(model, optimizer) as watch:
+            for step in range(220):
+                labels = (ids := torch.randint(32, (ROWS, 4))).clone()
+                if step in planted:
+                    labels[planted[step]] = 31 - ids[planted[step]]
+                (loss := F.cross_entropy(model(ids), labels.flatten())).backward()
+                watch.step(loss)
+                optimizer.step()
+                optimizer.zero_grad()
+        spikes = [spike for each in daemon.incidents() for spike in each["spikes"]]
+    named = {each["step"]: each["origin"]["sample"] for each in spikes}
+    assert {step: row for step, row in named.items() if row is not None} == planted
+
+
+def test_garbage_in_a_forward_pass_is_not_blamed_on_its_row(daemon):
+    model = Model()
+
+    def garble(module, args, output):
+        return output + (torch.arange(ROWS) == 2)[:, None, None] * 1e3 * torch.randn(16)
+
+    train(
+        model,
+        35,
+        fault=lambda at: at == 30 and model.blocks[2][2].register_forward_hook(garble).remove,
+    )
+    incident = spike_of(daemon)
+    origin = incident["origin"]
+    assert (origin["tensor"], origin["phase"], origin["sample"]) == ("blocks.2", "forward", 2)
+    assert "filter out" not in incident["message"]
+
+
 def test_a_bad_micro_batch_is_named_without_a_row(daemon):
     train(Model(), 35, odd=[(30, 2, row) for row in range(ROWS)], parts=4)
     origin = spike_of(daemon)["origin"]

@@ -1,6 +1,7 @@
 """Faults that leave every number finite, each beside the healthy loops that look like it."""
 
 import copy
+import os
 
 import pytest
 import torch
@@ -52,7 +53,8 @@ def clear_before_forward(model):
 def zero_after_forward(model):
     loss_of(model).backward()
     loss = loss_of(model)
-    model.zero_grad(set_to_none=False)
+    for each in model.parameters():
+        each.grad.data.zero_()
     return loss
 
 
@@ -90,6 +92,17 @@ def test_micro_batches_that_are_thrown_away(daemon, passes, thrown):
     assert not thrown or thrown in daemon.incidents()[0]["message"]
 
 
+def clear_under_ddp(rank):
+    model = nn.parallel.DistributedDataParallel(network())
+    torch.manual_seed(rank)
+    train(model, 30, clear_before_forward)
+
+
+def test_the_all_reduce_does_not_hide_that_they_are_thrown_away(daemon):
+    run_ranks(clear_under_ddp, 2)
+    assert said(daemon) == [("discarded_gradients", None)]
+
+
 def test_a_loop_that_adds_up_the_gradients_itself_throws_none_away(daemon):
     model = network()
     optimizer = torch.optim.Adam(model.parameters())
@@ -110,8 +123,6 @@ def test_a_loop_that_adds_up_the_gradients_itself_throws_none_away(daemon):
 
 def draw_batches(rank, wrapper, seeds, dropout=0.0, addresses=None):
     if addresses:
-        import os
-
         os.environ.update(GRADWATCH_ADDRESS=addresses[rank // 2], LOCAL_WORLD_SIZE="2")
     model = nn.Sequential(nn.Embedding(50, 8), *network(dropout=dropout))
     if wrapper == "fsdp":
@@ -141,6 +152,24 @@ def test_ranks_that_draw_the_same_batches(daemon, wrapper, seeds, dropout, ranks
     run_ranks(draw_batches, len(seeds), wrapper, seeds, dropout)
     assert said(daemon) == [("duplicate_data", None)] * bool(ranks)
     assert not ranks or ranks in daemon.incidents()[0]["message"]
+
+
+class Masked(nn.Linear):
+    def forward(self, x, *others, **more):
+        return super().forward(x)
+
+
+def give_odd_inputs(rank):
+    torch.manual_seed(rank)
+    odd = [torch.ones(3, dtype=each) for each in (torch.bool, torch.uint16, torch.cfloat)]
+    odd += [torch.tensor(3), torch.arange(9)[::2], torch.ones(0), "text"]
+    model = nn.parallel.DistributedDataParallel(Masked(8, 8))
+    train(model, 25, lambda model: model(torch.randn(4, 8), more=odd).square().mean())
+
+
+def test_no_type_of_input_troubles_the_comparison_of_batches(daemon):
+    run_ranks(give_odd_inputs, 2)
+    assert said(daemon) == [] and "batch" not in daemon.run("explain")
 
 
 @pytest.mark.parametrize(("seeds", "alike"), [([0, 1, 0, 1], True), ([0, 1, 2, 3], False)])
@@ -216,6 +245,20 @@ def test_an_average_in_buffers_that_is_written_through_data(daemon, dtype, decay
     assert [(kind, name[:4]) for kind, name in said(daemon)] == [("stuck_weights", "ema_")] * stuck
 
 
+@pytest.mark.parametrize("as_list", [False, True])
+def test_an_average_in_parameters_that_nobody_has_frozen(daemon, as_list):
+    model = nn.ModuleDict({"net": network()})
+    kept = copy.deepcopy(model.net).bfloat16()
+    model["ema"] = nn.ParameterList(kept.parameters()) if as_list else kept
+
+    def average(step):
+        for old, new in zip(kept.parameters(), model.net.parameters(), strict=True):
+            old.data.lerp_(new.data.bfloat16(), 0.001)
+
+    train(model, 320, lambda model: loss_of(model.net), average)
+    assert ("stuck_weights", "ema.") in [(kind, name[:4]) for kind, name in said(daemon)]
+
+
 class Cast(nn.Module):
     def __init__(self, scale_of):
         super().__init__()
@@ -238,6 +281,17 @@ def test_casts_to_fp8_that_saturate(daemon, scale_of, saturates):
     assert said(daemon) == [("headroom", "2")] * saturates
 
 
+def test_a_cast_in_a_hook_whose_values_are_clamped_in_some_other_way(daemon):
+    def cast(layer, args):
+        clamped = nn.functional.hardtanh(args[0].detach() * 1000, -448, 448)
+        return args[0] + (clamped.to(torch.float8_e4m3fn).float() / 1000 - args[0]).detach()
+
+    model = nn.Sequential(network(), network())
+    model[1][3].register_forward_pre_hook(cast)
+    train(model, 70)
+    assert said(daemon) == [("headroom", "1")]
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_a_nan_in_one_of_many_evaluation_batches(daemon, mode):
     model = network()
@@ -256,6 +310,12 @@ def test_a_nan_in_one_of_many_evaluation_batches(daemon, mode):
         False,
     )
     assert said(daemon) == [("overflow", "3")] and "evaluation" in incident["message"]
+
+
+def test_an_evaluation_that_is_too_long_to_read_is_said_to_be_unseen(daemon):
+    model, inputs = network(), torch.ones(1, 8)
+    train(model, 1, after=torch.no_grad()(lambda step: [model(inputs) for _ in range(4000)]))
+    assert "not seen NaNs in some evaluation passes" in daemon.run("explain")
 
 
 def test_a_nan_that_an_evaluation_masks_again_is_no_fault(daemon):

@@ -39,7 +39,7 @@ StepRecord SampleRecord() {
   record.updates = {{4, {1000, 0.5, 1e-90, 1e90, 2}}, {0, {}}};
   record.obstacles = {.no_optimizer = {1, 4}, .zero_rate = {2}, .indirect = {0, 3}};
   record.objective = Objective::kLikelyOther;
-  record.outlier = {1.5, 9, "blocks.1", 20, 2, {1, 4, 3, "id=7"}, {{"id=7", 0.25}}, true};
+  record.outlier = {1.5, 9, "blocks.1", 20, 2, {1, 4, 3, "id=7"}, {{"id=7", 0.25}}, true, true};
   record.audit = {9, 6, "blocks.0", "blocks.1[up]", true};
   record.scalars = {{"reward", -1e300, true}, {"kl", NAN}};
   record.batch = {0xFEDCBA98, 8, 4};

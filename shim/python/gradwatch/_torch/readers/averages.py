@@ -1,7 +1,7 @@
 """Now and then, reads whether a 16-bit average of the weights still moves.
 
-An average is a frozen parameter or a buffer that has a trained weight's shape, and the end of its
-name. A teacher has those too, but nothing writes to a teacher.
+An average is a buffer, or a parameter with no gradient. It has a trained weight's shape, and the
+end of its name or its place in a list. A teacher has those too, but nothing writes to a teacher.
 """
 
 import dataclasses
@@ -47,7 +47,9 @@ def _twin_of(name: str, shape: torch.Size, trained: list[Piece]) -> Piece | None
         same = map(operator.eq, _backwards(name), _backwards(piece.name))
         return sum(itertools.takewhile(bool, same))
 
-    alike = (each for each in trained if getattr(each.value(), "shape", None) == shape)
+    alike = [each for each in trained if getattr(each.value(), "shape", None) == shape]
+    if (place := name.rpartition(".")[2]).isdecimal():
+        return next((each for each in trained[int(place) :][:1] if each in alike), None)
     twin = max(alike, key=shared, default=None)
     return twin if twin and shared(twin) >= len(_backwards(twin.name.rpartition(".")[2])) else None
 
@@ -65,7 +67,7 @@ class Averages(Reader):
         if number % _EVERY == 0 and self._averages != [] and self.job.is_placed:
             self.job.wake(self, self.job.options.every[Kind.weight_change] > 0)
 
-    def begin_step(self) -> None:
+    def before_vote(self) -> None:
         self.job.wake(self, False)
         if self._averages is None:
             self._averages = self._find()
@@ -78,8 +80,8 @@ class Averages(Reader):
 
     def _find(self) -> list[_Average]:
         job = self.job
-        frozen = [(p.name, p.value) for p, _ in job.reported if not p.parameter.requires_grad]
-        frozen += [
+        idle = [(p.name, p.value) for p, _ in job.reported if p.grad() is None]
+        idle += [
             (name, functools.partial(private.buffer_table(each.layers[-1]).get, key))
             for root in job.find_roots()
             for each in root.walk()
@@ -88,10 +90,10 @@ class Averages(Reader):
         ]
         narrow = [
             (name, find, value.shape)
-            for name, find in frozen
+            for name, find in idle
             if (value := find()) is not None and is_one_run(value) and value.dtype in _NARROW
         ]
-        trained = [each for each in job.pieces if each.is_trained()]
+        trained = [each for each in job.pieces if each.is_trained() and each.grad() is not None]
         return [
             _Average(name, find, twin)
             for name, find, shape in spread(narrow, _MOST_AVERAGES)

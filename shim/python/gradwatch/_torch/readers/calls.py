@@ -383,7 +383,7 @@ class Calls(Reader):
 
     def _see_cast(self, values: Tensor, limit: float) -> None:
         if self.path and self._wants(Kind.saturation, self.path[-1]):
-            self._report(Kind.saturation, self.path[-1], casts.share_beyond(values, limit))
+            self._report(Kind.saturation, self.path[-1], casts.saturated_share(values, limit))
 
     def _see_logits(self, logits: Tensor, is_softmax: bool) -> None:
         """Some subtract each row's maximum first, so that their softmax sees nothing above zero."""

@@ -23,6 +23,8 @@ _FORMATS = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch
 _LARGEST = {each: torch.finfo(each).max for each in _FORMATS}
 # A scale that is a power of two cuts off values up to 1.14 times the largest, by design.
 _FAR = 1.25
+# Scaling by blocks of 32 puts one value of each at the limit. Far more have been clamped somehow.
+_CROWDED = 0.1
 
 
 def limit_of(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> float | None:
@@ -37,5 +39,9 @@ def limit_of(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> float
     return high if are_numbers and low == -high and high in _LARGEST.values() else None
 
 
-def share_beyond(values: Tensor, limit: float) -> Tensor:
-    return torch.count_nonzero(values.detach().abs() > _FAR * limit) / max(values.numel(), 1)
+def saturated_share(values: Tensor, limit: float) -> Tensor:
+    sizes, count = values.detach().abs(), max(values.numel(), 1)
+    far, at_limit = (
+        torch.count_nonzero(each) / count for each in (sizes > _FAR * limit, sizes >= limit)
+    )
+    return torch.where(at_limit > _CROWDED, at_limit, far)

@@ -35,14 +35,7 @@ class _Update:
     updates: int  # The Loop's count.
     passes: int = 0
     gradient: Tensor | None = None  # A sample, as the last pass left it.
-    marks: object = None  # By which the host knows that nothing has touched it since.
     discarded: Tensor | None = None
-
-
-def _marks_of(witnesses: list[Tensor]) -> object:
-    return [
-        each.grad is not None and (id(each.grad), private.version(each.grad)) for each in witnesses
-    ]
 
 
 def _gradient_of(witnesses: list[Tensor]) -> Tensor:
@@ -99,7 +92,7 @@ class Discards(Reader):
             return
         if update.updates != self.job.loop.updates:  # Another optimizer has had its turn.
             self._update = None
-        elif update.marks != _marks_of(update.witnesses):
+        else:
             with unseen_by_job():
                 is_gone = update.gradient.any() & ~_gradient_of(update.witnesses).any()
                 is_gone &= (self._sums() == update.weights).all()
@@ -115,10 +108,7 @@ class Discards(Reader):
                     return self._sleep()
                 self._update = _Update(witnesses, self._sums(), self.job.loop.updates)
             update = self._update
-            update.gradient, update.marks = (
-                _gradient_of(update.witnesses),
-                _marks_of(update.witnesses),
-            )
+            update.gradient = _gradient_of(update.witnesses)
         update.passes += 1
         if update.passes > _MOST_PASSES:
             self._sleep()

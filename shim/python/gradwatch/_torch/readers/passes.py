@@ -196,7 +196,7 @@ class Passes(Reader):
             self.rank.count_evaluation()
         elif private.graph_task_id() == -1:
             self._begin_pass(None)
-            first = next(iter(args or (kwargs or {}).values()), None)
+            first: Any = next(iter(args or (kwargs or {}).values()), None)
             has_tokens = type(first) is Tensor and first.dtype in _TOKENS and first.dim() > 1
             self.rank.token_rows = first.size(0) if has_tokens and not private.is_tracing() else 0
             if self.job.woken and not private.is_tracing():
@@ -382,8 +382,8 @@ class Passes(Reader):
         needed = min(2, len(self._witnesses))
         left = itertools.islice((each for each in self._witnesses if each.grad is not None), needed)
         self.job.loop.backward_ended(len(list(left)) == needed)
-        if self.job.woken:
-            self.job.tell("after_backward")
+        if self.job.woken:  # Queued now, it comes after DDP's all-reduce.
+            private.queue_callback(functools.partial(self.job.tell, "after_backward"))
 
     def enter_outside_model(self, name: str) -> None:
         if self._begins_pass(name) and self.job.in_first_forward():

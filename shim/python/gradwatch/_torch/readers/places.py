@@ -76,8 +76,8 @@ class Place:
     def note(self, kind: Kind) -> None:
         """From inside the call that has shown it."""
         holder = next(callers(), None)
-        # One holder will do, if the call is in a part of this module.
-        is_part = any(holder is each for each in self.modules[1:])
+        # One holder will do, if the call is in a part of this module. A cast may be in its hook.
+        is_part = kind is not Kind.saturation and any(holder is it for it in self.modules[1:])
         is_only = not self.found or self.holder is holder
         self.holder = holder if self.name and is_part and is_only else None
         self.found += [kind] * (kind not in self.found)

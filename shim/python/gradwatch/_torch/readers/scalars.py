@@ -68,7 +68,7 @@ class Scalars(Reader):
                 if number is None or (key := self._id_of(name)) is None:
                     return
                 loop = self.job.loop
-                earlier = is_logged and not (loop.saw_backward or loop.is_open)
+                earlier = is_logged and not (loop.passes or loop.saw_backward or loop.is_open)
                 if isinstance(number, Tensor):
                     copy = number.to(self.job.device, torch.float32, copy=True)
                     self.rank.observe_scalar(key, copy, earlier)

@@ -13,6 +13,10 @@ def _of_writer(call: Call) -> Values:
     return [(call.argument(1, "tag"), call.argument(2, "scalar_value"))]
 
 
+def _of_writers_group(call: Call) -> Values:
+    return flattened(call.argument(2, "tag_scalar_dict"), f"{call.argument(1, 'main_tag')}/")
+
+
 def flattened(values: object, prefix: str = "", depth: int = 3) -> Values:
     """Nested names are joined by dots, as Weights & Biases shows them."""
     for name, value in values.items() if isinstance(values, Mapping) and depth else ():
@@ -26,6 +30,8 @@ def flattened(values: object, prefix: str = "", depth: int = 3) -> Values:
 _METHODS: dict[tuple[str, str, str], Callable[[Call], Values]] = {
     ("torch.utils.tensorboard.writer", "SummaryWriter", "add_scalar"): _of_writer,
     ("tensorboardX.writer", "SummaryWriter", "add_scalar"): _of_writer,
+    ("torch.utils.tensorboard.writer", "SummaryWriter", "add_scalars"): _of_writers_group,
+    ("tensorboardX.writer", "SummaryWriter", "add_scalars"): _of_writers_group,
     ("wandb.sdk.wandb_run", "Run", "_log"): lambda call: flattened(call.argument(1, "data")),
     ("mlflow.tracking.client", "MlflowClient", "log_metric"): lambda call: [
         (call.argument(2, "key"), call.argument(3, "value"))
