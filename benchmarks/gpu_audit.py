@@ -9,8 +9,8 @@ from audit_job import Training
 from harness.accelerator import DEVICE, sized
 from harness.daemon import Daemon
 
-SIZE = sized((768, 6, (8, 1024)), (16, 2, (4, 8)))
-ROUNDS, STEPS_IN_A_ROUND = sized((15, 20), (2, 4))
+SIZE = sized((768, 6, (4, 1024)), (16, 2, (4, 8)))
+ROUNDS, STEPS_IN_A_ROUND = sized((9, 20), (2, 4))
 
 
 def measure(board: Scoreboard, daemon: Daemon) -> None:

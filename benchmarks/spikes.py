@@ -16,23 +16,24 @@ from spike_jobs import Training, draw, spoil
 PRETRAINING, CALM_STEPS = 1000, 12
 # Few single rows in 128 raise the norm sixfold. With this, a spike is about 2.4 times the norm.
 CONFIG = "grad_spike_factor: 1.2\n"
-LEAST_SPIKE = 2.6
+LEAST_SPIKE, MOST_DRAWS = 3, 500
 
 Batch = tuple[Tensor, Tensor]
 
 
 def bad_batch(training: Training, rows: int, packed: bool, usual: float) -> tuple[Batch, int]:
-    """Draws bad rows until one has enough gradient of its own to make a spike."""
+    """Draws bad rows until one has enough gradient of its own for a spike, or takes the worst."""
     tokens, lengths = draw(rows, packed)
     row = int(torch.randint(rows, ()))
-    sound = tokens[row].clone()
-    for _ in range(1000):
-        tokens[row] = sound
-        spoil(tokens, lengths, row, packed)
-        own = training.norm(tokens[row : row + 1], lengths[row : row + 1])
-        if own * lengths[row] / lengths.sum() > LEAST_SPIKE * usual:
+    worst, most = tokens, 0.0
+    for _ in range(MOST_DRAWS):
+        spoil(spoiled := tokens.clone(), lengths, row, packed)
+        own = training.norm(spoiled[row : row + 1], lengths[row : row + 1])
+        if own > most:
+            worst, most = spoiled, own
+        if most * lengths[row] / lengths.sum() > LEAST_SPIKE * usual:
             break
-    return (tokens, lengths), row
+    return (worst, lengths), row
 
 
 def trial(training: Training, job: str, rows: int, packed: bool, by_row: bool) -> int | None:

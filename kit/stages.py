@@ -39,15 +39,15 @@ _FIRST = [
     Stage("bandwidth", 70, "tensors of each size and layout", _benchmark("tensors")),
 ]
 _SECOND = [
-    Stage("resnet", 55, "ResNet-50 steps, watched against not", _benchmark("steps", "resnet")),
-    Stage("guard", 35, "a step with the Guard against the stock one", _benchmark("steps", "guard")),
-    Stage("audit", 60, "the audit's false alarms and its cost", _benchmark("audit")),
-    _tests("memory", 50, "step 100 on a full GPU, and CPU offload", shares_gpu=False),
+    Stage("resnet", 45, "ResNet-50 steps, watched against not", _benchmark("steps", "resnet")),
+    Stage("guard", 30, "a step with the Guard against the stock one", _benchmark("steps", "guard")),
+    Stage("audit", 35, "the audit's false alarms and its cost", _benchmark("audit")),
+    _tests("memory", 45, "step 100 on a full GPU, and CPU offload", shares_gpu=False),
     _tests("sanitizer", 110, "a step under compute-sanitizer's four tools"),
     _tests("extremes", 90, "1,000 equal steps, and over 2^32 elements"),
     Stage("cpu", 110, "the CPU kernels' table of tests", [str(ROOT / "bin/cpu_kernels")], True),
-    Stage("compiled", 100, "compiled GPT-2, watched against not", _benchmark("steps", "compiled")),
-    Stage("two-gpus", 50, "the time of the vote, and GPT-2 under DDP", _benchmark("ranks")),
+    Stage("compiled", 90, "compiled GPT-2, watched against not", _benchmark("steps", "compiled")),
+    Stage("two-gpus", 45, "the time of the vote, and GPT-2 under DDP", _benchmark("ranks")),
 ]
 
 HALVES = {"first": _FIRST, "second": _SECOND}

@@ -42,12 +42,15 @@ void Asides::WriteTo(StepRecord& record, std::span<const TensorInfo> catalog,
 }
 
 void Asides::WriteScalars(StepRecord& record, std::span<const TensorInfo> catalog) {
+  // A bad step has an incident of its own, or is a loss scaler's routine.
+  const bool overflows = record.vote && record.vote->nonfinite();
+  const bool is_explained = std::exchange(overflowed_, overflows) || overflows;
   std::map<std::pair<bool, uint32_t>, Mean> means;
   for (const auto& [tensor, value, earlier] : scalars_) {
     if (tensor >= catalog.size()) continue;
     // What comes after the job's last step belongs to that step.
     means[{record.sequence > 0 && (earlier || !record.vote), tensor}].Add(value);
-    if (std::isnan(value) && told_of_nan_.insert(tensor).second) {
+    if (std::isnan(value) && !is_explained && told_of_nan_.insert(tensor).second) {
       Log(absl::StrCat("the scalar \"", Printable(catalog[tensor].name),
                        "\" is NaN. Such values are left out of means, and no rule sees them."));
     }

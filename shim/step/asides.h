@@ -31,6 +31,7 @@ class Asides {
   std::optional<BatchMark> batch_;
   Auditor auditor_;
   std::set<uint32_t> told_of_nan_;
+  bool overflowed_ = false;  // The step before.
 };
 
 }  // namespace gradwatch::shim

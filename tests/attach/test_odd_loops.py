@@ -132,7 +132,7 @@ def test_gradients_that_are_thrown_away(folder, owner, bad):
     body += f"{owner}.zero_grad(); loss = loss_of(model); loss.backward(); print(loss.item());"
     true = list(map(float, train(folder, body + "optimizer.step()").stdout.split()))
     assert [row["loss"] for row in steps(folder)] == pytest.approx(true, rel=1e-5)
-    assert kinds(folder) == []
+    assert kinds(folder) == ["discarded_gradients"]
 
 
 def test_clipping_after_each_micro_batch(folder):

@@ -133,7 +133,7 @@ def test_every_kind_has_an_alert_and_every_alert_a_test_and_a_runbook_section(da
     alerts = {rule["alert"]: rule for group in groups for rule in group["rules"] if "alert" in rule}
     wire.report(daemon.address, [wire.step(0)])
     kinds = set(re.findall(r'incident_active\{.*kind="(\w+)"', daemon.get("/metrics")))
-    assert len(kinds) == 22
+    assert len(kinds) == 26
     for kind in kinds:
         assert f'kind="{kind}"' in alerts["Gradwatch" + kind.title().replace("_", "")]["expr"]
 

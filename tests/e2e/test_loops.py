@@ -58,6 +58,10 @@ def check_answers(plan, watched, incidents, verdict):
         assert verdict == ("unwatched" if blind else words[plan.ending])
 
     overflows = [each for each in incidents if each["kind"] == "overflow"]
+    for each in [each for each in overflows if "an evaluation" in each["message"]]:
+        assert each["severity"] == "warning" and each["origin"]["tensor"] == "input"
+        assert "evaluate" in {plan.events.get(each["first_step"] + later) for later in (0, 1)}
+        overflows.remove(each)
     if plan.fault is None:
         assert overflows == []
         return

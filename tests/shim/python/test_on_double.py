@@ -56,7 +56,8 @@ def test_a_gpt2_step_under_ddp_takes_at_most_60_launches(folder):
         first, plain, update, sampled = (each["launches"] for each in counts)
         assert 32 < plain <= first <= 60
         assert update == math.ceil(148 / 32)
-        assert sampled == plain + 12 + 1  # Each block's attention, and the leftover gradients.
+        # Each block's attention and the leftover gradients, but not the second step's batch.
+        assert sampled == plain + 12 + 1 - 1
         assert all(step["allocations"] == step["syncs"] == 0 for step in counts)
 
 

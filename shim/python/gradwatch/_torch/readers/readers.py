@@ -108,6 +108,7 @@ class Readers:
         self.tell("start")
         self.tell("begin_step")
 
+    @private.never_compile_alone  # Autograd's callbacks call it, also in a compiled step.
     def tell(self, event: str, *args: Any) -> None:
         if event not in self._listeners:
             self._listeners[event] = [
