@@ -60,6 +60,7 @@ struct SampleSize {
 
 // The sizes travel in the rows that follow their tensor's, in place of summaries. The roles of
 // those rows are zero, so the ballot passes over them.
+// NOLINTNEXTLINE(bugprone-sizeof-expression): a remainder goes unused.
 inline constexpr uint32_t kSamplesPerRow = sizeof(Summary) / sizeof(SampleSize);
 
 constexpr uint32_t RowsOfSamples(uint32_t count) {

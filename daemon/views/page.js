@@ -110,6 +110,8 @@ function charts(facts) {
   const layers = shown.lines("layer", axis).sort((a, b) => facts.layers.indexOf(a.name) - facts.layers.indexOf(b.name));
   const empty = (title, why) => make("section", {}, make("h2", {}, title), make("p", { class: "dim" }, why));
   const scalars = [...new Set(shown.curves.flatMap(Object.keys))].filter((field) => field[0] === "=").sort();
+  const isLone = (field) => shown.curve(field, axis).points.every(({ value }, i) => i === 0 && !Array.isArray(value));
+  const lone = scalars.filter(isLone).map((field) => `${field.slice(1)} ${number(shown.curve(field, axis).points[0].value)}`);
   const pair = (attributes, ...parts) => make("div", { class: "pair", ...attributes }, parts);
   return [
     pair({ id: "curves" }, whole("Loss", "loss") ?? empty("Loss", "No finite values."), whole("Gradient norm", "norm")),
@@ -120,7 +122,8 @@ function charts(facts) {
       of("Update, as a share of the weights", "update"), whole("Learning rate", "rate"), of("Learning rate by group", "rates"), whole("Loss scale", "scale")),
     pair({ id: "ranks" }, of("Loss by rank", "rank loss"), of("Own gradient norm by rank", "rank norm")),
     scalars.length > 0 && foldable("scalars", { id: "scalars" }, true, make("summary", {}, `The job's own scalars (${scalars.length})`),
-      pair({}, ...scalars.map((field) => whole(field.slice(1), field))),
+      pair({}, ...scalars.filter((field) => !isLone(field)).map((field) => whole(field.slice(1), field))),
+      lone.length > 0 && make("p", {}, `With one value: ${lone.join("; ")}`),
       first.moreScalars && make("p", { class: "dim" }, "There are more: gradwatch export --scalars")),
   ];
 }

@@ -34,7 +34,9 @@ class Run {
   }
 
   curve(field, axis, name = "") {
-    return { name, points: this.curves.map((point) => ({ x: point[axis], step: point.step, value: point[field] })) };
+    // A scalar may be logged only now and then. In other curves a gap is a step that was not finite.
+    const points = field[0] === "=" ? this.curves.filter((point) => field in point) : this.curves;
+    return { name, points: points.map((point) => ({ x: point[axis], step: point.step, value: point[field] })) };
   }
 
   lines(chart, axis) {

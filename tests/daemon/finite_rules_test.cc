@@ -9,7 +9,7 @@
 namespace gradwatch::daemon {
 namespace {
 
-Part Given(int steps, std::function<double(double)> value, uint64_t every = 1) {
+Part Given(int steps, const std::function<double(double)>& value, uint64_t every = 1) {
   return {steps, [=](Draft& draft) {
             if (draft.sequence % every != 0 || draft.rank != 1) return;
             draft.scalars = {{"entropy", value(static_cast<double>(draft.sequence))}};
@@ -114,7 +114,7 @@ TEST_CASE("a bad rule on a scalar is refused by its line") {
 
 TEST_CASE("a loss that is flat is stuck only if it has not fallen, and is not falling") {
   const auto falling = [](Draft& draft) { draft.vote->loss = 2 - 1e-6 * double(draft.sequence); };
-  const auto moving = [](Part part) {
+  const auto moving = [](const Part& part) {
     return Part{part.steps, [=](Draft& draft) {
                   part.change(draft);
                   draft.Add(Draft::kChange, 0.01);

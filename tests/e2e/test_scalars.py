@@ -180,11 +180,13 @@ def test_the_archive_has_every_value_though_the_records_are_thinned(folder):
 
 def test_the_page_charts_them_as_text(daemon, folder):
     name = "<img src=x onerror=alert(1)>"
-    train(lambda watch, step: watch.scalar(name, step), 20)
+    train(lambda watch, step: step % 5 or watch.scalar(name, step), 20)
     daemon.run("report", "-o", folder / "report.html")
     with browser_page() as page:
         page.goto(f"file://{folder}/report.html")
-        assert page.locator("#scalars h2").all_inner_texts() == [name, "final"]
+        assert page.locator("#scalars h2").all_inner_texts() == [name]
+        assert page.locator("#scalars p").all_inner_texts() == ["With one value: final 1"]
+        assert page.locator("#scalars path").last.get_attribute("d").count("M") == 1  # Unbroken.
         assert page.locator("#scalars img").count() == 0
 
 
