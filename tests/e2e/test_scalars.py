@@ -50,6 +50,7 @@ def configured(folder, rules=RULES, *flags):
 
 
 def test_every_sort_of_number_is_exported_and_scraped(daemon):
+    pytest.importorskip("pandas")
     odd = 'a "b", {c}\\ é'
 
     def give(watch, step):
@@ -179,6 +180,7 @@ def test_the_archive_has_every_value_though_the_records_are_thinned(folder):
 
 
 def test_the_page_charts_them_as_text(daemon, folder):
+    pytest.importorskip("playwright")
     name = "<img src=x onerror=alert(1)>"
     train(lambda watch, step: step % 5 or watch.scalar(name, step), 20)
     daemon.run("report", "-o", folder / "report.html")
