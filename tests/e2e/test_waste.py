@@ -245,8 +245,9 @@ def test_an_average_in_buffers_that_is_written_through_data(daemon, dtype, decay
     assert [(kind, name[:4]) for kind, name in said(daemon)] == [("stuck_weights", "ema_")] * stuck
 
 
-@pytest.mark.parametrize("as_list", [False, True])
-def test_an_average_in_parameters_that_nobody_has_frozen(daemon, as_list):
+@pytest.mark.parametrize(("as_list", "is_held"), [(False, False), (True, False), (False, True)])
+def test_an_average_in_parameters_that_nobody_has_frozen(daemon, as_list, is_held):
+    """One that an optimizer holds may be an expert that has had no token so far."""
     model = nn.ModuleDict({"net": network()})
     kept = copy.deepcopy(model.net).bfloat16()
     model["ema"] = nn.ParameterList(kept.parameters()) if as_list else kept
@@ -255,8 +256,11 @@ def test_an_average_in_parameters_that_nobody_has_frozen(daemon, as_list):
         for old, new in zip(kept.parameters(), model.net.parameters(), strict=True):
             old.data.lerp_(new.data.bfloat16(), 0.001)
 
-    train(model, 320, lambda model: loss_of(model.net), average)
-    assert ("stuck_weights", "ema.") in [(kind, name[:4]) for kind, name in said(daemon)]
+    optimizer = torch.optim.Adam((model if is_held else model.net).parameters())
+    train(model, 320, lambda model: loss_of(model.net), average, optimizer)
+    assert [name[:4] for kind, name in said(daemon) if kind == "stuck_weights"] == ["ema."] * (
+        not is_held
+    )
 
 
 class Cast(nn.Module):

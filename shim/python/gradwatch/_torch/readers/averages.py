@@ -1,6 +1,6 @@
 """Now and then, reads whether a 16-bit average of the weights still moves.
 
-An average is a buffer, or a parameter with no gradient. It has a trained weight's shape, and the
+An average is a buffer, or a parameter that nothing trains. It has a trained weight's shape, and the
 end of its name or its place in a list. A teacher has those too, but nothing writes to a teacher.
 """
 
@@ -18,7 +18,7 @@ from gradwatch._core import Kind
 from gradwatch._torch import private
 from gradwatch._torch.model import devices, names
 from gradwatch._torch.model.pieces import Piece
-from gradwatch._torch.model.tensors import unseen_by_job
+from gradwatch._torch.model.tensors import parameters_of_all, unseen_by_job
 from gradwatch._torch.model.witnesses import is_one_run, sample_of, spread
 from gradwatch._torch.readers.reader import Reader
 
@@ -36,6 +36,12 @@ class _Average:
     weight: Piece
     earlier: Tensor | None = None  # Its sample, on the host.
     version: int = 0
+
+
+def _is_untrained(piece: Piece, held: set[int]) -> bool:
+    """An idle expert has no gradient either, and nor has a weight that another rank optimizes."""
+    is_left_out = piece.shows_own_grad and piece.grad() is None and id(piece.parameter) not in held
+    return is_left_out or not piece.parameter.requires_grad
 
 
 def _backwards(name: str) -> str:
@@ -80,7 +86,8 @@ class Averages(Reader):
 
     def _find(self) -> list[_Average]:
         job = self.job
-        idle = [(p.name, p.value) for p, _ in job.reported if p.grad() is None]
+        held = set(map(id, parameters_of_all(job.optimizers())))
+        idle = [(p.name, p.value) for p, _ in job.reported if _is_untrained(p, held)]
         idle += [
             (name, functools.partial(private.buffer_table(each.layers[-1]).get, key))
             for root in job.find_roots()
