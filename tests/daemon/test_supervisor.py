@@ -24,7 +24,7 @@ with wire.Stream(os.environ["GRADWATCH_ADDRESS"]) as stream:
     for number, line in enumerate(sys.stdin):
         if line.strip():
             stream.send(goodbye={})
-            sys.exit(int(line))
+            os._exit(int(line))  # grpcio can deadlock while Python shuts down.
         stream.send(steps=[wire.step(number)])
 """
 LAUNCHER = "import subprocess, sys; subprocess.run(sys.argv[1:], start_new_session=True)"
