@@ -43,12 +43,14 @@ def items_of(value: object) -> Iterable[tuple[object, object]]:
     return ()
 
 
-def leaves(value: object, path: str = "", depth: int = 0) -> Iterator[tuple[str, Tensor]]:
-    """The floating-point tensors in a nested value, with their paths."""
+def leaves(
+    value: object, path: str = "", depth: int = 0, *, any_type: bool = False
+) -> Iterator[tuple[str, Tensor]]:
+    """The floating-point tensors in a nested value, or those of `any_type`, with their paths."""
     if not isinstance(value, Tensor):
         for key, item in items_of(value) if depth < _MAX_DEPTH else ():
-            yield from leaves(item, f"{path}[{key}]", depth + 1)
-    elif value.is_floating_point() or value.is_complex():
+            yield from leaves(item, f"{path}[{key}]", depth + 1, any_type=any_type)
+    elif any_type or value.is_floating_point() or value.is_complex():
         yield path, value
 
 

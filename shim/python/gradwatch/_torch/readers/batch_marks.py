@@ -1,7 +1,6 @@
 """Now and then, reads the model's inputs, by which ranks that draw the same batches are known."""
 
 import itertools
-from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
@@ -11,22 +10,18 @@ from gradwatch._core import Kind
 from gradwatch._torch import private
 from gradwatch._torch.model import names
 from gradwatch._torch.model.layout import Placement
-from gradwatch._torch.model.tensors import items_of, lies_ready, unseen_by_job
+from gradwatch._torch.model.tensors import leaves, lies_ready, unseen_by_job
 from gradwatch._torch.readers.reader import Job, Reader
 
 _MOST_INPUTS = 16
-_MAX_DEPTH = 6
 # Only their bits are read.
 _AS_FLOATS = {torch.int64: torch.float64, torch.int32: torch.float32, torch.int16: torch.float16}
 _AS_FLOATS |= dict.fromkeys((torch.int8, torch.uint8), torch.float8_e5m2)
 _SPLITTING_THE_MODEL = ("tp", "tensor", "model")  # In the names of a mesh's dimensions.
 
 
-def _tensors_in(value: object, depth: int = 0) -> Iterator[Tensor]:
-    if type(value) is Tensor and value.layout == torch.strided and not value.is_nested:
-        yield value
-    for _, item in items_of(value) if depth < _MAX_DEPTH else ():
-        yield from _tensors_in(item, depth + 1)
+def _is_dense(value: Tensor) -> bool:
+    return type(value) is Tensor and value.layout == torch.strided and not value.is_nested
 
 
 def _data_parallel_ranks(job: Job) -> Placement | None:
@@ -75,8 +70,9 @@ class BatchMarks(Reader):
 
     def see_inputs(self, args: object, kwargs: object) -> None:
         self.job.wake(self, False)
+        inputs = (each for _, each in leaves((args, kwargs), any_type=True) if _is_dense(each))
         with unseen_by_job():
-            for each in itertools.islice(_tensors_in((args, kwargs)), _MOST_INPUTS):
+            for each in itertools.islice(inputs, _MOST_INPUTS):
                 bits = each.view(_AS_FLOATS[each.dtype]) if each.dtype in _AS_FLOATS else each
                 if self._id is not None and lies_ready(bits):
                     self.rank.observe(self._id, bits)
