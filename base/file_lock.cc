@@ -49,7 +49,7 @@ bool FileLock::HasFlag(const std::string& path, int flag) {
 }
 
 void MakePrivateFile(const std::string& path) {
-  // One that exists is not opened, since closing any descriptor drops the process's locks on it.
+  // An existing file is not opened, since closing any descriptor drops the process's locks on it.
   if (const int fd = open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600); fd >= 0) {
     close(fd);
   }

@@ -23,7 +23,8 @@ class HttpClient {
  public:
   static constexpr size_t kMaxResponseBytes = size_t{1} << 30;
 
-  // The environment's are https_proxy, http_proxy, all_proxy and no_proxy. Loopback never has one.
+  // The environment's proxies are https_proxy, http_proxy, all_proxy and no_proxy. A request to
+  // loopback never uses a proxy.
   enum class Proxy : uint8_t { kNone, kFromEnvironment };
 
   struct Url {
@@ -34,7 +35,7 @@ class HttpClient {
 
   struct Request {
     const char* method = "GET";
-    std::string path;  // It follows the URL's own.
+    std::string path;  // Appended to the URL's own path.
     std::string_view body;
     std::vector<std::string> headers;
     std::string aws_scope;  // With a login, the request is signed for this, as "eu-west-1:s3".

@@ -9,7 +9,8 @@ namespace gradwatch {
 
 bool MatchesGlob(const std::string& glob, const std::string& name);
 
-// Or lies under a name that does: "blocks.1.bias" is under "blocks.1".
+// Whether the name matches the glob, or lies under a name that matches: "blocks.1.bias" is under
+// "blocks.1".
 inline bool IsUnder(const std::string& name, const std::string& glob) {
   return MatchesGlob(glob, name) || MatchesGlob(glob + ".*", name);
 }

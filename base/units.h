@@ -14,8 +14,8 @@ namespace gradwatch {
 // "90s", "1.5 hours", "1h30m", "inf", or a bare number of seconds. It is above 0.
 absl::StatusOr<Seconds> ParseSeconds(std::string_view text);
 
-// "1.5GiB", "512 MB", "2Gi", or a bare number of bytes, from 1 MiB to 1 PiB. Case does not matter,
-// and K, M, G, T and P are always powers of 1,024.
+// "1.5GiB", "512 MB", "2Gi", or a bare number of bytes, from 1 MB to 1 PiB. Case does not matter.
+// K, M, G, T and P are powers of 1,000, and Ki, Mi, Gi, Ti and Pi are powers of 1,024.
 absl::StatusOr<uint64_t> ParseBytes(std::string_view text);
 
 }  // namespace gradwatch

@@ -16,7 +16,7 @@ namespace gradwatch {
 // Later releases of gRPC log through Abseil, which a job may use too. It keeps its warnings.
 enum class Silence { kInAJob, kAll };
 
-// gRPC reports a busy port in a page of its own internals, and logs every failed handshake.
+// gRPC reports a busy port with many lines of its own internals, and logs every failed handshake.
 inline void SilenceGrpc([[maybe_unused]] Silence silence) {
   if (!Variable("GRPC_VERBOSITY").empty()) return;
 #if GRPC_CPP_VERSION_MAJOR == 1 && GRPC_CPP_VERSION_MINOR >= 65

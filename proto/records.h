@@ -25,7 +25,7 @@ inline constexpr uint32_t kWireVersion = 1;
 // The exit status of a job that was stopped for an incident.
 inline constexpr int kStopStatus = 93;
 
-// The shim keeps within these and kMaxNameBytes, and the daemon refuses what does not.
+// The shim keeps within these limits and kMaxNameBytes, and the daemon refuses what exceeds them.
 inline constexpr size_t kMaxTensors = 1 << 18;  // In a rank's catalog, all kinds together.
 inline constexpr uint32_t kMaxWorldSize = 1 << 20;
 inline constexpr uint64_t kMaxSequence = uint64_t{1} << 53;
@@ -89,7 +89,7 @@ inline constexpr std::string_view kModelInput = "input";
 // Before a module's name, in an origin that lies between two observed modules.
 inline constexpr std::string_view kInputOf = "the input of ";
 
-// The same, where only the module that comes before is known.
+// Like kInputOf, where only the module before the origin is known.
 inline constexpr std::string_view kOutputOf = "the output of ";
 
 // A module's outputs are named "module[key]" when it has several.
@@ -301,7 +301,7 @@ struct Checkpoint {
     return path == other.path && sequence == other.sequence && step == other.step;
   }
 
-  // Takes in another word on the same save, from any rank.
+  // Takes in another report of the same save, from any rank.
   void Absorb(const Checkpoint& other) {
     nonfinite |= other.nonfinite;
     withdrawn |= other.withdrawn;

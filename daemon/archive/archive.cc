@@ -66,7 +66,7 @@ class Search {
     sources_.back().dispensable = dispensable;
   }
 
-  // Once the archive is out of reach, each further request would only wait for the same.
+  // Once the archive is out of reach, each further request would only wait for the same failure.
   std::vector<std::string> List(const std::string& folder) {
     if (is_away_) return {};
     auto names = archive_->bucket().List(folder, Bucket::kMaxListed);

@@ -24,10 +24,10 @@ class Archive : public std::enable_shared_from_this<Archive> {
 
   struct Query {
     std::string owner;    // Empty for all.
-    std::string job;      // The same.
+    std::string job;      // Empty for all.
     std::string attempt;  // It is read as closely as the latest attempts are.
-    // For the daemon of a new attempt, which is then left out. Jobs whose names differ only in
-    // their last number are read too, and so is the node that had this rank.
+    // Set by the daemon of a new attempt; that attempt is left out. The query also reads jobs whose
+    // names differ only in their last number, and the node that had this rank.
     std::optional<uint32_t> for_rank = {};
     // The job is about to start again, so what has not been seen to end has gone unheard.
     bool is_over = false;

@@ -58,7 +58,7 @@ class NodeSource final : public StoreSource {
   }
 
  private:
-  // Null if it cannot be read. That is said once.
+  // Null if the object cannot be read. The error is reported once.
   std::shared_ptr<const Object> Read(const ObjectEntry& entry) {
     if (unreadable_.contains(entry.name)) return nullptr;
     const auto object = archive_->Read(folder_ + entry.name, entry.checksum);
@@ -129,7 +129,7 @@ class NodeSource final : public StoreSource {
     head_->ForEach(kAskSteps.name, take, from);
   }
 
-  // One object's, from the first that has any.
+  // The rows of one object: the first that has any rows from `from` on.
   void RankRows(const Question& question, int64_t from, const Visit& visit) {
     bool found = false;
     const auto take = [&](const Row& row) { return visit(row), found = true; };

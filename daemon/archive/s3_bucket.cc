@@ -46,8 +46,8 @@ std::string FirstSet(std::initializer_list<const char*> variables, const char* o
 
 class InS3 final : public Bucket {
  public:
-  // `root` is the bucket's path on the server. It and `prefix` end in a slash, unless that is
-  // empty.
+  // `root` is the bucket's path on the server, and ends in a slash. `prefix` ends in a slash too,
+  // unless it is empty.
   InS3(std::unique_ptr<HttpClient> server, std::string name, std::string root, std::string prefix,
        std::string region)
       : server_(std::move(server)),

@@ -9,7 +9,7 @@
 
 namespace gradwatch::daemon {
 
-// Whether one node has seen what the other has, and was heard as lately. `latest` is the time of
+// Whether two nodes have seen the same, and were heard about as recently. `latest` is the time of
 // the attempt's latest head.
 bool TellsTheSame(const HeadName& a, const HeadName& b, int64_t latest);
 

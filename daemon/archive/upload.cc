@@ -42,7 +42,7 @@ absl::Status Upload::Write(StoreSource& store, Bucket& bucket, Head::State state
   return absl::IsNotFound(status) ? absl::UnavailableError(status.message()) : status;
 }
 
-// An earlier daemon's head lists them, and this daemon's must replace it.
+// An earlier daemon's head lists this node's objects, and this daemon's head must replace it.
 absl::Status Upload::FindOwnObjects(const Writing& to) {
   if (knows_its_objects_) return absl::OkStatus();
   const auto names = to.bucket.List(to.folder + "/heads", Bucket::kMaxListed);

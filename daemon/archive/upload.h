@@ -26,7 +26,7 @@ class Upload {
   static constexpr size_t kWarningFlightBytes = size_t{8} << 20;
   static constexpr size_t kFlightsOfSeverity = 4;  // The latest stay.
 
-  // If it `is_new`, no earlier daemon has archived any of it.
+  // `is_new` says that no earlier daemon has archived any part of the attempt.
   Upload(std::string job, std::string attempt, bool is_new)
       : job_(std::move(job)), attempt_(std::move(attempt)), knows_its_objects_(is_new) {}
 

@@ -45,7 +45,8 @@ absl::Status Upload::PutTensors(const Writing& to, bool is_last,
     if (is_ours && each->severity != Severity::kInfo &&
         ++counts[each->severity] <= kFlightsOfSeverity) {
       flights[kFlight + each->id] = &*each;
-      has_history = true;  // Or the page's layers would seem to leap in those steps.
+      // Without a history, the page's layers would seem to leap in those steps.
+      has_history = true;
     }
   }
   std::erase_if(objects_, [&](const auto& entry) {
@@ -70,7 +71,7 @@ absl::Status Upload::PutTensors(const Writing& to, bool is_last,
                                                            : absl::OkStatus();
 }
 
-// It is written when the incident is raised, and again when the steps after it are there.
+// A flight is written when the incident is raised, and again when the steps after it are there.
 absl::Status Upload::PutFlight(const Writing& to, const Incident& incident,
                                const std::vector<int64_t>& recorded, bool is_last) {
   const bool is_halt = FamilyOf(incident.kind) == Family::kHalt;  // Only its last step tells.

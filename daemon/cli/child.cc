@@ -99,7 +99,7 @@ int Child::Start(std::vector<std::string> command,
 }
 
 std::optional<Child::Exit> Child::Poll() const {
-  // It is never reaped, so that every thread that asks gets the answer.
+  // The child is never reaped, so that every thread that asks gets the answer.
   siginfo_t info{};
   if (waitid(P_PID, pid_, &info, WEXITED | WNOHANG | WNOWAIT) != 0 || info.si_pid == 0) {
     return std::nullopt;

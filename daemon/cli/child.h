@@ -25,7 +25,7 @@ class Child {
  public:
   struct Exit {
     int code = 0;
-    int signal = 0;  // That killed it, or 0.
+    int signal = 0;  // The signal that killed the child, or 0.
 
     static Exit From(int wait_status);
     int status() const { return signal == 0 ? code : 128 + signal; }  // As a shell gives it.

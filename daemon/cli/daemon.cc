@@ -12,7 +12,8 @@
 namespace gradwatch::daemon {
 namespace {
 
-// A person who is tired of waiting. A scheduler and a job's script may each send SIGTERM.
+// Whether a person is tired of waiting. SIGTERM does not count, since a scheduler and a job's
+// script may each send it.
 bool IsImpatient(const std::optional<siginfo_t>& signal) {
   return signal && (signal->si_signo == SIGINT || signal->si_signo == SIGQUIT);
 }
@@ -137,7 +138,7 @@ void Daemon::Announce(Seconds now) {
   }
 }
 
-// Tells those outside of the incidents that are this node's to tell.
+// Sends the incidents that this node speaks for to the webhooks, Alertmanagers and the hook.
 void Daemon::Report(Seconds now) {
   for (const auto& [incident, is_ours, is_elected] : herald_->TakeRulings(Now())) {
     if (!is_ours) {
@@ -148,7 +149,7 @@ void Daemon::Report(Seconds now) {
     if (hook_) hook_->Add(incident);
     if (is_elected) archiver_->NoteReported(incident);
   }
-  // One that is yet to be posted is resolved after that.
+  // An incident that has yet to be posted is resolved only after its post.
   for (Incident& incident : announcer_.TakeHealed()) {
     if (announcer_.IsDue(incident) || herald_->IsOpen(incident)) {
       announcer_.PutBack(std::move(incident));

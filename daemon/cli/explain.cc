@@ -36,7 +36,7 @@ absl::StatusOr<Found> ById(const Selected& selected, const std::string& id) {
                                                  "; give more of the id"));
 }
 
-// Of the latest attempt that has any.
+// The worst incident of the latest attempt that has any.
 std::optional<Found> Worst(const Selected& selected) {
   for (auto history = selected.attempts.rbegin(); history != selected.attempts.rend(); ++history) {
     const std::vector<Incident> incidents = (*history)->Incidents();

@@ -81,7 +81,7 @@ absl::Status ExportEvents(const Selected& selected, const ExportOptions& options
   return absl::OkStatus();
 }
 
-// An empty table would look like an answer.
+// Refuses a filter that matches nothing, since an empty table would look like an answer.
 absl::Status CheckFilters(const Selected& selected, const ExportOptions& options) {
   if (options.notes && !options.globs.empty()) {
     return absl::InvalidArgumentError("--notes takes no names");

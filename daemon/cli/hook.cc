@@ -84,7 +84,7 @@ void Hook::Tick(Seconds now) {
 }
 
 void Hook::Start(const std::string& json, Seconds now) {
-  // Its input is a file in memory, so it need not read it.
+  // The command's input is a file in memory, so the command need not read it.
   const int input = memfd_create("incident", MFD_CLOEXEC);
   std::array<int, 2> output = {-1, -1};
   const absl::Cleanup close_its_ends = [&] {

@@ -20,7 +20,7 @@ absl::Status Wrong(const char* flag, const char* wanted, const std::string& give
   return absl::InvalidArgumentError(absl::StrCat(flag, " takes ", wanted, ", not '", given, "'"));
 }
 
-// It goes into chat messages as it is, with a query after it.
+// The URL goes into chat messages as it is, with a query after it.
 absl::Status CheckUrl(const char* flag, const std::string& url) {
   if (url.empty() || (HttpClient::For(url).ok() && url.size() <= Home::kMaxUrlBytes &&
                       std::ranges::all_of(url, absl::ascii_isgraph) &&
@@ -75,7 +75,8 @@ absl::StatusOr<std::string> DefaultDataFolder() {
   const std::string folder =
       (state.empty() ? (home.empty() ? "." : home) + "/.local/state" : state) + "/gradwatch";
   if (!NetworkFileSystemOf(folder)) return folder;
-  // Homes on a cluster usually are, and `run` must not keep a job from starting over that.
+  // Homes on a cluster are usually on a network file system, and `run` must not keep a job from
+  // starting because of that.
   const Address local{.path = PrivateFolder() + "/data"};
   MakeFolder(PrivateFolder()).IgnoreError();
   GW_RETURN_IF_ERROR(local.CheckPrivate());

@@ -15,7 +15,7 @@ absl::StatusOr<std::string> DefaultDataFolder();
 // The token in a file, without the white space around it. With no path, none.
 absl::StatusOr<std::string> ReadToken(const std::string& path);
 
-// All but the data folder, and the flags that select it.
+// The HTTP server's options, apart from the data folder and the flags that select that folder.
 absl::StatusOr<HttpServer::Options> HttpOptionsOf(const ServeOptions& options);
 
 // The daemon's flags, with their defaults filled in and their files read.

@@ -25,7 +25,7 @@ class Processes {
   // Those of `roots` that are there, and all that descend from them.
   std::set<pid_t> Under(const std::set<pid_t>& roots) const;
 
-  // Whether it has a handler for the signal, and whether the signal waits for it to take it.
+  // Whether the process has a handler for the signal, and whether the signal is pending for it.
   static bool Catches(pid_t pid, int signal);
   static bool HasPending(pid_t pid, int signal);
 

@@ -8,7 +8,7 @@
 namespace gradwatch::daemon {
 
 absl::Status Serve(const ServeOptions& options) {
-  // The usual 1,024 files are fewer than the streams that it takes.
+  // The usual limit of 1,024 open files is too low for the streams that the daemon takes.
   if (rlimit files{}; getrlimit(RLIMIT_NOFILE, &files) == 0) {
     files.rlim_cur = files.rlim_max;
     setrlimit(RLIMIT_NOFILE, &files);

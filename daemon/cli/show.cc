@@ -79,7 +79,8 @@ void AddRows(Branch& parent, size_t level, const ShowOptions& options, Table& ta
   }
 }
 
-// The last recorded step with that number; with none, the last that has this kind.
+// The last recorded step with the number `options.step`; with no number, the last step that has
+// this kind.
 absl::StatusOr<ClosedStep> FindStep(History& history, const ShowOptions& options, Kind kind) {
   std::vector<uint64_t> sequences = history.RecordedSequences();
   const uint64_t later = PassOf(kind) == Pass::kAfterVote ? 1 : 0;
@@ -99,7 +100,7 @@ absl::StatusOr<ClosedStep> FindStep(History& history, const ShowOptions& options
       consider(step.sequence, step.step);
       last = step;
     });
-    consider(last.sequence + 1, last.step + 1);  // One that the process did not finish.
+    consider(last.sequence + 1, last.step + 1);  // A step that the process did not finish.
     if (candidates.empty()) {
       return absl::NotFoundError(
           absl::StrCat("no tensors are kept for step ", *options.step,
@@ -168,7 +169,7 @@ class Filter {
   std::set<std::string_view> names_;
 };
 
-// A list, since these do not add up to anything for a module.
+// A flat list, since updates do not add up to anything for a module.
 void AddUpdateRows(const ClosedStep& step, const ShowOptions& options, Filter& filter,
                    Table& table) {
   std::vector<std::pair<const std::string*, UpdateSums>> updates;

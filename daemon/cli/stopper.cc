@@ -24,7 +24,8 @@ bool Stopper::Look(const Node& node, Seconds now) {
           for (const auto& [number, rank] : attempt->roster().ranks())
             harmed_.insert(static_cast<pid_t>(rank.pid));
         }
-        // Every node must end with the same status, for the scheduler may go by any one's.
+        // Every node must end with the same status, since the scheduler may go by any node's
+        // status.
         if (attempt->votes_to_stop() && attempt->has_other_nodes() && !reason_) {
           since_ = now;
           reason_ = "an incident that another node has found";

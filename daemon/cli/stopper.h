@@ -36,7 +36,7 @@ class Stopper {
   std::optional<std::string> reason_;
   Seconds since_ = 0;
   std::optional<Seconds> told_at_;
-  std::set<pid_t> harmed_;  // Ranks whose weights are, and which a signal could make save them.
+  std::set<pid_t> harmed_;  // Ranks with harmed weights, which a signal could make them save.
   std::map<pid_t, std::string> processes_;  // With their start times, since ids are used again.
 };
 

@@ -18,7 +18,7 @@ namespace {
 // A job may save a checkpoint at such a signal, and go on.
 bool IsNotice(int signal) { return signal == SIGUSR1 || signal == SIGUSR2; }
 
-// The topmost processes that have a use for it. A launcher with no handler would die.
+// The topmost processes that have a use for the signal. A launcher with no handler would die.
 std::set<pid_t> Takers(int signal, const std::set<pid_t>& roots, const std::set<pid_t>& ranks) {
   const Processes processes;
   std::set<pid_t> takers;
@@ -44,7 +44,7 @@ Supervisor::Supervisor(const Child& child) : child_(child) {
 
 Supervisor::~Supervisor() { EndWitness(); }
 
-// It blocks every signal, and ends when this process does.
+// The witness blocks every signal, and ends when this process does.
 void Supervisor::StartWitness() {
   std::array<int, 2> input = {-1, -1};
   if (pipe2(input.data(), O_CLOEXEC) != 0) return;
@@ -88,7 +88,7 @@ void Supervisor::Send(int signal, const std::set<pid_t>& ranks) const {
 }
 
 void Supervisor::Pass(const siginfo_t& signal, const std::set<pid_t>& ranks) {
-  // What the terminal sends, the command has had already.
+  // The command has already had any signal that the terminal sends.
   const bool has_had_it = signal.si_code == SI_KERNEL && !child_.Poll();
   if (signal.si_signo == SIGCHLD || has_had_it || ReachedAll(signal.si_signo)) return;
   passed_.insert(signal.si_signo);

@@ -44,7 +44,7 @@ class Supervisor {
   std::set<int> passed_;
   std::set<pid_t> orphans_;
   bool had_orphans_ = false;
-  std::optional<Child::Exit> failure_;  // Of the first of them to fail.
+  std::optional<Child::Exit> failure_;  // The exit of the first orphan to fail.
 };
 
 }  // namespace gradwatch::daemon

@@ -130,15 +130,17 @@ void Engine::OnStep(const ClosedStep& step) {
       ++slot.clear_steps;
     }
   }
-  // Only now, since one rule's finding may extend another's incident.
+  // Incidents close only after all rules have run, since one rule's finding may extend another's
+  // incident.
   for (Slot& slot : slots_) {
     if (slot.clear_steps >= slot.rule->clear_steps()) Close(slot, /*healed=*/true);
   }
   if (step.finished) latest_ = at;
 }
 
-// Each spike has an origin. So has a later step of the same spike, if it has a row that is nearly
-// as odd as the last. Lesser ones are only the hardest rows for weights that have just been shaken.
+// Each spike has an origin. A later step of the same spike gets an origin too, if it has a row that
+// is nearly as odd as the last origin's. Less odd rows are only the hardest rows for weights that
+// have just been shaken.
 void Engine::NoteSpike(const Slot& slot, const ClosedStep& step) {
   constexpr int64_t kStepsToRaise = 3;
   const std::optional<size_t> open = (slot.joined != nullptr ? *slot.joined : slot).open;
@@ -191,7 +193,7 @@ void Engine::AmendOrigin(int64_t sequence, const Origin& origin) {
 
 void Engine::NoteRerun(const Rerun& rerun) {
   constexpr size_t kMaxWaiting = 64;
-  // Every rank tells of it, and one may be a batch behind another.
+  // Every rank reports the rerun, and one rank may be a batch behind another.
   Rerun& known = reruns_.try_emplace(rerun.sequence, rerun).first->second;
   if (known.outcome == Rerun::Outcome::kPending) known = rerun;
   for (size_t i = 0; i < incidents_.size(); ++i) {
@@ -329,8 +331,8 @@ void Engine::Revise(Incident& incident, Finding finding, const StepRow& at) {
     NameFirstSpike(incident);
   }
   if (!escalates && !same_story) return;
-  // Harm that the incident has seen stays until it heals. That of a bad step is only feared, until
-  // word comes of its update.
+  // Harm that the incident has seen stays until the incident heals. A bad step's harm is only
+  // feared, until the ranks report whether its update was applied.
   if (same_story && FamilyOf(finding.kind) == Family::kNonFinite && !finding.harmful) {
     incident.harmful = false;
   }
@@ -370,7 +372,7 @@ void Engine::HoldOpenWhatIsJoined(Slot& slot, const Answer& answer) {
   }
 }
 
-// A spike that comes soon after another reopens that one's incident.
+// A spike that comes soon after another reopens the earlier spike's incident.
 std::optional<size_t> Engine::ExtendSeries(const Rule& rule, const Finding& finding,
                                            const StepRow& at) {
   constexpr int64_t kSeriesGap = 200;

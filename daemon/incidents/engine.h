@@ -59,7 +59,7 @@ class Engine {
   // It may come before its step has closed.
   void NoteRerun(const Rerun& rerun);
 
-  // Checkpoints come and go. Returns whether any incident now names another.
+  // Checkpoints come and go. Returns whether any incident's named checkpoint has changed.
   bool ReviewCheckpoints();
 
   // No later finding can give a safe step before this sequence.
@@ -68,8 +68,8 @@ class Engine {
   // The last sound step, if a rule sees trouble that it is not yet sure of.
   std::optional<int64_t> Suspect() const;
 
-  // The attempt is over. An incident has healed if any step since its last finding was clear,
-  // unless it is critical and harmful: that takes as many clear steps as ever.
+  // The attempt is over. An incident has healed if any step since its last finding was clear. A
+  // critical, harmful incident still needs its rule's full number of clear steps.
   void OnEnd(Applied last_applied);
 
   // A later attempt of the job has begun, so nothing here needs anyone's attention any more.
@@ -87,9 +87,10 @@ class Engine {
  private:
   struct Slot {
     std::unique_ptr<Rule> rule;
-    std::optional<size_t> open;  // The position of its open incident.
+    std::optional<size_t> open;  // The position of the rule's open incident.
     int64_t clear_steps = 0;     // Since that incident's last finding.
-    Slot* joined = nullptr;      // Whose incident took its finding, until it is clear again.
+    // The slot whose incident took this rule's finding, until this rule is clear again.
+    Slot* joined = nullptr;
   };
 
   Slot* SlotOf(const Incident& incident);

@@ -17,7 +17,7 @@ double Precedence(const Incident& incident) {
   const Claim claim = InfoOf(incident.kind).claim;
   if (claim == Claim::kFirstToRaise) {
     constexpr double kMuchLater = 1e6;  // For a node that saw only the effects.
-    // The ranks' own order counts for more than when each daemon came to raise it.
+    // The ranks' own order counts for more than the time at which each daemon raised the incident.
     const double later = incident.origin.order > 0 ? kMuchLater / 2 : 0;
     return incident.time + (incident.origin.ranks.empty() ? kMuchLater : later);
   }

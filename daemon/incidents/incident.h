@@ -36,11 +36,11 @@ struct Finding {
   IncidentKind kind{};
   Severity severity = Severity::kInfo;
   Point first;
-  // The last step whose resulting weights this has not touched. Empty if the rule saw none.
+  // The last step whose resulting weights the episode has not touched. Empty if the rule saw none.
   std::optional<Point> before;
   bool harmful = false;  // The weights after later steps may be damaged.
   bool needs_restart = false;
-  std::optional<double> baseline;  // What the rule's measure was before this.
+  std::optional<double> baseline;  // The rule's measure before the episode.
   Origin origin;
   std::string began;  // Empty if the origin says it.
   std::string evidence;
@@ -88,8 +88,9 @@ struct Incident : Finding {
   std::string rule;
   Point raised;  // When it reached its severity.
   Point last;
-  uint32_t spikes = 1;  // More in a series. Its `before` and `evidence` are then the latest one's,
-  Point latest;         // which began here.
+  // More than 1 in a series. `before` and `evidence` are then those of the latest spike.
+  uint32_t spikes = 1;
+  Point latest;                // Where the latest spike began.
   std::vector<Spike> origins;  // Of its first spike and its latest ones. See spikes.h.
   bool open = true;
   bool healed = false;  // Its rule has seen it clear. A restart closes it, but does not heal it.
@@ -97,12 +98,13 @@ struct Incident : Finding {
   double time = 0;         // When it was first raised, in seconds since 1970.
   double raised_time = 0;  // When it reached its severity. 0 if that is not known.
 
-  double last_time = 0;        // Of its last finding. The same.
+  double last_time = 0;        // When its last finding came. 0 if that is not known.
   std::optional<Rerun> rerun;  // Of its first step.
   std::string continues;       // The id of the earlier attempt's incident that it carries on.
   int64_t holds_until = -1;    // Steps up to this sequence do not heal it.
-  bool same_episode =
-      false;  // As that one, whose first step it has. Otherwise it only follows from it.
+  // Whether this is the same episode as the incident `continues`, and so has that incident's first
+  // step. Otherwise this incident only follows from that incident.
+  bool same_episode = false;
 
   // Whether the weights may still be damaged.
   bool stands() const { return harmful && !healed; }
@@ -139,13 +141,14 @@ struct Incident : Finding {
   bool awaits_rerun() const { return rerun && rerun->outcome == Rerun::Outcome::kPending; }
 
   // These are not stored.
-  std::string owner;                  // Its attempt's.
-  SafeStep safe;                      // From MarkSafeSteps. Every view and message gives this.
-  bool after_harm = false;            // The same: an earlier incident calls for a restart.
-  std::vector<Precursor> precursors;  // The same.
-  std::string shared_note;  // The same: what its spikes and the attempt's others have in common.
+  std::string owner;        // Its attempt's.
+  SafeStep safe;            // From MarkSafeSteps. Every view and message gives this.
+  bool after_harm = false;  // From MarkSafeSteps: an earlier incident calls for a restart.
+  std::vector<Precursor> precursors;  // From MarkSafeSteps.
+  // From MarkSafeSteps: what this incident's spikes and the attempt's other spikes have in common.
+  std::string shared_note;
   std::optional<NamedCheckpoint> checkpoint;  // From NameCheckpoint.
-  bool awaits_checkpoint = false;             // The same: the files are still being looked at.
+  bool awaits_checkpoint = false;      // From NameCheckpoint: the files are still being looked at.
   std::vector<std::string> other_ids;  // Other nodes' ids for it, once their stores are merged.
 
   bool operator==(const Incident&) const = default;
@@ -154,8 +157,8 @@ struct Incident : Finding {
 // Ten characters that are easy to read out and to type.
 std::string IncidentId(const std::string& text);
 
-// Of the incidents that a job's nodes raise for one episode, the one with the lowest has the best
-// claim to the origin.
+// Of the incidents that a job's nodes raise for one episode, the incident with the lowest
+// precedence has the best claim to the origin.
 double Precedence(const Incident& incident);
 
 // The same order, as a number that is not negative and can be part of a name.

@@ -34,7 +34,8 @@ inline std::optional<Point> PointBefore(Point point) {
   return Point{point.sequence - 1, point.step - 1};
 }
 
-// A `before` as a sequence. With none, the weights that the attempt began with are the last sound.
+// A `before` as a sequence. With no `before`, the last sound weights are those that the attempt
+// began with.
 inline int64_t SequenceOf(const std::optional<Point>& before) {
   return before ? before->sequence : -1;
 }
@@ -66,16 +67,18 @@ class Rule {
   // The earliest `before` that a later finding could have, as a sequence.
   virtual int64_t reach() const { return kNoReach; }
 
-  // The same, for a finding that is likely but not yet sure. No later checkpoint is called safe.
+  // Like reach(), for a finding that is likely but not yet sure. No later checkpoint is called
+  // safe.
   virtual std::optional<int64_t> suspects() const { return std::nullopt; }
 
   // Before the first step, if the attempt goes on from an earlier one.
   virtual void Resume(const Resumption& /*resumption*/) {}
 
-  // The same, if it goes on from weights that this rule had found harmed.
+  // Before the first step, if the attempt goes on from weights that this rule had found harmed.
   virtual void Inherit(const Incident& /*harm*/) {}
 
-  // After the daemon's restart: its incident is open, and began before the steps that it will see.
+  // After the daemon's restart: the rule's incident is open, and began before the steps that the
+  // rule will see.
   virtual void Recall(const Incident& /*open*/) {}
 
   virtual Answer Check(const ClosedStep& /*step*/) { return Unknown{}; }
@@ -89,14 +92,14 @@ class Rule {
 
   virtual std::vector<Measure> measures() const { return {}; }
 
-  // What it cannot judge in this job, as "what: why". Or nothing.
+  // What the rule cannot judge in this job, as "what: why". Or nothing.
   virtual std::string_view unseen() const { return ""; }
 
-  // A line for the daemon's log, which it gives once. Or nothing. It is asked after each step, and
-  // when the attempt has `ended`.
+  // A line for the daemon's log, which the rule gives once. Or nothing. The rule is asked after
+  // each step, and when the attempt has `ended`.
   virtual std::string TakeNotice(bool /*ended*/) { return ""; }
 
-  // What it would have said had the attempt not ended so soon. It is asked if all seems well.
+  // What the rule would have said had the attempt not ended so soon. Asked only if all seems well.
   virtual std::optional<Finding> AtEnd() const { return std::nullopt; }
 
   // For a rule that looks at the ranks and the clock. One clear answer closes its incident.

@@ -11,9 +11,10 @@ namespace gradwatch::daemon {
 namespace {
 
 constexpr size_t kMaxPrecursors = 6;
-constexpr int64_t kLeadSteps = 200;  // For which a warning still counts once it has ended.
+// A warning still counts for this many steps after it has ended.
+constexpr int64_t kLeadSteps = 200;
 
-// When it began. That may be before `first`, which never lies in an earlier attempt.
+// When the incident began. The onset may be before `first`, which never lies in an earlier attempt.
 int64_t OnsetOf(const Incident& incident) {
   return std::min(incident.first.sequence, incident.latest.sequence);
 }
@@ -71,7 +72,7 @@ Point PointBeforeAllOf(const Incident& harm, std::span<const Incident> incidents
   Point earliest = LastCleanOf(harm);
   int64_t onset = OnsetOf(harm);
   for (const Incident* const each : chain) {
-    // One that ended just as a standing harm began has only turned into that.
+    // A harm that ended just as a standing harm began has only turned into the standing harm.
     if (each != &harm && each->last.sequence + Rule::kClearSteps <= onset) break;
     onset = std::min(onset, OnsetOf(*each));
     earliest = std::min(earliest, LastCleanOf(*each));
@@ -83,7 +84,8 @@ Point PointBeforeAllOf(const Incident& harm, std::span<const Incident> incidents
   return earliest;
 }
 
-// As the heir of the step `last` sees it, unless it is nothing to that heir.
+// The incident as an attempt that resumes after the step `last` inherits it. Empty if the incident
+// does not concern that attempt.
 std::optional<Incident> Bequeathed(const Incident& incident, std::span<const Incident> all,
                                    int64_t last) {
   if (incident.severity == Severity::kInfo || FamilyOf(incident.kind) == Family::kHalt) {
@@ -238,7 +240,7 @@ void MarkSafeSteps(std::span<Incident> incidents, const PastSource& read_past) {
     Incident& incident = incidents[i];
     const Point own = LastCleanOf(incident);
     incident.safe = past.Name(std::min(own, limit.value_or(own)));
-    // One that ended only as it turned into another harm has not recovered.
+    // An incident that ended only as it turned into another harm has not recovered.
     incident.after_harm = restart_from <= incident.last.sequence ||
                           (incident.needs_restart && harmed_after && *harmed_after <= own);
     incident.shared_note = SharedNote(incident, all);

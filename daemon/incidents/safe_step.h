@@ -16,15 +16,15 @@ namespace gradwatch::daemon {
 // What an attempt has inherited from the attempts that it descends from. It is cheap to copy.
 class Past {
  public:
-  // The past of an attempt that goes on after the step `at` of `attempt`, whose past this is, and
-  // whose incidents are `own`.
+  // Returns the past of a new attempt that goes on after the step `at` of `attempt`. This object is
+  // the past of `attempt`, and `own` are that attempt's incidents.
   Past Extend(std::string attempt, std::span<const Incident> own, Point at) const;
 
   // The harms that stood at that step, and the warnings that were `open` or had only just ended.
   // Their sequences are the heir's.
   std::span<const Incident> incidents() const;
 
-  // `own`, after those of the inherited incidents that none of them carries on.
+  // The inherited incidents that no incident in `own` carries on, followed by `own`.
   std::vector<Incident> With(std::span<const Incident> own) const;
 
   // Gives a point its attempt, and its number if that is known.
@@ -52,8 +52,9 @@ std::optional<Point> SafePointOf(std::span<const Incident> incidents, Doubts dou
 // `now` or later.
 int64_t ReachOf(std::span<const Incident> incidents, int64_t now);
 
-// Sets each incident's `safe`: the step before it, unless the attempt's safe step is earlier. Also
-// sets what it knows of the others: `after_harm`, `precursors` and `shared_note`.
+// Sets each incident's `safe`: the step before the incident, unless the attempt's safe step is
+// earlier. Also sets the fields that depend on other incidents: `after_harm`, `precursors` and
+// `shared_note`.
 void MarkSafeSteps(std::span<Incident> incidents, const PastSource& past);
 
 }  // namespace gradwatch::daemon

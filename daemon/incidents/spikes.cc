@@ -12,7 +12,7 @@
 namespace gradwatch::daemon {
 namespace {
 
-// Wrong values that a module has made lie in some row too.
+// Wrong values that a module has made lie in some row too, so such a spike is not the data's.
 bool IsOfData(const Spike& spike) { return spike.in_batch() && !spike.in_module(); }
 
 std::string Told(const Spike& spike) {
@@ -50,7 +50,8 @@ std::string Told(const Spike& spike) {
   return "no row stands out, so look at the optimizer, or at the batch as a whole" + aside;
 }
 
-// Otherwise it began slowly, and its spikes are no cause.
+// Whether a spike came at the incident's start. If none did, the incident began slowly, and its
+// spikes are no cause.
 bool HasFirstSpike(const Incident& incident) {
   return !incident.origins.empty() &&
          std::abs(incident.origins.front().step - incident.first.step) < Rule::kClearSteps;
@@ -113,7 +114,8 @@ std::string SpikeAdvice(const Incident& incident) {
 
 std::string SharedNote(const Incident& incident, std::span<const Incident> all) {
   if (incident.origins.empty()) return "";
-  std::map<std::string_view, std::pair<size_t, double>> found;  // The spikes, and their shares.
+  // For each note: how many spikes have it, and the sum of its shares.
+  std::map<std::string_view, std::pair<size_t, double>> found;
   for (const Spike& spike : incident.origins) {
     for (const RareNote& note : RareNotesOf(spike)) found[note.text] = {};
   }

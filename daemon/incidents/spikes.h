@@ -11,8 +11,8 @@ namespace gradwatch::daemon {
 // An incident keeps the origin of its first spike, and of the latest ones.
 inline constexpr size_t kMaxSpikeOrigins = 32;
 
-// Adds a spike's origin, or another node's part of one. That of the incident's first spike is also
-// the incident's own.
+// Adds a spike's origin, or another node's part of that origin. The origin of the first spike is
+// also the incident's own.
 void AddSpike(Incident& incident, const Spike& spike);
 
 // Brings the incident's own origin up to date, after a finding has replaced it.

@@ -5,7 +5,8 @@
 namespace gradwatch::daemon {
 namespace {
 
-// Whether a warning leaves it open if the run is harmed. A spike does once it can no longer heal.
+// Whether a warning leaves it unsure that the run is unharmed. A spike leaves doubt if the run has
+// ended cleanly before the spike healed.
 bool LeavesDoubt(const Incident& warning, End end) {
   const Family family = FamilyOf(warning.kind);
   return !warning.healed && (family == Family::kIdle || warning.kind == IncidentKind::kDivergence ||

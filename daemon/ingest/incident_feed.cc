@@ -6,7 +6,8 @@
 namespace gradwatch::daemon {
 namespace {
 
-// Not its last step, or an open incident would be sent again at every step.
+// A hash of what matters in an incident. The last step is left out, or an open incident would be
+// sent again at every step.
 uint64_t Gist(const Incident& incident) {
   const int flags = static_cast<int>(incident.open) << 2 | static_cast<int>(incident.harmful) << 1 |
                     static_cast<int>(incident.healed);

@@ -20,7 +20,7 @@ class IncidentFeed {
  private:
   uint64_t revision_ = 0;
   bool told_file_ = false;
-  std::vector<uint64_t> told_;  // For each incident, a hash of what mattered in it then.
+  std::vector<uint64_t> told_;  // For each incident, a hash of what mattered in it when last told.
 };
 
 }  // namespace gradwatch::daemon

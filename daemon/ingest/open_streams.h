@@ -9,8 +9,8 @@
 
 namespace gradwatch::daemon {
 
-// Every stream holds a thread. This ends those that are stuck, and when all places are taken, one
-// of whichever attempt holds the most, so that no client can shut the others out.
+// Every stream holds a thread. This class ends streams that are stuck. When all places are taken,
+// it ends a stream of the attempt that holds the most, so that no client can shut the others out.
 class OpenStreams {
  public:
   static constexpr size_t kMaxStreams = 1024;
@@ -38,7 +38,7 @@ class OpenStreams {
 
   std::mutex mutex_;
   std::list<Stream> streams_;
-  size_t ended_ = 0;  // But not yet removed.
+  size_t ended_ = 0;  // Streams that have been ended but not yet removed.
 };
 
 }  // namespace gradwatch::daemon

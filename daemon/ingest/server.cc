@@ -112,7 +112,8 @@ absl::StatusOr<std::unique_ptr<IngestServer>> IngestServer::Start(const Options&
   int port = 0;
   builder.AddListeningPort(address.Target(), *credentials, &port);
   builder.RegisterService(&state->service);
-  const mode_t mask = umask(0777 & ~options.socket_mode);  // So it has it from its first moment.
+  // The socket has its mode from its first moment.
+  const mode_t mask = umask(0777 & ~options.socket_mode);
   state->server = builder.BuildAndStart();
   umask(mask);
   if (!state->server) {

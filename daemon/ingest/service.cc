@@ -13,7 +13,7 @@ namespace {
 constexpr uint64_t kBatchCost = 16 << 10;
 constexpr uint64_t kStepCost = 2 << 10;
 
-// With the key, so that nobody can spend another attempt's share. Never 0.
+// The id includes the key, so that nobody can spend another attempt's share. Never 0.
 uint64_t IdOf(const v1::Hello& hello) {
   return StableHash(absl::StrCat(hello.key(), "\n", hello.job(), "\n", hello.attempt())) | 1;
 }

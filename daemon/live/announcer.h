@@ -18,7 +18,8 @@ class Announcer {
  public:
   // Long enough, in a fast job, for the next step to say whether the update was applied.
   static constexpr Seconds kSettle = 0.5;
-  static constexpr Seconds kForRerun = 5;  // More, for a rerun or a look at the checkpoint.
+  // The extra wait for a rerun, or for a look at the checkpoint.
+  static constexpr Seconds kForRerun = 5;
   static constexpr size_t kMaxKnown = 10'000;
 
   // In a backlog, an incident may be over by the time that it is new.
@@ -71,7 +72,7 @@ class Announcer {
   }
 
  private:
-  // By the attempt in which it began, with the severity that it still has.
+  // Whether an earlier attempt has already told of this episode, at the same severity.
   static bool WasToldBefore(const Incident& incident) {
     return incident.same_episode && incident.severity != Severity::kCritical;
   }

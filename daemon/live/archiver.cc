@@ -17,7 +17,8 @@
 namespace gradwatch::daemon {
 namespace {
 
-// These change only when a reader would learn something, and not with each step of an incident.
+// This hash changes only when a reader would learn something, and not with each step of an
+// incident.
 uint64_t NewsOf(std::span<const Incident> incidents) {
   std::string news;
   for (const Incident& each : incidents) {
@@ -54,7 +55,7 @@ struct Archiver::Shared {
     std::set<std::string> reported = {};
     bool is_due = true;
     bool is_settled = true;  // No more will be asked, unless the attempt wakes.
-    bool is_noted = false;   // As owed.
+    bool is_noted = false;   // Whether the owed folder has a note of the task.
   };
 
   const std::unique_ptr<Bucket> bucket;

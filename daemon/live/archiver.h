@@ -50,7 +50,7 @@ class Archiver {
     uint64_t news = 0;
     double updated = 0;
     Seconds asked_at = 0;
-    bool owes_steps = false;  // Those just after the news, which show that a save was left.
+    bool owes_steps = false;  // The steps just after the news, which show that a save was left.
   };
 
   std::shared_ptr<Shared> shared_;

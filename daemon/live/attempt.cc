@@ -73,14 +73,14 @@ void Attempt::Restore(Seconds now) {
     latest_ = row;
   }
   start_ = store_.StartOf(row_.id);
-  // An older release has begun it.
+  // An older release began this attempt, and stored no start.
   if (!start_ && latest_) start_ = {latest_->step - latest_->sequence, !latest_->relative};
   if (start_) {
     saves_.Restore(reader.SavesOf(row_.id).checkpoints, start_->first_step);
     saves_.set_first_digest(start_->digest);
   }
   RenewEngine(reader.Incidents(row_));
-  // Those that the last daemon may have been killed before showing stay visible for a while.
+  // Incidents that the last daemon may have been killed before showing stay visible for a while.
   for (size_t i = 0; i < incidents().size(); ++i) {
     changed_at_[i] = When(incidents()[i].time, wall_time, now);
   }
@@ -111,7 +111,7 @@ void Attempt::Wake(Seconds now) {
     from = rows.empty() ? next : rows.back().sequence + 1;
   }
   if (latest_ && relearned != latest_->sequence) {
-    engine_->Relearn(ClosedStep{*latest_});  // The store has lost it.
+    engine_->Relearn(ClosedStep{*latest_});  // The store has lost that step.
   } else {
     gauges.scalars = std::move(gauges_.scalars);
     gauges_ = gauges;
@@ -237,7 +237,7 @@ void Attempt::Leave(uint32_t number, Seconds now) {
   ExcuseIfStopped(rank);
 }
 
-// It was ended on purpose, so it is not lost.
+// A rank that was ended on purpose is not lost.
 void Attempt::ExcuseIfStopped(Rank& rank) {
   if (!roster_.launch().told_to_stop || rank.goodbye || rank.stream != 0) return;
   rank.goodbye = Goodbye{.interrupted = true};
@@ -309,7 +309,7 @@ void Attempt::Receive(uint32_t number, const Batch& batch, std::vector<StepRecor
       row_changed_ = true;
     }
   }
-  // Its process may fail after it has said goodbye.
+  // A rank's process may fail after the rank has said goodbye.
   if (batch.goodbye && (!rank.goodbye || (rank.goodbye->clean() && !batch.goodbye->clean()))) {
     if (rank.goodbye && row_.end == End::kClean) row_.end = End::kNotYet;
     rank.goodbye = batch.goodbye;
@@ -366,11 +366,11 @@ void Attempt::HearRules(bool ended) {
   for (const std::string_view signal : engine_->unseen()) NoteUnseen(signal);
 }
 
-// Before the rules see it.
+// Runs before the rules see the step.
 void Attempt::NoteClosed(ClosedStep& step) {
   if (!start_ && step.finished) {
     Begin(step);
-    // It goes on from steps of the earlier attempt that were never heard.
+    // The attempt may go on from steps of the earlier attempt that were never heard.
     step.after_gap = CurrentLine().links.size() > 1 &&
                      saves_.link()->resumed_after > CurrentLine().links[1]->last;
   }

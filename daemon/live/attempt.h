@@ -69,7 +69,7 @@ class Attempt {
   // Forgets how long the ranks have been quiet.
   void ResetClocks(Seconds now);
 
-  // The daemon was busy or paused for so long, and ranks that have no stream could not connect.
+  // The daemon was busy or paused for `delay`, and ranks that have no stream could not connect.
   void Excuse(Seconds delay, Seconds now);
 
   // A later attempt of the job has begun.
@@ -95,7 +95,7 @@ class Attempt {
   bool CanRest(Seconds now) const;
   // After Save, and with no stream open.
   void Rest();
-  // Of one that rests. Its metrics are then brief.
+  // For an attempt that rests. Its metrics are then brief.
   void DropDetail() {
     detail_.reset();
     brief_ = true;
@@ -108,7 +108,7 @@ class Attempt {
   std::string unheard_file() const;
   const Roster& roster() const { return roster_; }
   const Gauges& gauges() const { return gauges_; }
-  // On rank 0's node, the newest that is safe.
+  // On rank 0's node, the newest safe checkpoint.
   const std::optional<NamedCheckpoint>& safe_checkpoint() const { return safe_checkpoint_; }
   bool has_other_nodes() const { return roster_.is_part() && row_.local_ranks < row_.world_size; }
   // By the latest vote: whether some ranks could not reach their daemons or read their tensors,
@@ -122,7 +122,7 @@ class Attempt {
   uint64_t revision() const { return revision_; }
   // When the incident at this position last changed.
   std::optional<Seconds> changed_at(size_t incident) const;
-  // Of the last finite step.
+  // The detail of the last finite step.
   std::optional<Detail> detail() const;
   uint64_t partial_steps() const { return partial_steps_; }
   Seconds last_heard() const { return last_heard_; }
@@ -130,9 +130,9 @@ class Attempt {
   bool resting() const { return resting_; }
   bool brief() const { return brief_; }
   bool unsaved() const { return row_changed_ || !changed_incidents_.empty(); }
-  // Whether it was new to the store when it came to this daemon.
+  // Whether the attempt was new to the store when it came to this daemon.
   bool began_here() const { return began_here_; }
-  bool was_joined() const { return was_joined_; }  // By a rank, under this daemon.
+  bool was_joined() const { return was_joined_; }  // Whether a rank has joined under this daemon.
 
  private:
   void Restore(Seconds now);
@@ -189,7 +189,7 @@ class Attempt {
   Gauges gauges_;
   std::optional<StepRow> latest_;
   std::optional<ClosedStep> last_finite_step_;
-  std::optional<Detail> detail_;  // What is left of that step after a rest.
+  std::optional<Detail> detail_;  // What is left of `last_finite_step_` after a rest.
   uint64_t partial_steps_ = 0;
   Seconds last_heard_;
   std::map<size_t, Seconds> changed_at_;

@@ -9,9 +9,9 @@
 
 namespace gradwatch::daemon {
 
-// What new attempts inherit through the archive. A thread reads the archive as the attempt is about
-// to, and copies what it reads into the data folder. The attempt then reads only that copy, so an
-// archive that is slow or hangs never has the Node's lock.
+// What new attempts inherit through the archive. A thread reads from the archive what the attempt
+// will need, and copies that into the data folder. The attempt then reads only the copy, so a slow
+// or hung archive is never read under the Node's lock.
 class Heritage {
  public:
   static constexpr char kFolder[] = "inherited";
@@ -32,7 +32,7 @@ class Heritage {
   // The flag is set when the copy is whole, or has failed. Null if there is nothing to wait for.
   std::shared_ptr<const std::atomic<bool>> Fetch(Heir heir);
 
-  // Those of the attempt's copy, if it has one.
+  // The sources in the attempt's copy, if it has a copy.
   std::vector<Stores::Source> SourcesFor(const AttemptRow& attempt) const;
 
  private:

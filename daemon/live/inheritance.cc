@@ -17,7 +17,8 @@ constexpr size_t kMaxRecordedSteps = 2000;
 constexpr size_t kMaxRecordedAttempts = 64;
 constexpr int64_t kStepsToCheckAgainst = 1000;
 
-// The steps whose tensors are shown too: the latest, and others spread evenly. As the heir counts.
+// The steps whose tensors the rules are shown too: the latest, and others spread evenly. The
+// sequences are the heir's.
 std::set<int64_t> ChooseRecords(const Stretches& stretches, const Roster& roster) {
   size_t tensors = 1;
   for (const auto& [number, rank] : roster.ranks()) tensors += rank.catalog.size();

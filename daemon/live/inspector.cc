@@ -14,7 +14,8 @@
 namespace gradwatch::daemon {
 namespace {
 
-constexpr Seconds kLongestWait = 0.25;  // At once, and in each second.
+// For one look, and for all the looks of one second together.
+constexpr Seconds kLongestWait = 0.25;
 constexpr Seconds kGiveUpAfter = 3;
 // An answer holds for a moment, and longer where it was slow to get: every node asks.
 constexpr Seconds kShortestLife = 0.1;

@@ -7,8 +7,8 @@
 namespace gradwatch::daemon {
 
 // Looks at checkpoints for the daemon, on a thread of its own, since a network file system can
-// hang. Any thread may ask. One may hold the Node's lock, so together they wait a quarter of the
-// time at most.
+// hang. Any thread may ask. A caller may hold the Node's lock, so all callers together wait a
+// quarter of the time at most.
 class Inspector {
  public:
   Inspector();

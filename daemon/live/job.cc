@@ -15,7 +15,7 @@ void Job::Totals::Add(const Attempt& attempt) {
 }
 
 Attempt& Job::Add(std::unique_ptr<Attempt> attempt) {
-  // One that comes back from the store does not become the latest.
+  // An attempt that comes back from the store does not become the latest.
   const int64_t id = attempt->row().id;
   const auto later =
       std::ranges::find_if(attempts_, [&](auto& other) { return id != 0 && other->row().id > id; });

@@ -36,11 +36,11 @@ class Job {
   const std::vector<std::unique_ptr<Attempt>>& attempts() const { return attempts_; }
   const Attempt* Find(const std::string& name) const;  // Or null.
 
-  // With those of the attempts that have been forgotten.
+  // The totals include the attempts that have been forgotten.
   Totals totals() const;
 
-  // Of each kind and severity, the latest incident that is active. A quick restart must not hide a
-  // failure, so each of the last few attempts has its own critical ones.
+  // The latest active incident of each kind and severity. A quick restart must not hide a failure,
+  // so each of the last few attempts keeps its own critical incidents.
   std::vector<const Incident*> ActiveIncidents(Seconds now) const;
 
  private:

@@ -23,7 +23,8 @@ std::optional<siginfo_t> MainLoop::AwaitSignal() {
 }
 
 Seconds MainLoop::Tick(Node& node) {
-  constexpr Seconds kLongestTick = 1.5;  // After a longer one, the daemon itself has been paused.
+  // A longer tick means that the daemon itself has been paused.
+  constexpr Seconds kLongestTick = 1.5;
   if (Now() - last_tick_ > kLongestTick) node.ResetClocks(Now());
   last_tick_ = Now();
   node.Tick(last_tick_);

@@ -30,7 +30,7 @@ Node::Node(std::unique_ptr<Store> store, Config config, Listener listener, Secon
   const Seconds start = Now();
   std::vector<AttemptRow> rows = store_->reader().Attempts();
   store_->reader().TakeStatus().IgnoreError();  // The first commit meets the same damage, and logs.
-  // Held, so that the attempts do not each open it to read their lines.
+  // The stores are held open, so that the attempts do not each open them to read their lines.
   const auto stores =
       store_->OpenStores([this](const Checkpoint& each) { return inspector_.Look(each); });
   const double wall = WallTime();
@@ -229,7 +229,7 @@ void Node::LetIdleAttemptsRest(Seconds now) {
   if (!any) return;
   DropOldDetail();
 #ifdef __GLIBC__
-  malloc_trim(0);  // Or each stream thread's arena keeps what its largest job took.
+  malloc_trim(0);  // Without this, each stream thread's arena keeps what its largest job took.
 #endif
 }
 
@@ -271,7 +271,7 @@ void Node::Flush(Seconds now) {
 
 void Node::Forget(Seconds now, const std::function<bool(const Attempt&)>& unwanted) {
   for (Attempt* const attempt : Attempts()) {
-    // It was still connected when the later one began.
+    // The attempt may still have been connected when a later attempt began.
     if (unwanted(*attempt) && store_->HasLaterAttempt(attempt->row())) {
       Transact(*attempt, now, [&] { attempt->Supersede(); });
     }

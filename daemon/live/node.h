@@ -67,8 +67,8 @@ class Node {
   // The daemon itself has been paused, so the ranks' silence means nothing.
   void ResetClocks(Seconds now);
 
-  // Tells the attempts that have begun under this daemon and have not ended, the last to end, and
-  // those that have yet to begin.
+  // Passes `launch` to the attempts that have begun under this daemon and have not ended, to the
+  // last attempt to end, and to those that have yet to begin.
   void NoteLaunch(const Launch& launch, Seconds now);
 
   // Closes every waiting step, when no more records will come.

@@ -8,7 +8,7 @@
 namespace gradwatch::daemon {
 namespace {
 
-// One that was never stored gets an id that no stored one has.
+// An attempt that was never stored gets an id that no stored attempt has.
 int64_t IdOf(const Attempt& attempt) {
   const AttemptRow& row = attempt.row();
   return row.id != 0 ? row.id

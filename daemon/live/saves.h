@@ -34,7 +34,7 @@ class Saves {
   void Save(Store& store);
   void OnCommit(bool stored, const Store& store);
 
-  // Its other fields are the caller's to set.
+  // The caller sets the link's other fields.
   const std::shared_ptr<Link>& link() { return link_; }
   std::span<const daemon::Save> all() const { return link_->saves; }
 

@@ -63,7 +63,8 @@ Origin Origin::Named() const {
 
 Origin Combine(const Origin& a, const Origin& b) {
   const bool same_place = a.basis == b.basis && a.phase == b.phase && a.tensor == b.tensor;
-  // For the same reason, a later micro-batch's own gradient is no tie with an earlier one's.
+  // DDP may spread bad values between micro-batches, so a later micro-batch's own gradient is no
+  // tie with an earlier micro-batch's.
   const bool same_time = a.basis != Basis::kOwnGradient || a.order == b.order;
   const bool tie = (same_place && same_time) || (a.basis == Basis::kReduced && b.basis == a.basis);
   Origin out = (tie ? a.ranks <= b.ranks

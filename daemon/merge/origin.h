@@ -24,7 +24,8 @@ struct Origin {
 
   uint32_t heard = 0;    // Ranks whose record of the step has been seen,
   uint32_t holders = 0;  // and those of them that had more than a reduced gradient to show.
-  uint32_t voters = 0;   // The same two for the whole job, from the vote.
+  // `voters` and `job_holders` are those two counts for the whole job, from the vote.
+  uint32_t voters = 0;
   uint32_t job_holders = 0;
   std::optional<uint32_t> voted_rank;  // The one rank that the vote shows to hold an origin.
 
@@ -36,7 +37,7 @@ struct Origin {
   // weight or a reduced gradient has no place in time.
   bool timed() const { return basis != Basis::kParameter && basis != Basis::kReduced; }
 
-  // Of two ranks' origins, the one with the lower wins. It is from 1 to 6, or 0 if there is none.
+  // Of two ranks' origins, the lower weakness wins. It is from 1 to 6, or 0 if there is no origin.
   int weakness() const;
 
   // Whether these ranks only received the values from ranks that have not been heard.

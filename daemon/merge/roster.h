@@ -34,7 +34,7 @@ struct Rank {
   std::optional<Goodbye> goodbye;
 
   uint64_t stream = 0;     // The id of its open stream, or 0.
-  Seconds last_heard = 0;  // Or when its stream ended.
+  Seconds last_heard = 0;  // When the rank was last heard, or its stream ended.
   std::optional<Heartbeat> heartbeat;
   Seconds last_progress = 0;
   // After a restart or a pause of the daemon, the two times above only say when that was.
@@ -58,10 +58,10 @@ struct Launch {
   bool told_to_stop = false;  // It was sent a signal to end, as on preemption or by Ctrl-C.
   bool stopped = false;       // By `run` itself, for an incident.
   std::string failure;        // Such as "exited with status 1". Empty if it has not failed.
-  std::string name;           // Tells the job's attempts, before any has said what it is called.
-  std::string owner;          // Of every job that it starts.
-  bool resumes = false;       // With --resume.
-  std::string resume_from;    // The checkpoint that its next attempt should load.
+  std::string name;         // Identifies the job's attempts until one has reported the job's name.
+  std::string owner;        // Of every job that it starts.
+  bool resumes = false;     // With --resume.
+  std::string resume_from;  // The checkpoint that its next attempt should load.
 };
 
 // An attempt's ranks and tensors. Ranks may list their tensors in any order, so a tensor's id here

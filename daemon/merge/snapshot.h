@@ -31,7 +31,7 @@ struct Snapshot {
 
   std::vector<Tensor> tensors;  // By name.
   std::vector<double> rates;
-  uint32_t ranks = 0;  // That it was read on.
+  uint32_t ranks = 0;  // How many ranks the snapshot was read on.
   bool state_read = false;
 
   // It has no tensors if the record has no weights from before the step's update.
@@ -39,7 +39,8 @@ struct Snapshot {
   static Snapshot Of(const ClosedStep& step);
   static Snapshot Join(std::span<const Snapshot> parts);
 
-  // Of the weights alone, and 0 if it has none. Both are stored, and must never change.
+  // The digest covers the weights alone, and is 0 if there are none. Both hashes are stored, and
+  // must never change.
   uint64_t Digest() const;
   uint64_t HashOfNames() const;
 
@@ -55,7 +56,7 @@ struct Change {
   std::vector<uint32_t> differing;  // The weights' names.
   size_t compared = 0;
 
-  // `whole` says that each has all of its job's ranks.
+  // `whole` says that each snapshot has all of its job's ranks.
   static Change Between(const Snapshot& then, const Snapshot& now, bool whole);
 };
 

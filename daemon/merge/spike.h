@@ -14,10 +14,10 @@ namespace gradwatch::daemon {
 struct Spike {
   int64_t sequence = 0;
   int64_t step = 0;
-  uint32_t rank = 0;  // The one whose Outlier says most.
+  uint32_t rank = 0;  // The rank whose Outlier says most.
   std::string host;
   Outlier outlier;
-  // The largest of the other ranks'.
+  // The largest level and the largest jump among the other ranks.
   double others_level = 0;
   double others_jump = 0;
   uint32_t heard = 1;

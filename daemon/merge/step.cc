@@ -83,7 +83,8 @@ void MergeScalars(ClosedStep& step) {
   }
 }
 
-// What their vote would have given. Copies that are missing are taken to be like those here.
+// Adds up what the ranks' vote would have given. Copies that are missing are taken to be like the
+// copies here.
 void AddBallots(const Roster& roster, ClosedStep& step) {
   double squared_norm = 0;
   double loss = 0;
@@ -118,8 +119,9 @@ void AddBallots(const Roster& roster, ClosedStep& step) {
 ClosedStep MergeRanks(const Roster& roster, std::vector<RankStep> ranks) {
   std::sort(ranks.begin(), ranks.end(),
             [](const RankStep& a, const RankStep& b) { return a.rank->number < b.rank->number; });
-  // A rank that died in the step has no vote, and one that has run out of data no step number.
-  // Ranks that cannot vote together each have a tally of their own, and then a bad one stands.
+  // A rank that died in the step has no vote, and a rank that has run out of data has no step
+  // number. Ranks that cannot vote together each have a tally of their own, and then a bad tally
+  // stands.
   const auto knows = [](const RankStep& rank) {
     const std::optional<Vote>& vote = rank.record.vote;
     return std::tuple(vote.has_value(), vote && vote->nonfinite(), !rank.record.relative);

@@ -57,7 +57,8 @@ struct ClosedStep : StepRow {
   // With the Roster's ids, in order of first observation. Shards and the ranks' samples are
   // concatenated, and one copy stands for all.
   std::vector<Observation> tensors;
-  // The same, for those of the step before. Only Adam's have an `update` and a `surprise`.
+  // The updates of the step before, merged in the same way. Only Adam's have an `update` and a
+  // `surprise`.
   std::vector<Update> updates;
   Objective objective = Objective::kUnknown;
   std::vector<double> rates;  // Each group's, in the steps that have them.
@@ -65,7 +66,7 @@ struct ClosedStep : StepRow {
   std::optional<Spike> spike;
   std::vector<Scalar> scalars;  // Each the mean over the ranks that gave it; the earlier first.
 
-  // Whether the weights were read, if only to be known again.
+  // Whether the weights were read, even if only to recognize them after a resume.
   bool ReadWeights() const {
     return Has(Kind::kParam) ||
            std::ranges::any_of(ranks, [](auto& each) { return !each.record.weights.empty(); });

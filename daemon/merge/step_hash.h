@@ -19,7 +19,7 @@ struct StepHash {
 
   // Values compare only if the same tensors were read, and runs sample at different steps.
   struct Sums {
-    uint32_t names = 0;  // 0 if none was.
+    uint32_t names = 0;  // 0 if no tensor was read.
     uint32_t values = 0;
   };
 

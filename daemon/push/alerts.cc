@@ -23,8 +23,8 @@ std::string AlertName(const std::string& kind) {
   return name;
 }
 
-// It has no times, so it lapses by Alertmanager's resolve_timeout. One node must not resolve an
-// alert that another still holds.
+// The alert has no times, so it lapses by Alertmanager's resolve_timeout. One node must not resolve
+// an alert that another node still holds.
 Json AlertOf(const Incident& incident, const Home& home) {
   const std::string kind(NameOf(incident.kind));
   Json labels = {{"alertname", AlertName(kind)}, {"training_job", incident.job}};

@@ -15,8 +15,8 @@ struct Alerts {
   std::string identity;  // Changes only when the set of alerts does. Empty if there is none.
 };
 
-// An active incident as this node is to tell it, or nothing if it is not to. It runs under the
-// Node's lock.
+// An active incident as this node should tell it, or nothing if this node should not. The function
+// runs under the Node's lock.
 using Telling = std::function<std::optional<Incident>(const Incident&, const Attempt&)>;
 
 // The labels are those that deploy/prometheus/alerts.yml gives.

@@ -171,8 +171,8 @@ std::string Text(const Json& json) {
 
 }  // namespace
 
-// Alike on all of a job's nodes, in case several post. An escalation makes another alert, since one
-// that someone has acknowledged pages no more.
+// The key is alike on all of a job's nodes, in case several post. An escalation makes another
+// alert, since an alert that someone has acknowledged wakes nobody again.
 std::string PagerKeyOf(const Incident& incident) {
   return absl::StrFormat("gradwatch-%016x-%s-%d-%s",
                          StableHash(absl::StrCat(incident.job, "\n", incident.attempt)),

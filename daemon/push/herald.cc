@@ -14,7 +14,7 @@ namespace gradwatch::daemon {
 
 struct Herald::Shared {
   struct Case {
-    Ruling ruling;  // Until the election has a result, that of SpeaksAlone.
+    Ruling ruling;  // What SpeaksAlone says, until the election has a result.
     Election election;
     std::optional<Seconds> next_round;
     std::optional<Seconds> due;  // When `ruling` is given, as it then stands.

@@ -32,7 +32,8 @@ class Herald {
 
   void Submit(const Incident& incident, Seconds now);
 
-  // An incident that was another node's may come again as this one's, if that node has gone.
+  // An incident that was ruled to be another node's may come again as this node's, if the other
+  // node has gone.
   std::vector<Ruling> TakeRulings(Seconds now);
 
   // Whether an incident of this attempt is ruled on by an election.
@@ -40,7 +41,8 @@ class Herald {
     return thread_.joinable() && attempt.has_other_nodes();
   }
 
-  // Whether an election is open, and its latest ruling. Both are of the incident's severity.
+  // Whether the incident's election is open, and its latest ruling. Both apply to the incident's
+  // present severity.
   bool IsOpen(const Incident& incident) const;
   std::optional<Ruling> RulingOn(const Incident& incident) const;
 

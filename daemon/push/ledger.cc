@@ -36,7 +36,7 @@ bool Write(const std::string& path, const std::string& text, std::ios::openmode 
   return file.good();
 }
 
-// A rank's clock gave it, so it may be any number.
+// A rank's clock gave the time, so it may be any number.
 double WholeSeconds(double time) { return time > 0 ? std::ceil(std::min(time, 1e11)) : 0; }
 
 }  // namespace

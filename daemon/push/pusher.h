@@ -21,7 +21,7 @@ class Pusher {
  public:
   static constexpr Seconds kFirstRetry = 0.25;
   static constexpr Seconds kLongestRetry = 30;
-  static constexpr Seconds kLongestRetryAfter = 600;  // That a server may ask for.
+  static constexpr Seconds kLongestRetryAfter = 600;  // The longest wait that a server may ask for.
 
   // Of the bodies that wait, the oldest gives way when there are more than `capacity`. With a
   // capacity of one, each body outdates the last, which is no loss.
@@ -31,7 +31,7 @@ class Pusher {
   // The thread calls `answered` once the body has been taken, or rejected for good.
   void Push(std::string body, std::function<void()> answered = nullptr);
 
-  // From now on it tries often, for the daemon is ending.
+  // From now on the Pusher retries often, because the daemon is ending.
   void Hurry();
   bool idle() const;
   bool is_failing() const { return is_failing_; }  // At its last try.

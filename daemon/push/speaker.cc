@@ -13,7 +13,8 @@ namespace {
 constexpr char kMark[] = "0_";  // Marks come before claims in a listing.
 constexpr size_t kCandidates = 4;
 
-// It follows from the loss, the norm or the scale, which are the same on all nodes.
+// Whether the incident follows from the loss, the norm or the scale, which are the same on all
+// nodes.
 bool IsJobWide(const Incident& incident) {
   const Family family = FamilyOf(incident.kind);
   return family == Family::kInstability || family == Family::kIdle ||
@@ -55,7 +56,7 @@ std::string EpisodeOf(const Incident& incident) {
   if (FamilyOf(incident.kind) == Family::kNonFinite || IsJobWide(incident)) {
     return absl::StrCat(incident.rule, "_", incident.first.sequence);
   }
-  // Each node finds the others in its own tensors, and at a step of its own.
+  // Each node finds the other kinds of incident in its own tensors, and at a step of its own.
   const int64_t width = incident.kind == IncidentKind::kStall ? 10 : kStepsOfWarning;
   return absl::StrCat(kind, "_", incident.raised.sequence / width * width);
 }
@@ -66,7 +67,7 @@ bool SpeaksAlone(const Incident& incident, const Attempt& attempt) {
   const Roster& roster = attempt.roster();
   if (!attempt.has_other_nodes()) return true;
   const bool is_last = roster.ranks().contains(attempt.row().world_size - 1);
-  // Ranks that vote among some of the job's have no rank 0 to rely on.
+  // Ranks that vote among only some of the job's ranks have no rank 0 to rely on.
   const bool leads = roster.ranks().contains(0) || attempt.votes_in_part() ||
                      (is_last && attempt.has_unheard_peers());
   if (FamilyOf(incident.kind) == Family::kNonFinite) {
@@ -95,7 +96,7 @@ Election::Election(const Incident& incident, const Attempt& attempt, bool has_li
       pause_(incident.ends_job() && incident.origin.ranks.empty() ? Rank::kLostAfterClose + 1.5
                                                                   : 2) {}
 
-// By another node, and as at least as severe.
+// Whether another node has reported the incident, at this severity or a higher one.
 bool Election::IsReported(const std::vector<std::string>& names) const {
   return std::ranges::any_of(names, [&](const std::string& name) {
     return name.starts_with(kMark) && name.substr(2, 1) <= severity_ && !name.ends_with(node_);

@@ -11,12 +11,13 @@
 
 namespace gradwatch::daemon {
 
-// Whether it is this node, going only by what its own ranks know. Where they cannot tell, several
-// nodes answer yes.
+// Whether this node reports the incident, going only by what its own ranks know. Where the ranks
+// cannot tell, several nodes answer yes.
 bool SpeaksAlone(const Incident& incident, const Attempt& attempt);
 
-// Settles it through the archive. Each node leaves a claim, and waits for the others'. The best
-// then leaves a mark, for those that come late. If it does not, the next best takes its place.
+// Settles through the archive which node reports an incident. Each node leaves a claim, and waits
+// for the others' claims. The best node then leaves a mark, for nodes that come late. If it leaves
+// no mark, the next best takes its place.
 class Election {
  public:
   enum class Result : uint8_t { kOpen, kWon, kBeaten, kLost };

@@ -15,7 +15,7 @@
 namespace gradwatch::daemon {
 
 // Posts each incident to each webhook, once for each severity, however the daemon ends and starts.
-// The main thread uses it, and never waits for them.
+// The main thread uses this class, and never waits for a webhook.
 class Webhooks {
  public:
   static constexpr size_t kMaxWaitingPosts = 1000;  // For each webhook.
@@ -35,13 +35,13 @@ class Webhooks {
 
   void Announce(const Incident& incident);
 
-  // Another node posts it, so no later daemon here owes it.
+  // Another node posts the incident, so no later daemon here owes it.
   void LeaveToOthers(const Incident& incident);
 
   // Ends the pager's alerts for an incident that has healed, if this node has raised any.
   void Resolve(const Incident& incident);
 
-  // From now on they try often, for the daemon is ending.
+  // From now on the posts are retried often, because the daemon is ending.
   void Hurry();
   bool idle() const;
 
@@ -50,9 +50,10 @@ class Webhooks {
     std::string name;  // In the ledger.
     Service service;
     std::unique_ptr<Pusher> pusher;
-    std::vector<Incident> owed;     // Until Start.
-    std::set<std::string> resumed;  // The keys of those, which may come again while they wait.
-    std::set<std::string> left;     // The keys of the posts that were left to other nodes.
+    std::vector<Incident> owed;  // Until Start.
+    // The keys of the owed posts, which may come again while they wait.
+    std::set<std::string> resumed;
+    std::set<std::string> left;  // The keys of the posts that were left to other nodes.
     std::multimap<std::string, std::string> paged;  // By incident, the pager's open alerts.
   };
 

@@ -22,7 +22,7 @@ struct LogAccount {
   uint64_t blank_end = 0;      // The last rows, whose empty cells are read as NaN.
   uint64_t steps_back = 0;
   std::string later_loss;       // The name that the loss changes to, if it does.
-  std::string rounded_step;     // The first that is written as "1K" is, if any.
+  std::string rounded_step;     // The first step that is written like "1K", if any.
   uint64_t of_other_ranks = 0;  // Lines with another rank's loss for a step that has a row.
   // Lines that are left out:
   uint64_t stepless = 0;     // with a loss or a norm, but no step,
@@ -31,7 +31,7 @@ struct LogAccount {
   uint64_t repeats = 0;      // with a second, different loss for a step,
   uint64_t misnamed = 0;     // with a loss under another name, such as this one.
   std::string other_name;
-  uint64_t misnamed_rows = 0;  // Those of them that are more than one for each row that was read.
+  uint64_t misnamed_rows = 0;       // The `misnamed` lines beyond one for each row that was read.
   bool ends_unread_in_nan = false;  // The last loss is not finite, and its line has no step.
   bool by_epoch = false;
   bool adversarial_or_rl = false;

@@ -22,7 +22,7 @@ bool TqdmBar::Draw(std::string_view counter, const std::string& values, std::str
   const std::optional<double> total =
       ParseCount(counter.substr(std::min(slash + 1, counter.size())));
   const bool is_other = total != total_;
-  if (is_other && values.empty() && !values_.empty()) return false;  // As for saving or sampling.
+  if (is_other && values.empty() && !values_.empty()) return false;  // Another bar, as for saving.
 
   // What is copied from a terminal has only the last drawing of each bar.
   const bool only_ends = !round_.has_run && count_ == total && count == total && text != text_;
@@ -50,7 +50,8 @@ bool TqdmBar::Draw(std::string_view counter, const std::string& values, std::str
   if (is_new) return true;
   if (count == 0 || (round_.from_zero && count == total)) return false;
   if (!moved) return awaited;  // The new values equal the old.
-  // A bar is drawn once more as it closes. If the step before got no values, those are none either.
+  // A bar is drawn once more as it closes. If the step before got no values, the closing drawing
+  // has no new values either.
   awaits_values_ = redraws_ && !(awaited && count == total);
   return !redraws_;
 }
@@ -61,7 +62,7 @@ KerasBar::Drawn KerasBar::Draw(const KerasDrawing& drawing) {
   const bool alike =
       last_ && (drawing.total == last_->total || (!last_->total && drawing.count >= last_->count));
   const bool goes_on = !is_announced && alike && !last_->is_final && drawing.count >= last_->count;
-  // `evaluate` draws the same bar, with no heading. So does `fit` for a single epoch.
+  // `evaluate` draws the same bar with no heading. `fit` also prints no heading for a single epoch.
   if (last_ && !is_announced && !goes_on && (has_headings_ || !alike)) {
     last_->is_final |= alike;
     return Drawn::kEvaluation;

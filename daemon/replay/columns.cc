@@ -123,7 +123,7 @@ std::string_view Section(std::string_view name) { return name.substr(0, name.rfi
 }  // namespace
 
 bool IsEvaluationLabel(std::string_view word) {
-  // It is asked of every word of a log, and most fail here.
+  // This runs on every word of a log, and most words fail here.
   const char first = word.empty() ? ' ' : absl::ascii_tolower(word[0]);
   if (first != 'v' && first != 'e' && first != 't') return false;
   constexpr absl::string_view kLabels[] = {"val",        "valid", "validation", "validate",

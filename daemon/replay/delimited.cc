@@ -69,7 +69,7 @@ int Score(const std::vector<std::string_view>& lines, size_t line, char separato
         has_numbers[role] |= i < cells.size() && IsNumber(cells[i]);
     }
   }
-  const bool alone = names.size() == 1 || separator == ' ';  // Prose looks like these.
+  const bool alone = names.size() == 1 || separator == ' ';  // Prose may look like such a header.
   if (alone && (line > 0 && !has_numbers[kStepRole])) return 0;
   if (!has_numbers[kLossRole] && !has_numbers[kNormRole]) {
     return has_numbers[kStepRole] && !alone ? 1 : 0;
@@ -194,8 +194,9 @@ class BlankEnd {
   size_t longest_gap_ = 0;
 };
 
-// By the first value that shows it. If none does, a comma in a value is taken for a decimal mark,
-// since no tool writes a loss of a thousand or more with no fraction and a group mark.
+// The decimal mark of the first value that shows a mark. If no value does, a comma in a value is
+// taken for a decimal mark, since no tool writes a loss of a thousand or more with no fraction and
+// a group mark.
 char FindDecimalMark(const std::vector<std::string_view>& lines, const Header& header,
                      const ColumnPositions& columns) {
   bool has_comma = false;
@@ -271,7 +272,7 @@ absl::Status ReadTable(Source& source, const ColumnChoice& choice, RowBuilder& r
           header.separator == ',' ? "; decimal commas need quotes, or another separator" : ""));
     }
     RowBuilder::Cells chosen;
-    bool is_header = true;  // Logs that were appended to repeat it.
+    bool is_header = true;  // Logs that were appended to repeat the header.
     for (size_t role = 0; role < kRoles; ++role) {
       if ((*columns)[role] && *(*columns)[role] < cells.size())
         chosen[role] = cells[*(*columns)[role]];

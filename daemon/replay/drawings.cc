@@ -42,7 +42,8 @@ bool BeginsWithTimes(std::string_view text) {
          (rest.starts_with(", ") && IsRate(rest.substr(2, rest.find_first_of(",]", 2) - 2)));
 }
 
-// Of the bracket that is open where `text` begins. A narrow terminal cuts it off.
+// The position that closes the bracket which is open where `text` begins. A narrow terminal cuts
+// the closing bracket off.
 size_t ClosingBracket(std::string_view text) {
   int depth = 1;
   for (size_t i = 0; i < text.size(); ++i) {

@@ -14,7 +14,7 @@ struct TqdmDrawing {
   std::string_view rest;         // What was printed after the drawing.
 };
 
-// The line's first.
+// The first drawing in the line.
 std::optional<TqdmDrawing> FindTqdmDrawing(std::string_view line);
 
 // "50/500 [==>.....] - ETA: 3s - loss: 2.5", or the same from Keras 3 or with `verbose=2`.
@@ -25,7 +25,7 @@ struct KerasDrawing {
   bool is_final = false;  // The bar is sure not to be drawn again.
 };
 
-// The line's last.
+// The last drawing in the line.
 std::optional<KerasDrawing> FindKerasDrawing(std::string_view line);
 
 // Whether the line ends in "Epoch 2/10", which Keras prints above each bar.

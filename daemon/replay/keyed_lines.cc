@@ -17,7 +17,7 @@ bool IsBoxed(std::string_view line) {
 // The 3 of "[rank3]", "RANK 3" or "'rank': 3".
 std::string_view RankIn(std::string_view line) {
   for (const std::string_view word : {"rank", "Rank", "RANK"}) {
-    // Its last letter is the rarest, and so the quickest to look for.
+    // The word's last letter is its rarest, and so the quickest to look for.
     for (size_t end = 0; (end = line.find(word.back(), end) + 1) > 0;) {
       if (!line.substr(0, end).ends_with(word)) continue;
       line.remove_prefix(std::min(line.find_first_not_of(" :=_'\"", end), line.size()));
@@ -33,8 +33,8 @@ struct Spread {
   bool step_leads = true;
 };
 
-// A log does so if the values for `role` are in boxes, or come about as often as its steps and
-// apart from them.
+// A log spreads its steps if the values for `role` are in boxes, or come about as often as its
+// steps and apart from them.
 std::optional<Spread> FindSpread(std::string_view head, size_t role, const ColumnChoice& choice) {
   using Mentions = std::map<std::string, std::vector<size_t>>;  // The lines that have each key.
   Mentions step_keys;
@@ -110,7 +110,7 @@ class LineJoiner {
   std::map<std::string, std::string, std::less<>> values_;
   uint64_t where_ = 0;
   bool incomplete_ = false;
-  bool boxed_ = false;  // The last line was in one: "| loss | 2.5 |".
+  bool boxed_ = false;  // The last line was in a box: "| loss | 2.5 |".
 };
 
 }  // namespace

@@ -39,7 +39,7 @@ class KeyedRows {
   const ColumnChoice& choice_;
   RowBuilder& rows_;
   std::map<std::string, Key, std::less<>> known_;
-  std::string epoch_;  // The last that any entry named.
+  std::string epoch_;  // The last epoch that any entry named.
   std::vector<Pair> with_epoch_;
   bool chosen_ = false;
   ColumnChoice keys_;
@@ -48,7 +48,7 @@ class KeyedRows {
   size_t training_entries_ = 0;  // In the sample.
   bool has_evaluations_ = false;
   std::set<std::string> other_names_;  // Of the losses that were left out since the last row.
-  // An entry with other names for the step and the loss. With one more, a new stage has begun.
+  // An entry with other names for the step and the loss. A second such entry begins a new stage.
   std::optional<std::pair<KeptEntry, ColumnChoice>> stranger_;
 };
 

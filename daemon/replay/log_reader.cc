@@ -121,8 +121,8 @@ void RowBuilder::Count(const LogRow& row) {
   }
 }
 
-// A value that is not finite counts. Otherwise the step's first does, unless this one `replaces`
-// it.
+// A value that is not finite always stands. Otherwise the first value of the step stands, unless
+// `replaces` is set.
 void RowBuilder::Merge(const LogRow& row, bool replaces) {
   for (size_t role = kLossRole; role < kEpochRole; ++role) {
     const std::optional<double>& value = row.values[role];

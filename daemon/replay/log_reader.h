@@ -47,7 +47,7 @@ class RowBuilder {
   absl::Status Finish();
 
   LogAccount account;
-  std::vector<std::string> names;  // All that have numbers, to ask about.
+  std::vector<std::string> names;  // All names that have numbers, to ask the user about.
   char decimal_mark = '.';
   const char* unit = "line";
 
@@ -86,7 +86,7 @@ class RowBuilder {
   Epochs epochs_;
   StepSpacing spacing_;
   std::vector<Waiting> waiting_;
-  std::vector<RoundedStep> rounded_;  // For each of those.
+  std::vector<RoundedStep> rounded_;  // One for each line in `waiting_`.
   std::set<std::string, std::less<>> ranks_;
   bool plain_steps_ = false;
   // A line with no step may be a footer. It is an error only if rows follow it.

@@ -35,7 +35,7 @@ class PairFinder {
   // {"step": 5, "train": {"loss": NaN}}. A nested key keeps its parent's: "train/loss".
   const std::vector<Pair>& InJson(std::string_view object);
 
-  // Either of those, as the line begins.
+  // InText or InJson, chosen by how the line begins.
   const std::vector<Pair>& InLine(std::string_view line);
 
  private:

@@ -9,8 +9,8 @@
 namespace gradwatch::daemon {
 namespace {
 
-// A log does not say whether a bad step was skipped. It was, if the loss is finite within this many
-// rows of it.
+// A log does not say whether a bad step was skipped. The step counts as skipped if the loss is
+// finite within this many rows.
 constexpr size_t kRowsAhead = 3;
 
 bool IsBad(const std::optional<double>& value) { return value && !std::isfinite(*value); }

@@ -39,8 +39,9 @@ struct Progression {
   size_t length = 0;
 };
 
-// The longest that begins between `low` and `high`. Given a choice, it begins at a multiple of the
-// stride, and just after the round number, which is where a job resumes from a checkpoint.
+// The longest progression that begins between `low` and `high`. Given a choice, it begins at a
+// multiple of the stride, and just after the round number, which is where a job resumes from a
+// checkpoint.
 Progression Longest(std::span<const Repetition> all, int64_t stride, Rounding rounding, int64_t low,
                     int64_t high) {
   const bool is_given = low == high;
@@ -61,7 +62,8 @@ Progression Longest(std::span<const Repetition> all, int64_t stride, Rounding ro
   return best;
 }
 
-// Of those that explain the most, the likeliest: it goes on as the log has, or has a round stride.
+// The likeliest of the progressions that explain the most: it goes on as the log has, or has a
+// round stride.
 Progression Likeliest(std::span<const Repetition> all, int64_t last, int64_t stride) {
   const bool goes_back = last > RangeOf(all[0].number, Rounding::kDown).second;
   const int64_t low = goes_back || stride == 0 ? 0 : last + 1;

@@ -24,7 +24,7 @@ std::optional<RoundedStep> ParseRoundedStep(std::string_view text);
 // stride explains the lines, each step is still one that rounds to its line's number.
 class StepSpacing {
  public:
-  // Of every line, in order, once its step is known.
+  // Call this for every line, in order, once the line's step is known.
   void Note(int64_t step);
 
   // A step for each of the next lines, whose numbers must not go back.

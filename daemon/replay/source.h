@@ -31,7 +31,7 @@ class Source {
   // Lasts until the next call. Empty at the end, and after an error.
   std::optional<std::string_view> NextLine();
 
-  // The same, for the next stretch of bytes, whatever their lines.
+  // Like NextLine, for the next stretch of bytes, whatever their lines.
   std::optional<std::string_view> NextBlock();
 
   uint64_t line_number() const { return line_number_; }

@@ -12,7 +12,7 @@
 namespace gradwatch::daemon {
 namespace {
 
-// -Inf is a mask's.
+// -Inf does not count, since masks hold it.
 bool IsBad(const Summary& summary) { return summary.nan + summary.pos_inf > 0; }
 
 bool IsStatistic(std::string_view name) {

@@ -71,7 +71,7 @@ class CorruptionRule final : public Rule {
                                    "audits may have wrong bits too")};
   }
 
-  // It is told once, since a mixture's experts come and go.
+  // The coverage is logged once, since a mixture's experts come and go.
   void NoteCoverage(const Audit& audit) {
     if (std::exchange(share_, ShareOf(audit))) return;
     notice_ = absl::StrCat("the audit covers ", audit.covered, " of ", audit.layers,

@@ -57,7 +57,7 @@ class CrashRule final : public Rule {
     }
     if (launch.told_to_stop) return Unknown{};  // Trainers answer a signal with an exception.
 
-    // Its last steps may still be waiting for other ranks' records.
+    // The crashed rank's last steps may still be waiting for other ranks' records.
     const int64_t sequence = std::max<int64_t>(rank->crash()->sequence, finding.first.sequence);
     finding.first = {sequence, finding.first.step + sequence - finding.first.sequence};
     const std::string who = absl::StrCat("rank ", rank->number, " on ", rank->host);

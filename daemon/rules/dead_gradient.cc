@@ -36,7 +36,7 @@ class DeadGradientRule final : public Rule {
     if (step.ranks.empty()) return Unknown{};
     const std::vector<TensorInfo>& tensors = step.roster->tensors();
     states_.resize(tensors.size());
-    // With no gradient at all, the job is not learning, which says more.
+    // With no gradient at all, the not_learning rule has more to say.
     const bool looked = step.grad_norm > 0 && !step.bad_gradient && !step.partial;
     if (looked) Update(step);
     NoteUnheld(step);
@@ -78,7 +78,7 @@ class DeadGradientRule final : public Rule {
     const char* how = "";
     int64_t counted_at = INT64_MIN;
     bool has_lived = false;  // It has had a gradient, if only of zeros.
-    bool unheld = false;     // By any optimizer, as a target network is.
+    bool unheld = false;     // No optimizer holds it, as with a target network.
     bool is_judged = false;
     bool is_aside = false;
   };
@@ -144,7 +144,7 @@ class DeadGradientRule final : public Rule {
         if (rank->catalog[id].kind == Kind::kGrad) count(rank->places[id].tensor, "absent");
       }
     }
-    // Neither seen nor missed, for long: it has been frozen.
+    // A gradient that has long been neither reported nor absent belongs to a frozen weight.
     for (State& state : states_) {
       if (step.sequence > state.counted_at + 1000) state.steps = 0;
     }

@@ -30,8 +30,8 @@ Finding DivergenceFrom(Point first, std::string began, std::string evidence) {
 
 }  // namespace
 
-// How far above its best the level may be: more than its noise, and than a share of both its size
-// and its progress. One that never made any must pass its start, or double.
+// How far above its best the level may be: more than the loss's noise, and more than a share of
+// both its size and its progress. A loss that never made progress must pass its start, or double.
 double Departure::Margin(const LossTrend& trend) const {
   // The noise of a loss that diverges grows with it, and must not raise the bar for ever.
   const double noise = std::min(trend.noise(), away_.diverged ? away_.noise : 4 * calm_noise_);
@@ -77,7 +77,7 @@ bool Departure::Diverged(const LossTrend& trend) {
   // A loss that hovers around zero with nothing gained, as in policy gradients, has no best level.
   const bool has_best = std::max({std::fabs(trend.best()), trend.progress(), excess / 10}) >
                         2 * std::min(trend.noise(), 4 * calm_noise_);
-  // One that drops at each epoch creeps up in between, and is still below where it was.
+  // A loss that drops at each epoch creeps up in between, and is still below its earlier level.
   const bool on_a_stair = excess < 3 * margin && level < levels_.front().second - margin;
   // A warm-up may undo a young run's first small gain.
   const bool warms_up = trend.age() < kWarmUpSteps && level < trend.first() &&
@@ -143,7 +143,7 @@ std::optional<Finding> BadStart::Check(const LossTrend& trend) {
   if (!possible(trend)) return std::nullopt;
 
   if (trend.age() % kStepsBetweenLooks == 0) {
-    // The first loss may have been an easy batch's, but then others would be as low.
+    // The first loss may have been an easy batch's, but then some later losses would be as low.
     const bool far = level > 3 * first && trend.last_few().Quantile(0.1) > 2 * first;
     const bool falls = looked_at_ == 0 || level < 0.95 * looked_at_;
     stays_up_ |= far && (level > 100 * first || !falls);

@@ -1,4 +1,4 @@
-// The three tests that page for a high loss.
+// The three tests that raise a critical incident for a high loss.
 #pragma once
 
 #include <deque>
@@ -18,18 +18,18 @@ class Departure {
   // After `trend` has been given the step's loss.
   std::optional<Finding> Check(const LossTrend& trend, const StepRow& step);
 
-  // While it is, it may yet turn out to have diverged.
+  // While the loss is away from its best level, it may yet turn out to have diverged.
   bool away() const { return away_.steps > 0; }
 
   // Whether the last few losses are far above the level, which has not yet followed them.
   bool IsLeaving(const LossTrend& trend) const;
 
-  // The last sound step, should it diverge.
+  // The last sound step, should the loss diverge.
   int64_t clean(const LossTrend& trend) const {
     return clean_ ? clean_->sequence : trend.start().sequence - 1;
   }
 
-  // What it would say, should it diverge.
+  // The finding, should the loss diverge.
   Finding Describe(const LossTrend& trend) const;
 
  private:

@@ -23,8 +23,9 @@ std::vector<uint32_t> FingerprintsOfPasses(const RankStep& step) {
   return all;
 }
 
-// Of two ranks with equal inputs. A model may give each rank another part of its input, and then
-// the passes differ. So do they under dropout, if the ranks' random numbers differ.
+// Compares two ranks with equal inputs. A model may give each rank another part of its input, and
+// then the passes differ. The passes also differ under dropout, if the ranks' random numbers
+// differ.
 bool DoTheSameWork(const RankStep& a, const RankStep& b) {
   const std::vector<uint32_t> ours = FingerprintsOfPasses(a);
   const std::vector<uint32_t> theirs = FingerprintsOfPasses(b);
@@ -73,7 +74,8 @@ class DuplicateDataRule final : public Rule {
   static constexpr uint64_t kLooks = 3;
   static constexpr uint64_t kStepsLikeJob = 30;
 
-  // As when a sampler is given the local rank. Losses that are equal here may have been averaged.
+  // Finds nodes that all draw the same data, as when a sampler is given the local rank. Losses that
+  // are equal on this node's ranks may have been averaged, so they do not count.
   void CompareWithOtherNodes(const ClosedStep& step) {
     const Observation* const own = step.Largest(Kind::kLoss, &Summary::mean);
     if (own == nullptr || step.partial || !step.loss || step.overflow()) return;

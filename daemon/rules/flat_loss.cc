@@ -30,7 +30,7 @@ class FlatLossRule final : public Rule {
       found_.reset();
       return Clear{};
     }
-    // Weights that do not move are another rule's, which knows why.
+    // Weights that do not move are left to the not_learning rule, which knows why.
     if (const Observation* moved = step.Largest(Kind::kWeightChange, &Summary::abs_mean)) {
       weights_move_ = moved->summary.abs_mean > 0;
     }
@@ -43,10 +43,10 @@ class FlatLossRule final : public Rule {
  private:
   static constexpr size_t kSteps = 100;
   static constexpr size_t kFirstSteps = 5;
-  // Of the level. Even batches of millions of tokens differ by several times this.
+  // A share of the level. Even batches of millions of tokens differ by several times this.
   static constexpr double kFlat = 5e-4;
   static constexpr double kRounding = 1e-6;
-  static constexpr double kNearZeroLoss = 0.02;  // As a policy's is, by construction.
+  static constexpr double kNearZeroLoss = 0.02;  // A policy's loss is this small by construction.
 
   bool IsFlat() const {
     const double level = losses_.Median();

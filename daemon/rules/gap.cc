@@ -30,11 +30,11 @@ class GapRule final : public Rule {
   }
 
  private:
-  static constexpr size_t kSteps = 10;  // That make a level.
+  static constexpr size_t kSteps = 10;  // The steps that make a level.
 
   struct Gap {
     Finding finding;
-    std::optional<double> before;  // The levels on each side of it.
+    std::optional<double> before;  // The levels on each side of the gap.
     std::optional<double> after;
     size_t values = 0;
   };
@@ -71,7 +71,8 @@ class GapRule final : public Rule {
       }
       if (level > *gap.before) return false;
     }
-    // It may have been lower still in the gap, but a run that goes on learning has not diverged.
+    // The loss may have been lower still in the gap, but a run that goes on learning has not
+    // diverged.
     return level < *gap.after - std::max(0.01 * std::fabs(*gap.after), 2 * noise);
   }
 

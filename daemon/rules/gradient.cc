@@ -28,8 +28,9 @@ constexpr int kStepsOverLimit = 3;
 // A loss that is summed has large norms, and no harm. So the default limit is at least this many
 // times the run's own norms at their calmest.
 constexpr double kAboveOwnNorms = 100;
-// A climb is a row of steps that each grow by kClimbStep. It is an explosion once it has lasted
-// kClimbSteps, grown by kClimbTotal, and left the usual range a tenth as far behind.
+// A climb is a row of steps that each grow by kClimbStep. A climb is an explosion once it has
+// lasted kClimbSteps, grown by kClimbTotal, and reached kClimbTotal / 10 times the top of the usual
+// range.
 constexpr double kClimbStep = 1.5;
 constexpr int kClimbSteps = 4;
 constexpr double kClimbTotal = 1000;
@@ -184,8 +185,9 @@ class GradientRule final : public Rule {
     previous_step_ = PointOf(step);
   }
 
-  // The recent steps may have a run's large first norms, or other spikes. A row that stands out
-  // shows that this is no noise, so it need only be far above the latest steps.
+  // The recent steps may include a run's large first norms, or other spikes. A batch row that
+  // stands out shows that the spike is no noise, so the norm need only be far above the latest
+  // steps.
   bool IsOddRow(const ClosedStep& step, double norm) const {
     return step.spike && step.spike->in_batch() && latest_.size() == kLatestSteps &&
            norm > 2 * std::max(grad_spike_factor_ * latest_.Median(), latest_.Quantile(0.85));
@@ -250,7 +252,7 @@ class GradientRule final : public Rule {
   AppliedShare applied_;
   BatchShare batch_;
   double calmest_ = 0;
-  double limit_ = 0;  // When the norm passed it.
+  double limit_ = 0;  // The limit at the step in which the norm passed it.
   double previous_norm_ = 0;
   std::optional<Point> previous_step_;
   bool was_high_ = false;

@@ -63,7 +63,7 @@ class Growth {
   const Limits limits_;
   std::vector<Track> tracks_;
   std::optional<Episode> episode_;
-  int clear_ = 0;  // Readings since the last finding. As many as `readings` end the episode.
+  int clear_ = 0;  // Readings since the last finding. `readings` of them end the episode.
   std::optional<Incident> recalled_;
   std::optional<double> largest_;
   int64_t reach_ = Rule::kNoReach;

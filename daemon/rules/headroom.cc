@@ -41,14 +41,14 @@ class HeadroomRule final : public Rule {
   }
 
  private:
-  // The first in execution order, since it feeds the others.
+  // Names the first such tensor in execution order, since that tensor feeds the others.
   std::optional<Finding> NearTheTop(const ClosedStep& step) const {
     for (const Observation& seen : step.tensors) {
       // A loss scaler drives its gradients to the top on purpose, as fp8 recipes do their tensors.
       if (seen.scaled || !seen.known_dtype || SizeOf(seen.dtype) == 1) continue;
       const double share = ShareOfRange(seen, 1);
       const TensorInfo& tensor = step.roster->tensors()[seen.tensor];
-      // The very largest value is a mask's.
+      // A value at the very top of the format belongs to a mask.
       if (share < headroom_share_ || share >= 1 || tensor.kind == Kind::kInput ||
           tensor.kind == Kind::kBuffer || settings_.Silences(tensor.name)) {
         continue;

@@ -22,7 +22,8 @@ constexpr Setting kDivergenceSteps{"divergence_steps", 30, 0, 1e9};
 // A loss that starts nearer to zero than this may be zero by construction, as in GRPO.
 constexpr double kStartNearZero = 0.02;
 constexpr double kLeastJump = 0.25;
-// Times the first loss, or 1. Values that bootstrap grow, but not by the second.
+// Multiples of the first loss, or of 1 if that is larger. Values that bootstrap grow, but not by
+// kBlownUpIfMoving.
 constexpr double kBlownUp = 100;
 constexpr double kBlownUpIfMoving = 1e4;
 
@@ -115,7 +116,8 @@ class LossRule final : public Rule {
     return objective_ != Objective::kOther && objective_ != Objective::kMoving;
   }
 
-  // Where nobody has said: a loss that is positive, and either began clear of zero or has halved.
+  // With no objective given, a loss is meant to fall if it is not negative, and either began clear
+  // of zero or has halved.
   bool MeantToFall() const {
     if (objective_ != Objective::kUnknown) return objective_ == Objective::kMinimize;
     return trend_.best() >= 0 && (trend_.first() > kStartNearZero || has_halved());

@@ -12,8 +12,8 @@ constexpr int64_t kLossesForBaseline = 20;
 constexpr size_t kRaisedBlocks = 3;
 constexpr size_t kFewestCalmBlocks = 6;
 constexpr size_t kMostBlocks = 24;    // A rise that lasts this long is the new normal.
-constexpr double kQuietNoise = 0.01;  // Of the level.
-constexpr double kLeastRise = 0.004;  // The same.
+constexpr double kQuietNoise = 0.01;  // A share of the level.
+constexpr double kLeastRise = 0.004;  // A share of the level.
 
 // How far above its median a loss must be to be far outside its range. A falling loss has a wide
 // range above it, which says nothing of its noise, so the last steps' range counts if narrower.

@@ -1,4 +1,4 @@
-// What the tests of the loss all need to know of it.
+// What all the tests of the loss need to know about the loss.
 #pragma once
 
 #include <algorithm>

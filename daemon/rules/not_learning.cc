@@ -14,7 +14,8 @@ namespace {
 
 constexpr Setting kIdleSteps{"not_learning_steps", 25, 0, 1e9};
 
-// For so many times as long, a rate of zero may be a pause in the schedule, or its late start.
+// A rate of zero may be a pause in the schedule, or its late start, for these multiples of
+// not_learning_steps.
 constexpr double kPlannedPause = 4;
 constexpr double kPlannedStart = 40;
 constexpr size_t kComparedLosses = 5;

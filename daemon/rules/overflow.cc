@@ -13,9 +13,10 @@
 namespace gradwatch::daemon {
 namespace {
 
-// Bad losses in a row that are no longer "lone".
+// This many bad losses in a row do not count as "lone".
 constexpr uint64_t kLoneLosses = 3;
-// Skipped steps in a row, without the loss scale falling, that are no longer "training goes on".
+// This many skipped steps in a row, without the loss scale falling, do not count as "training goes
+// on".
 constexpr uint64_t kHopelessSkips = 20;
 
 // A log may have only the loss.
@@ -58,7 +59,7 @@ bool OutgrewFp16(const ClosedStep& step) {
 
 // Whether the job made its bad gradients finite before the optimizer got them.
 bool Repaired(const ClosedStep& step) {
-  // Each rank's own, since copies need not be equal.
+  // Each rank's own record is checked, since copies need not be equal.
   const auto is_unrepaired = [](const RankStep& each) {
     return each.record.updated ||
            std::ranges::any_of(each.record.observations, [&](const Observation& seen) {
@@ -83,7 +84,7 @@ class OverflowRule final : public Rule {
     // The last reading of weights that are known to be harmed.
     if (!step.finished && step.bad_parameter && run_ && !run_->harmless()) return Unknown{};
     if (!step.overflow() && step.finished) {
-      // A weight that was found bad by a routine reading is bad until one finds it well.
+      // A weight that a routine reading found bad stays bad until another reading finds it finite.
       if (run_ && run_->dormant && !step.ReadWeights()) return Describe();
       run_.reset();
     } else {
@@ -126,7 +127,8 @@ class OverflowRule final : public Rule {
     bool repaired = false;
     bool dormant = false;  // A bad weight that has not reached the loss or the gradients.
     bool guarded = false;
-    bool skips_by_hand = false;  // The loop has done so before, and is taken to do so again.
+    // The loop has skipped a bad step before, and is taken to do so again.
+    bool skips_by_hand = false;
     bool finished = true;
     bool abandoned = false;
     bool gradients_unknown = false;
@@ -167,7 +169,8 @@ class OverflowRule final : public Rule {
   // ever since they were last read.
   bool WasInUse(const ClosedStep& step) const {
     int64_t bad = 0;
-    bool shows = false;  // A NaN in a dense layer does, also where dead units leave no gradient.
+    // A NaN in a dense layer always shows, also where dead units leave no gradient.
+    bool shows = false;
     for (const Observation& seen : step.tensors) {
       const auto& tensor = step.roster->tensors()[seen.tensor];
       if (tensor.kind == Kind::kParam && tensor.name == step.origin.tensor) {
@@ -186,7 +189,7 @@ class OverflowRule final : public Rule {
     ++run.steps;
     const bool backing_off =
         step.loss_scale && run.loss_scale && *step.loss_scale < *run.loss_scale;
-    // A scale that has fallen to nothing is the loss scale rule's to tell of.
+    // The loss_scale rule reports a scale that has fallen to 1 or less.
     const bool collapsed = step.loss_scale && *step.loss_scale <= 1 && run.has_backed_off;
     run.has_backed_off |= backing_off;
     run.skips_at_one_scale = backing_off || collapsed ? 1 : run.skips_at_one_scale + 1;

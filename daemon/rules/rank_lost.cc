@@ -35,7 +35,7 @@ class RankLostRule final : public Rule {
       }
     }
 
-    // Those that went later were most likely stopped because of these.
+    // Ranks that went later were most likely stopped because of the first ones.
     Finding finding{.kind = IncidentKind::kRankLost,
                     .first = PointAfter(latest),
                     .before = PointOf(latest),

@@ -14,11 +14,12 @@ constexpr Setting kFactor{"rank_outlier_factor", 10, 1};
 
 constexpr int64_t kRememberedSteps = 1000;
 // A rank is named after this many occasions, if nearly all occasions are its own: a hard batch
-// moves from rank to rank, and a bad machine does not. A row of steps is one for each kRowSteps.
+// moves from rank to rank, and a bad machine does not. Odd steps in a row count as one occasion for
+// each kRowSteps.
 constexpr size_t kOccasions = 3;
 constexpr double kOwnShare = 0.8;
 constexpr int64_t kRowSteps = 10;
-// One element stands out from its peers' tensor by this times the factor for a whole gradient.
+// A single element must stand out by this times rank_outlier_factor, which is for a whole gradient.
 constexpr double kElementFactor = 100;
 
 class RankOutlierRule final : public Rule {
@@ -141,7 +142,7 @@ class RankOutlierRule final : public Rule {
     if (runner_up > 0 && norms.back().first > factor * runner_up) {
       return Odd{norms.back().second, norms.back().first / runner_up};
     }
-    // Of two ranks, the smaller cannot be told from the larger.
+    // With only two ranks, a norm that is too small cannot be told from one that is too large.
     if (norms.size() > 2 && norms[0].first * factor < norms[1].first) {
       return Odd{norms[0].second, norms[0].first / norms[1].first};
     }

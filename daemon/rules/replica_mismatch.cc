@@ -46,7 +46,8 @@ std::optional<Origin> FindDifference(const ClosedStep& step, Kind kind) {
   return std::nullopt;
 }
 
-// A shim from before the vote counted such ranks only shows them by their goodbye.
+// Whether a rank has stopped collecting. A shim whose vote does not count such ranks shows them
+// only by their goodbye.
 bool HasGivenUp(const ClosedStep& step) {
   if (step.roster == nullptr) return false;
   return std::ranges::any_of(step.roster->ranks(), [&](const auto& entry) {
@@ -54,14 +55,15 @@ bool HasGivenUp(const ClosedStep& step) {
   });
 }
 
-// No wrapper has made the gradients equal. The optimizer may do that, or nothing, as in local SGD.
+// Whether no wrapper has made the gradients equal. The optimizer may reduce them, or nothing does,
+// as in local SGD.
 bool HasUnreducedGradients(const ClosedStep& step) {
   return std::ranges::any_of(step.roster->tensors(), [](const TensorInfo& tensor) {
     return tensor.kind == Kind::kGrad && tensor.may_differ;
   });
 }
 
-// Whether its copies are on ranks that each hold another part of the model.
+// Whether the weight's copies are on ranks that each hold another part of the model.
 bool IsSharedByShards(const ClosedStep& step, const std::string& weight) {
   const std::optional<uint32_t> id = step.roster->Find(Kind::kGrad, weight);
   return id && !step.roster->tensors()[*id].data_parallel;
@@ -96,7 +98,8 @@ class ReplicaRule final : public Rule {
       }
       weights_differ_ |= read_weights;
     } else if (read_weights || !weights_differ_) {
-      // Weights are read now and then, so they differ until they are seen not to.
+      // Weights are read only now and then, so they count as different until a reading finds them
+      // equal.
       finding_.reset();
       have_met_again_ |= std::exchange(weights_differ_, false);
       if (read_weights) weights_seen_equal_ = previous_;

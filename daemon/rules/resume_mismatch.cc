@@ -117,7 +117,7 @@ class RateCheck {
     }
   }
 
-  // Empty if it does.
+  // Empty if the rate goes on as it would have.
   const std::string& words() const { return words_; }
 
  private:
@@ -125,7 +125,8 @@ class RateCheck {
     return std::fabs(rate - due) <= kRateTolerance * std::fabs(due) + 3 * pace_;
   }
 
-  // Only against a reading at which the first group agrees, since a schedule moves them all.
+  // Compares only against a reading at which the first group agrees, since a schedule moves all
+  // groups.
   void CheckOtherGroups() {
     const std::vector<double>& now = resumption_.rates_now;
     for (const std::vector<double>& then : resumption_.rates_then) {
@@ -141,7 +142,7 @@ class RateCheck {
 
   const Resumption& resumption_;
   std::optional<double> previous_;
-  double pace_ = 0;        // How much it has lately changed in a step.
+  double pace_ = 0;        // How much the rate has lately changed in a step.
   bool restarts_ = false;  // The schedule has jumped up before.
   std::string fall_;
   std::string words_;

@@ -13,7 +13,8 @@
 namespace gradwatch::daemon {
 namespace {
 
-constexpr int64_t kStepsForScalar = 100;  // After which one that has not come is mentioned.
+// After this many steps, a scalar that has not come is mentioned in the log.
+constexpr int64_t kStepsForScalar = 100;
 
 class ScalarRule final : public Rule {
  public:
@@ -124,14 +125,14 @@ class ScalarRule final : public Rule {
   std::map<std::string, ScalarPast> pasts_;
   std::map<std::string, double> recalled_;  // What was usual before an incident that is still open.
   int64_t recalled_clear_ = 0;
-  std::set<std::string> breaking_;  // At their latest reading.
+  std::set<std::string> breaking_;  // The scalars whose latest reading broke the rule.
   std::optional<Finding> episode_;
   int64_t clear_ = 0;
   std::optional<Point> previous_;
 
   std::set<std::string> known_;
   int64_t steps_ = 0;
-  bool has_first_rank_ = false;  // Only that rank gives a trainer's scalars.
+  bool has_first_rank_ = false;  // Only rank 0 gives a trainer's scalars.
   bool has_told_ = false;
   std::string unseen_;
 };

@@ -10,7 +10,7 @@ namespace gradwatch::daemon {
 namespace {
 
 constexpr size_t kReadingsForJump = 5;
-// A move shows in a lag, which has at least so many steps and readings.
+// A move is measured over a lag, which spans at least this many steps and readings.
 constexpr int64_t kStepsInLag = 64;
 constexpr size_t kReadingsInLag = 6;
 constexpr double kLevelPace = 0.05;  // Of the way to a limit, in a lag.

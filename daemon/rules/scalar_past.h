@@ -9,9 +9,9 @@
 
 namespace gradwatch::daemon {
 
-// One scalar's readings that broke no rule, back to when it was last level. It counts as level
-// while it would take over 1,280 steps, and over 120 readings, to reach a limit. So it holds at
-// most about 2,600.
+// One scalar's readings that broke no rule, back to when the scalar was last level. The scalar
+// counts as level while it would take over 1,280 steps, and over 120 readings, to reach a limit. So
+// this class holds at most about 2,600 readings.
 class ScalarPast {
  public:
   void Add(Point at, double value, const ScalarLimit& limit);

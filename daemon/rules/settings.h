@@ -20,7 +20,7 @@ struct Setting {
   bool is_duration = false;  // In seconds, and written as "90s" or "2m".
 };
 
-// Those that a user can choose, in the order of Objective.
+// The objectives that a user can choose, in the order of Objective.
 inline constexpr std::string_view kObjectiveNames[] = {"minimize", "other"};
 
 inline Objective ObjectiveNamed(std::string_view name) {

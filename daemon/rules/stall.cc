@@ -1,5 +1,5 @@
 // stall: a job that had started makes no progress. It is a warning after `stall_after`, and
-// critical after four times that, so that a pause for a checkpoint does not page.
+// critical after four times that, so that a pause for a checkpoint is not critical.
 #include <algorithm>
 #include <tuple>
 #include <vector>
@@ -115,7 +115,8 @@ class StallRule final : public Rule {
         cut_short |= !rank.goodbye->clean();
         continue;
       }
-      if (rank.stream == 0 || rank.Lost(now)) return Unknown{};  // That is another incident.
+      // The rank_lost rule reports a rank that has gone.
+      if (rank.stream == 0 || rank.Lost(now)) return Unknown{};
       moved |= rank.moved_since_reset;
       paused |= BeatOf(&rank).paused;
       ranks.push_back(&rank);
@@ -124,7 +125,8 @@ class StallRule final : public Rule {
     if (ranks.empty()) return cut_short ? Answer(Unknown{}) : Clear{};
     if (!latest || paused) return Clear{};
     if (idle < stall_after_) {
-      // A rank whose wait has timed out moves too, so all of them must.
+      // A rank whose wait has timed out moves too, so the stall ends only when all ranks have
+      // moved.
       const bool all_moved = std::ranges::all_of(
           ranks, [&](const Rank* rank) { return rank->last_progress > found_at_; });
       if (!moved || !all_moved) return Unknown{};
@@ -142,7 +144,8 @@ class StallRule final : public Rule {
         .before = PointOf(latest),
         .origin = {.phase = culprits.phase, .order = culprits.order},
         .began = absl::StrCat("every rank on ", ranks.front()->host, " ", culprits.doing),
-        // Not the time itself, or the incident would change, and be stored again, at every tick.
+        // The evidence gives the limit, not the idle time, or the incident would change, and be
+        // stored again, at every tick.
         .evidence = absl::StrCat("no progress for more than ",
                                  Number(stall_after_ * (critical ? kCriticalAfter : 1)), " s"),
         .advice =

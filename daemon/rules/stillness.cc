@@ -11,7 +11,8 @@ namespace {
 // Gradients are looked at in one of this many steps, which is enough to tell that they come.
 constexpr int64_t kPushStride = 5;
 constexpr int kPushesToMove = 10;
-constexpr int64_t kStepsTrained = 50;  // After its last gradient.
+// A weight counts as trained for this many steps after its last gradient.
+constexpr int64_t kStepsTrained = 50;
 // Of the job's norm. A gradient below this may be rounding noise, as a key's bias's is.
 constexpr double kNegligible = 1e-5;
 // Of a 16-bit weight's elements. If so many stay as they are, its updates round away.
@@ -73,7 +74,7 @@ bool Stillness::NoteObstacles(const ClosedStep& step) {
     if (std::exchange(weight.obstacle, causes[i]) == causes[i]) continue;
     weight.obstacle_since = PointOf(step);
     weight.moves_anyway = false;
-    // It could not move before, and has had no time to since.
+    // The obstacle has gone. The weight could not move before, and has had no time to move since.
     if (causes[i] == Cause::kUnknown) {
       weight = {.dtype = weight.dtype, .direct = weight.direct, .rms = weight.rms};
     }
@@ -136,7 +137,7 @@ bool Stillness::NoteSamples(const ClosedStep& step) {
   return compared_ = true;
 }
 
-// It takes a known rate, since a few steps say little of a loop whose updates are not seen.
+// This test needs a known rate, since a few steps say little of a loop whose updates are not seen.
 bool Stillness::ShouldHaveMoved(const Weight& weight, const ClosedStep& step,
                                 int64_t samples) const {
   const double rate = step.learning_rate.value_or(0);
@@ -144,7 +145,7 @@ bool Stillness::ShouldHaveMoved(const Weight& weight, const ClosedStep& step,
       step.sequence - weight.sampled_still->sequence <= 2 * weight.longest_rest) {
     return false;
   }
-  if (SizeOf(weight.dtype) < 4) {  // Either end of a schedule rounds away.
+  if (SizeOf(weight.dtype) < 4) {  // At either end of a schedule, updates round away.
     return weight.direct && rate > highest_rate_ / 10 && rate <= sampled_rate_;
   }
   constexpr double kAboveRounding = 1e-6;

@@ -36,7 +36,7 @@ class Stillness {
   // Whether two readings of the weights have been compared.
   bool compared() const { return compared_; }
 
-  // Why it does not move, to go on from "it does not change, because ", and what to do.
+  // Why the weight does not move, to go on from "it does not change, because ", and what to do.
   static std::string Reason(const Still& still);
   static std::string Cure(const Still& still);
 
@@ -46,21 +46,22 @@ class Stillness {
     DType dtype = DType::kFloat32;
     Point read;                  // When it was first seen with that fingerprint.
     int pushes = 0;              // Looks since then that found a gradient, and no skipped update.
-    int64_t pushed = INT64_MIN;  // The sequence of the last one.
+    int64_t pushed = INT64_MIN;  // The sequence of the last push.
     bool unmoved = false;
     Cause obstacle = Cause::kUnknown;
     Point obstacle_since;
     bool moves_anyway = false;  // Something other than the optimizer changes it.
     bool direct = false;        // A rank has said that its updates go straight into it.
 
-    // The rest is for its sample, which is read more often than all of it.
+    // The other fields are about the weight's sample, which is read more often than the whole
+    // weight.
     double rms = 0;
-    bool has_small_elements = false;     // As random values have, and a norm's gains have not.
-    int firm_pushes = 0;                 // Those in which nearly every element had a gradient.
-    double gradient_rms = 0;             // At the last of them.
+    bool has_small_elements = false;     // True of random values, and false of a norm's gains.
+    int firm_pushes = 0;                 // Pushes in which nearly every element had a gradient.
+    double gradient_rms = 0;             // At the last firm push.
     std::optional<Point> sampled_still;  // Since when most of its sample has not moved.
     double unmoved_share = 0;
-    int64_t longest_rest = 0;  // In steps, after which it moved again.
+    int64_t longest_rest = 0;  // The weight's longest rest, in steps, after which it moved again.
     bool should_have_moved = false;
   };
 

@@ -24,7 +24,7 @@ class StuckWeightsRule final : public Rule {
       if (named == nullptr || still.cause > named->cause) named = &still;
     }
     if (count > 0 || weights_.compared()) stuck_ = count;
-    // With none moving, the job is not learning, which says more.
+    // With no weight moving, the not_learning rule has more to say.
     if (weights_.all()) return Unknown{};
     if (named == nullptr) return weights_.compared() ? Answer(Clear{}) : Unknown{};
     const std::string& name = NameOf(*named, step);

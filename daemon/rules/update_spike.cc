@@ -25,7 +25,7 @@ class RealChanges {
     double peak;
   };
 
-  // The largest, if there is one.
+  // The largest jump, if there is any.
   std::optional<Jump> Check(const ClosedStep& step, const Settings& settings) {
     constexpr double kAbovePeak = 5;
     std::optional<Jump> worst;

@@ -98,7 +98,7 @@ void ServePage(const HttpServer::Lender& lend, const Request& request, Response&
       response.set_content(RenderPage(stores, shown, all, PageIs::kLive),
                            "text/html; charset=utf-8");
     } else {
-      // As JSON, the library would compress it, which takes longer than all the rest.
+      // The library would compress a body of type JSON, which takes longer than all the rest.
       response.set_content(RenderPageData(stores, shown, all, stretch), "application/octet-stream");
     }
   });
@@ -135,7 +135,8 @@ struct HttpServer::State {
   void Route(const Lender& lend);
   void RouteToNode(const Node& node);
   void RouteToStore(const std::string& path, httplib::Server::Handler handler);
-  bool IsForOwner(const Request& request, Response& response) const;  // If not, it says so.
+  // If not, it sends the refusal.
+  bool IsForOwner(const Request& request, Response& response) const;
   absl::Status Bind();
 };
 
@@ -291,7 +292,7 @@ absl::StatusOr<std::unique_ptr<HttpServer>> HttpServer::Start(const Options& opt
     state->server->listen_after_bind();
     state->ended = true;
   });
-  // Until then, stop() would do nothing.
+  // Until the server runs, stop() would do nothing.
   while (!state->server->is_running() && !state->ended) std::this_thread::yield();
   return std::unique_ptr<HttpServer>(new HttpServer(std::move(state)));
 }

@@ -15,12 +15,13 @@ class HttpServer {
  public:
   struct Options {
     Address address;  // With its `tls`, HTTPS.
-    // All but the probes need it. With none, a server on loopback shows stored data only to its own
-    // user and to root.
+    // Every request but the probes needs the token. With no token, a server on loopback shows
+    // stored data only to its own user and to root.
     std::string token;
     bool metrics_only = false;
     std::string data_folder;
-    // The host of its page is a name of this server. With no page, it gets this server's.
+    // The host in the home's page URL counts as a name of this server. A home with no page URL gets
+    // this server's.
     Home home;
   };
 
@@ -30,7 +31,7 @@ class HttpServer {
 
     bool operator==(const Wanted&) const = default;
   };
-  // Calls `use` with stores that have it, if any do. Several threads may call at once.
+  // Calls `use` with stores that have what is wanted, if any do. Several threads may call at once.
   using Lender =
       std::function<absl::Status(const Wanted&, const std::function<void(Stores&)>& use)>;
 

@@ -15,8 +15,8 @@ namespace gradwatch::daemon {
 enum class Writer : uint8_t {
   kStoring,
   kGone,
-  kStopped,     // It runs, and cannot write.
-  kFromMemory,  // The same, but it is the one that answers.
+  kStopped,     // The daemon runs, and cannot write.
+  kFromMemory,  // Like kStopped, but that daemon itself answers, from memory.
 };
 
 // A row of the attempts table; schema.cc describes it.
@@ -42,7 +42,7 @@ struct AttemptRow {
 
   // A daemon renews `updated` this often, for as long as a rank is connected.
   static constexpr double kRenewedEvery = 30;
-  // So two nodes that both run were last heard at most this far apart, also in the archive.
+  // Two nodes that both run were last heard at most this far apart, also in the archive.
   static constexpr double kHeardTogether = 2.5 * kRenewedEvery;
 
   // In a row of kAskAttempts.
@@ -59,7 +59,7 @@ struct AttemptRow {
     return job == other.job && MayBelongTo(other.owner);
   }
 
-  // Whether it may have gone on, or ended, without this row knowing.
+  // Whether the attempt may have gone on, or ended, without this row knowing.
   bool unheard() const;
 
   // Returns whether the signal is new. The first reason stands.

@@ -28,7 +28,7 @@ void History::AddPart(Part part) {
   row_.end = end;
   row_.unseen = std::move(unseen);
   for (const std::string& signal : part.row.unseen) row_.AddUnseen(signal);
-  // A node's own store stands in for what it has archived, unless that is newer.
+  // A node's own store stands in for what the node has archived, unless the archive is newer.
   const auto twin = std::ranges::find_if(parts_, [&](const Part& other) {
     return other.archived != part.archived && other.row.node == part.row.node &&
            other.row.started == part.row.started;
@@ -56,7 +56,7 @@ const Roster& History::roster() {
   return *roster_;
 }
 
-// Its daemons may not have had the stores that show what it was resumed from.
+// The attempt's daemons may not have had the stores that show what it was resumed from.
 std::vector<Incident> History::WithInheritedHarm() {
   std::vector<Incident> incidents = MergedIncidents();
   const auto ruins = [](const Incident& each) {
@@ -107,7 +107,7 @@ const std::optional<Start>& History::start() {
     if (part.start && part.row.steps == row_.steps) best->suspect = part.start->suspect;
   }
   if (best || row_.steps == 0) return best;
-  // An older release has stored it, and its oldest steps may be gone.
+  // An older release stored this attempt with no start, and its oldest steps may be gone.
   const std::vector<StepRow> first = parts_.front().reader->Steps(parts_.front().row.id, 0, 1);
   best = first.empty() ? Start{} : Start{first[0].step - first[0].sequence, !first[0].relative};
   return best;
@@ -124,14 +124,14 @@ std::optional<StepRow> History::StepAt(int64_t sequence) {
 std::optional<StepRow> History::LastStep() {
   const auto next = static_cast<int64_t>(row_.next_sequence);
   const std::optional<StepRow> last = StepAt(next - 1);
-  return last ? last : StepAt(next - 2);  // The process ended in the middle of the last.
+  return last ? last : StepAt(next - 2);  // The process may have ended within the last step.
 }
 
 const std::vector<Save>& History::saves() {
   if (saves_) return *saves_;
   Link all;
   for (const Part& part : parts_) {
-    // One rank alone may have declared them, on any node.
+    // One rank alone may have declared the checkpoints, on any node.
     if (&part >= std::to_address(FirstParts().end()) && !all.saves.empty()) break;
     Reader::Saves own = part.reader->SavesOf(part.row.id);
     lost_saves_ |= own.some_lost;
@@ -199,7 +199,8 @@ Reader::Hashes History::Hashes(uint64_t sequence) {
   return hashes;
 }
 
-// A daemon closes an attempt's incidents when the next one begins, but only if that reports to it.
+// A daemon closes an attempt's incidents when the next attempt begins, but only if the next attempt
+// reports to the same daemon.
 void History::NoteNextAttempt(const History& next) {
   std::set<const Reader*> told;
   for (const Part& part : next.parts_) told.insert(part.reader);

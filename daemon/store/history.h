@@ -26,7 +26,7 @@ class History {
   // An episode that several nodes saw is one incident, with the best origin among them.
   std::vector<Incident> Incidents();
 
-  // The same as they are stored, with no safe steps and no checkpoints.
+  // The merged incidents as they are stored, with no safe steps and no checkpoints.
   std::vector<Incident> MergedIncidents();
 
   Verdict verdict();
@@ -61,17 +61,18 @@ class History {
   // The readings of the weights after one step, each joined over the nodes. -1 is the start.
   std::vector<Snapshot> SnapshotsAt(int64_t sequence);
 
-  // The latest points that have any, newest first.
+  // The latest points that have a snapshot, newest first.
   std::vector<Point> Points(uint64_t limit);
 
-  // Those whose weights have this digest, by readings that reached no daemon.
+  // The points whose weights have this digest, by readings that reached no daemon.
   std::vector<Point> UnheardMatches(uint64_t digest);
 
-  // Those of kHashedStepsInAnswer steps from `sequence` on.
+  // The hashes of kHashedStepsInAnswer steps from `sequence` on.
   Reader::Hashes Hashes(uint64_t sequence);
 
-  // If all the nodes' tensors would take too long to read, some of the nodes: those that name
-  // `ranks` in an incident, and others spread evenly. Otherwise all. Call Incidents first.
+  // Returns this whole History or, if all the nodes' tensors would take too long to read, some of
+  // its nodes: those that name `ranks` in an incident, and others spread evenly. Call Incidents
+  // first.
   History& Sample(const std::vector<uint32_t>& ranks);
   size_t nodes() const { return parts_.size(); }
 
@@ -102,13 +103,13 @@ class History {
     // From ReadIncidents.
     std::vector<uint32_t> ranks = {};  // With the peers.
     std::string host = {};
-    double saw_job_die = 0;  // When it did, if it has.
+    double saw_job_die = 0;  // When this node saw the job die, if it has.
   };
 
   void AddPart(Part part);
   // These three are in history_nodes.cc.
   void ReadIncidents();
-  // Those whose record breaks off while another node's goes on, or ends.
+  // The parts whose record breaks off while another node's record goes on, or ends.
   std::vector<const Part*> SilentParts();
   void BlameSilence(std::vector<Incident>& incidents);
   void AddUnheardReading(Checkpoint& checkpoint);
@@ -131,7 +132,7 @@ class History {
   std::vector<History*> stored_after_;  // In each store, the attempt that came just before it.
   size_t place_ = 0;                    // Among the Stores' attempts.
   std::optional<std::optional<Start>> start_;                // Once it has been asked for.
-  std::optional<std::vector<Save>> saves_;                   // The same.
+  std::optional<std::vector<Save>> saves_;                   // Once they have been asked for.
   std::map<int64_t, std::map<uint32_t, Snapshot>> unheard_;  // By sequence and rank.
   bool lost_saves_ = false;
   bool superseded_ = false;  // By an attempt on other nodes.

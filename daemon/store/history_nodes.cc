@@ -156,7 +156,8 @@ std::vector<const History::Part*> History::SilentParts() {
   return silent;
 }
 
-// When a node dies, only the other nodes' daemons are left to tell, and of their own ranks' end.
+// When a node dies, only the other nodes' daemons are left to report, and they see only their own
+// ranks end. This puts the blame on the silent node.
 void History::BlameSilence(std::vector<Incident>& incidents) {
   const auto is_own_crash = [](const Incident& each) {
     return each.kind == IncidentKind::kCrash && !each.origin.ranks.empty();

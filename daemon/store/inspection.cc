@@ -5,7 +5,8 @@
 namespace gradwatch::daemon {
 namespace {
 
-// Or else this machine, or this container, may not have the file system that it is on.
+// Whether the checkpoint would be visible from here. This machine, or this container, may not have
+// the file system that the checkpoint is on.
 bool WouldBeSeen(const Checkpoint& checkpoint) {
   std::error_code ignored;
   return checkpoint.file_system == 0 || checkpoint.file_system == FileSystemOf(checkpoint.path) ||

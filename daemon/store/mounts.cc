@@ -35,7 +35,7 @@ std::optional<std::string> NetworkFileSystemOf(const std::string& path, const ch
     const fs::path point = entry.mnt_dir;
     const bool holds =
         std::mismatch(point.begin(), point.end(), real.begin(), real.end()).first == point.end();
-    // Of two on the same point, the later one covers the other.
+    // Of two mounts on the same point, the later covers the earlier.
     if (holds && point.native().size() >= longest) {
       longest = point.native().size();
       type = entry.mnt_type;

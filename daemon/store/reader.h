@@ -43,15 +43,15 @@ class Reader {
   // `roster` has been through LoadRanks. Records that have arrived since then are left out.
   std::vector<RankStep> Records(int64_t attempt, uint64_t sequence, const Roster& roster);
 
-  // In the order in which they were declared. One may be there several times. Those of an older
-  // release have no sequence.
+  // The checkpoints in the order in which they were declared. A checkpoint may be listed several
+  // times. Those of an older release have no sequence.
   struct Saves {
     std::vector<Checkpoint> checkpoints;
     bool some_lost = false;  // Others were declared while the disk was full.
   };
   Saves SavesOf(int64_t attempt);
 
-  // By attempt. One that has taken no step, or is an older release's, has none.
+  // By attempt. An attempt that has taken no step, or is an older release's, has no Start.
   std::map<int64_t, Start> Starts(int64_t only = 0);
 
   // The points whose weights have this digest, each with its attempt.
@@ -60,10 +60,10 @@ class Reader {
   // The latest points that have a snapshot, newest first.
   std::vector<Point> Points(int64_t attempt, uint64_t limit);
 
-  // Those of the weights after one step, by whether they were read at a save.
+  // The snapshots of the weights after one step, by whether they were read at a save.
   std::map<bool, Snapshot> Snapshots(int64_t attempt, int64_t sequence);
 
-  // Adds those of kHashedStepsInAnswer steps from `sequence` on: by sequence, then by rank.
+  // Adds the hashes of kHashedStepsInAnswer steps from `sequence` on: by sequence, then by rank.
   using Hashes = std::map<uint64_t, std::map<uint32_t, StepHash>>;
   void LoadHashes(int64_t attempt, uint64_t sequence, Hashes& hashes);
 

@@ -35,7 +35,6 @@ std::vector<Extent> ExtentsIn(std::string_view bytes) {
   return extents;
 }
 
-// It is stored, so it must never change. It takes a word at a time, since every record passes here.
 absl::Status WriteError() {
   return absl::ResourceExhaustedError(IsDiskFull(errno) ? "the disk is full"
                                                         : std::generic_category().message(errno));
@@ -152,7 +151,7 @@ void RecordFile::Shrink(uint64_t slack_bytes) {
       file.st_blocks * kStatBlockBytes <= UsedBytes() + slack_bytes || !Open()) {
     return;
   }
-  // Where either fails, the blocks are only kept for later records.
+  // If either call fails, the blocks are only kept for later records.
   for (Query hole = database_.Select("SELECT start, end FROM holes"); hole.Next();) {
     const int64_t start = hole.row().Integer(0);
     const int64_t end = hole.row().Integer(1);

@@ -16,7 +16,8 @@
 
 namespace gradwatch::daemon {
 
-// It is stored, here and in the archive, and must never change.
+// The checksum is stored, here and in the archive, and must never change. It takes a word at a
+// time, since every record passes through it.
 int64_t Checksum(std::string_view bytes);
 
 // The writer's side. Its errors become the Database's, and so undo the transaction.

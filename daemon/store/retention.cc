@@ -54,7 +54,7 @@ constexpr Eviction kEvictions[] = {
     GW_DELETE_RECORDS("a.ended AND NOT " GW_IN_FLIGHT),
     {GW_DELETE_ROWS("hashes", "true")},
     {GW_DELETE_ROWS("notes", "true")},
-    // Their digests stay, and so do the lines that rest on those.
+    // The snapshots' digests stay, so the lines of descent that rest on them stay too.
     {"UPDATE snapshots SET tensors = NULL WHERE rowid IN (SELECT rowid FROM snapshots WHERE "
      "tensors "
      "IS NOT NULL AND rowid < (SELECT max(rowid) - 16 FROM snapshots) ORDER BY rowid LIMIT 8)"},
@@ -75,9 +75,10 @@ static_assert(kRingSteps == 128);
   "checkpoints) UNION SELECT parent_job FROM starts WHERE proven UNION SELECT job FROM attempts " \
   "JOIN starts ON attempt = id WHERE proven)"
 
-// An attempt goes whole, or it would seem to have had no incidents. Those that had none go first,
-// and those with a critical one last. The latest stays, and so does every attempt of a job that has
-// checkpoints or a line, since any of them may decide which checkpoint is named.
+// An attempt is deleted whole, or it would seem to have had no incidents. Attempts with no
+// incidents go first, and those with a critical incident last. The latest attempt stays. Every
+// attempt of a job that has checkpoints or a line stays too, since any of them may decide which
+// checkpoint is named.
 constexpr char kDeleteAttempt[] =
     "DELETE FROM attempts WHERE id = (SELECT id FROM attempts a WHERE " GW_OVER
     " AND id < (SELECT max(id) FROM attempts) AND job NOT IN " GW_JOBS_IN_LINES
@@ -86,7 +87,8 @@ constexpr char kDeleteAttempt[] =
     "LIMIT 1) RETURNING id";
 constexpr int kGradesOfAttempt = 3;
 
-// Last, such a job goes whole: the one that has been over longest, if no other descends from it.
+// Last, a job with checkpoints or a line is deleted whole: the job that has been over longest, if
+// no other job descends from it.
 constexpr char kDeleteJob[] =
     "DELETE FROM attempts WHERE job = (SELECT job FROM attempts a WHERE job NOT IN (SELECT "
     "parent_job FROM starts JOIN attempts ON attempt = id WHERE parent_job != job) GROUP BY job "
@@ -153,7 +155,8 @@ Evicted EvictDownTo(Database& database, RecordFile& file, uint64_t max_bytes) {
   uint64_t filed = file.UsedBytes();
   const auto used = [&] { return filed + PageBytes(database); };
   if (const uint64_t bytes = used(); bytes <= max_bytes) return {bytes};
-  // Deleting all else would not make such jobs fit, and would leave nothing to explain them with.
+  // Deleting all else would not make large running jobs fit, and would leave nothing to explain
+  // them with.
   const uint64_t limit = std::max(max_bytes, PinnedBytes(database) + max_bytes / 2);
   if (const uint64_t bytes = used(); bytes <= limit) return {bytes};
 

@@ -30,7 +30,7 @@ uint64_t ThinRecords(Database& database, RecordFile& file, AttemptRow& attempt, 
 struct Evicted {
   uint64_t bytes_left = 0;
   bool any = false;
-  std::vector<int64_t> attempts;  // Those that went whole.
+  std::vector<int64_t> attempts;  // The attempts that were deleted whole.
 };
 
 // Deletes the least valuable data until the store fits. Running attempts keep what they cannot do

@@ -19,7 +19,7 @@ inline constexpr char kLockFile[] = "lock";
 // What a daemon shows on its lock.
 enum LockFlag { kDaemonRuns, kDaemonStores };
 
-// Where the last of its holes ends.
+// Where the record file's last hole ends.
 inline constexpr int64_t kEndOfRecordFile = int64_t{1} << 62;
 
 // The bits of steps.flags, from the lowest.
@@ -36,7 +36,8 @@ void CreateSchema(Database& database);
 bool HasFiledRecords(Database& database);
 void AddFiledRecords(Database& database);
 
-// Nor has it those for checkpoints, hashes, scalars, notes, owners and lines of descent.
+// A store of release 0.1 also lacks the tables for checkpoints, hashes, scalars, notes, owners and
+// lines of descent.
 bool HasTable(Database& database, const std::string& name);
 void AddLaterTables(Database& database);
 

@@ -15,8 +15,9 @@ namespace gradwatch::daemon {
 // Daemons serve these to commands of any release, so columns are only ever added at the end.
 struct Question {
   std::string_view name;
-  const char* sql;              // ?1 to ?3 are StoreSource::Arguments, and ?4 is kStepsInAnswer.
-  const char* later = nullptr;  // Its table, if older releases lack that. There, it has no rows.
+  const char* sql;  // ?1 to ?3 are StoreSource::Arguments, and ?4 is kStepsInAnswer.
+  // The question's table, if older stores lack it. In such a store the answer has no rows.
+  const char* later = nullptr;
 };
 
 inline constexpr size_t kStepsInAnswer = 16384;

@@ -74,7 +74,7 @@ absl::StatusOr<std::unique_ptr<Database>> Database::Open(const std::string& path
   database->Check(code);
   if (code != SQLITE_OK) return database->TakeStatus();
   sqlite3_busy_timeout(handle, 2000);
-  // Or merely closing a store that was refused would write its log into it.
+  // Without this, merely closing a store that was refused would write its log into it.
   sqlite3_db_config(handle, SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1, nullptr);
   return database;
 }

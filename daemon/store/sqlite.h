@@ -103,7 +103,7 @@ class Database {
 
   bool in_transaction() const;
 
-  // As if a statement had failed so.
+  // Records `status` as if a statement had failed with it.
   void Fail(const absl::Status& status);
 
   // From any thread: ends the statement that is running.

@@ -24,9 +24,9 @@ struct Descent {
 struct Start {
   int64_t first_step = 0;
   bool numbered = false;    // The job gives its own step numbers.
-  int64_t step_offset = 0;  // What is added to the steps of one that does not.
+  int64_t step_offset = 0;  // Added to the steps of a job that gives no numbers.
   uint64_t names = 0;       // Of its first Snapshot. 0 if it has none.
-  uint64_t digest = 0;      // The same.
+  uint64_t digest = 0;      // Of its first Snapshot. 0 if it has none.
   std::string loaded;       // The checkpoint that the job says it loaded.
   std::string launch;       // What `gradwatch run` knew the job as, before it had named itself.
   std::optional<int64_t> suspect;  // From Engine::Suspect.

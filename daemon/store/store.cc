@@ -24,7 +24,7 @@ constexpr Seconds kRecoveryTime = 2;
 // Beside a record: its step, its index entries, and perhaps an incident.
 constexpr uint64_t kBytesForRows = 1024;
 
-// Whether checking or rewriting it would delay the daemon's start by more than a second.
+// Whether checking or rewriting the store would delay the daemon's start by more than a second.
 bool IsLarge(const std::string& path) {
   constexpr uintmax_t kLargeBytes = uintmax_t{32} << 20;
   std::error_code error;
@@ -39,7 +39,8 @@ absl::StatusOr<std::unique_ptr<Database>> OpenForWriting(const std::string& path
   if (!large) {
     GW_RETURN_IF_ERROR(CheckPages(**database));
     if (!HasSmallPages(**database)) Repage(**database);
-    (*database)->TakeStatus().IgnoreError();  // With no room, or with a reader, it stays as it was.
+    // With no room, or with a reader, the file stays as it was.
+    (*database)->TakeStatus().IgnoreError();
   }
   // With a write-ahead log, readers never hold up the daemon. Without a sync at each commit, power
   // loss can cost the last commits, though never the file.
@@ -130,7 +131,7 @@ std::string Store::folder() const { return std::filesystem::path(path_).parent_p
 Store::~Store() {
   HeedCheck();
   check_.reset();
-  // Without a log, it can be read from a folder that cannot be written.
+  // Without a write-ahead log, the store can be read from a folder that cannot be written.
   if (database_->damaged()) return;
   database_->Script(
       "PRAGMA busy_timeout = 0; PRAGMA wal_checkpoint(TRUNCATE); PRAGMA journal_mode = DELETE");
@@ -213,7 +214,7 @@ void Store::Put(AttemptRow& a) {
         a.id);
   };
   if (a.id != 0 && update() > 0) return;
-  // It is new, or it was deleted to make room and has more to say.
+  // The attempt is new, or was deleted to make room and has more to say.
   const int64_t id = database_->Scalar(
       "INSERT INTO attempts VALUES (nullif(?, 0), ?, ?, ?, ?, ?, ?, ?, 0, 0, 0, 0, 0, 0, 1) "
       "RETURNING id",

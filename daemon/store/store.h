@@ -41,8 +41,8 @@ class Store {
   bool HasLaterAttempt(const AttemptRow& attempt);
   std::optional<Start> StartOf(int64_t attempt);
 
-  // This store as it is now, those in its folder's subfolders, and `others`. With no others,
-  // callers share one for as long as any holds it.
+  // Opens this store as it is now, the stores in its folder's subfolders, and `others`. With no
+  // others, callers share one Stores for as long as any of them holds it.
   absl::StatusOr<std::shared_ptr<Stores>> OpenStores(const Inspect& inspect,
                                                      std::vector<Stores::Source> others = {});
   std::unique_ptr<StoreSource> OpenSource() const { return SourceOf(database_, path_); }

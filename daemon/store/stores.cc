@@ -65,7 +65,8 @@ absl::StatusOr<std::unique_ptr<Stores>> Stores::Open(const std::vector<std::stri
   auto stores = std::make_unique<Stores>();
   stores->lineage_ = std::make_unique<Lineage>(stores->attempts_, stores->by_name_, sources.size(),
                                                inspect ? std::move(inspect) : Inspection());
-  // Or each store would have to be opened again for each attempt.
+  // With more stores than stay open, incidents are read at once, or each store would have to be
+  // opened again for each attempt.
   const bool with_incidents = sources.size() > stores->pool_.max_open();
   for (const Source& source : sources) stores->Add(source, with_incidents);
   if (!sources.empty() && std::ranges::none_of(stores->readers_, &Opened::answered)) {

@@ -20,7 +20,8 @@ class Stores {
     SourcePool::Opener open;
     bool archived = false;
     bool dispensable = false;  // If it cannot be read, that puts no checkpoint in doubt.
-    // The ranks of nodes that are left unread, since they are known to have seen what this one has.
+    // The ranks of nodes that are left unread, since they are known to have seen what this source's
+    // node has seen.
     std::vector<uint32_t> peers = {};
 
     static Source Unreadable(std::string name, const absl::Status& why) {

@@ -11,7 +11,7 @@ namespace {
 
 // A killed job's last steps may never have reached the daemon.
 constexpr int64_t kUnheardSteps = 100;
-// Where digests cannot be compared, so many points are, tensor by tensor.
+// Where digests cannot be compared, at most this many points are compared tensor by tensor.
 constexpr size_t kMaxCompared = 64;
 
 }  // namespace
@@ -60,7 +60,7 @@ class Lineage::Tracer {
         later.push_back(other);
       }
     }
-    // Only their nodes' clocks put those after this one.
+    // Only their nodes' clocks put the `later` attempts after this attempt.
     all_ = earlier_;
     all_.insert(all_.end(), later.rbegin(), later.rend());
   }
@@ -223,7 +223,8 @@ class Lineage::Tracer {
     return std::nullopt;
   }
 
-  // A node's digest is only of its own shards, and that of a scattered tensor of one layout.
+  // Compares tensor by tensor, since a node's digest covers only its own shards, and a scattered
+  // tensor's digest holds only for one layout.
   std::optional<Place> ByTensors() const {
     if (first_.tensors.empty() || first_.nonfinite()) return std::nullopt;
     const auto is_scattered = [](const Snapshot::Tensor& each) {
@@ -249,7 +250,7 @@ class Lineage::Tracer {
   const Start& start_;
   const Snapshot& first_;
   History* self_;
-  std::vector<History*> earlier_;  // Those that took a step, newest first.
+  std::vector<History*> earlier_;  // The attempts that took a step, newest first.
   std::vector<History*> all_;
 };
 

@@ -27,7 +27,7 @@ std::map<uint32_t, std::string> UserValues::NotesAt(int64_t sequence) {
   return notes;
 }
 
-// Those that were given after their step had been sent are in the next step's row.
+// Scalars that were given after their step had been sent are in the next step's row.
 std::map<uint32_t, UserValues::Scalars> UserValues::ScalarsByRank(int64_t sequence) {
   Advance(scalars_, sequence, sequence + 1);
   std::map<uint32_t, Scalars> found;

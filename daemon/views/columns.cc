@@ -58,7 +58,7 @@ std::vector<uint64_t> ChooseForHeadroom(History& history, std::span<const Incide
   std::erase_if(
       all, [&](uint64_t sequence) { return sequence < stretch.first || sequence > stretch.last; });
   if (all.size() * rows <= kMostRows) return all;
-  // Those that the charts have are read anyway, and count towards the limit.
+  // The steps that the charts have are read anyway, and count towards the limit.
   stretch.columns = kMostRows / rows - std::min(kMostRows / rows, stretch.columns);
   std::vector<uint64_t> some;
   if (stretch.columns > 0) some = ChooseColumns(history, incidents, stretch);
@@ -154,7 +154,7 @@ void AddTensors(const ClosedStep& step, const Rows& rows,
     series.Add("update", rows.names[row], Rounded(sums.relative()));
 }
 
-// The first group's is among the curves.
+// The first group's rate is among the curves.
 void AddRates(const ClosedStep& step, SeriesList& series) {
   if (std::ranges::adjacent_find(step.rates, std::not_equal_to()) == step.rates.end()) return;
   for (size_t group = 0; group < step.rates.size(); ++group) {

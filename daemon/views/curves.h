@@ -21,7 +21,7 @@ class Curves {
 
   static constexpr size_t kMaxCharted = 40;  // Scalars.
 
-  // It is charted in any case.
+  // This scalar is charted even past kMaxCharted.
   void Prefer(const std::string& scalar) { charted_.insert(scalar); }
 
   void Add(const StepRow& step, const std::map<std::string, double>& scalars = {});

@@ -28,7 +28,7 @@ class Timeline {
     }
   }
 
-  // The step that is next, or null at the end. Only a page of steps is held.
+  // The next step, or null at the end. Only about kStepsInAnswer steps are held at a time.
   const Entry* Peek() {
     while (entries_.size() < 2 && !stretches_.empty()) ReadPage();
     return entries_.empty() ? nullptr : &entries_.front();
@@ -163,7 +163,7 @@ Comparison Compare(std::span<const Lineage::Stretch> a, std::span<const Lineage:
   Timeline theirs(b);
   Comparison result{.deleted_steps = std::max(ours.deleted(), theirs.deleted())};
   bool rates_differed = false;
-  bool random_differed = false;  // With no effect.
+  bool random_differed = false;  // The RNG state differed in the step before, with no effect.
   while (ours.Peek() != nullptr && theirs.Peek() != nullptr) {
     const Timeline::Entry* const x = ours.Peek();
     const Timeline::Entry* const y = theirs.Peek();
@@ -190,7 +190,7 @@ Comparison Compare(std::span<const Lineage::Stretch> a, std::span<const Lineage:
       }
       return result;
     }
-    // They are the whole job's, so they also show a rank whose store is not here.
+    // The loss and the norm are the whole job's, so they also show a rank whose store is not here.
     if (const bool loss = Differ(x->row.loss, y->row.loss);
         loss || Differ(x->row.grad_norm, y->row.grad_norm)) {
       result.difference = {.step = x->row.step, .kind = loss ? Kind::kLoss : Kind::kGrad};

@@ -108,7 +108,8 @@ Table FirstMovers(History& history, const Incident& incident) {
         continue;
       }
       if (layer.bar == 0 && !layer.before.empty()) {
-        // Its latest steps, since a norm drifts; and well above the most that it was in them.
+        // The baseline is the layer's latest steps, since a norm drifts. The bar is well above the
+        // largest norm in those steps.
         const auto latest =
             layer.before.end() - static_cast<ptrdiff_t>(std::min<size_t>(layer.before.size(), 30));
         std::sort(latest, layer.before.end());

@@ -71,7 +71,7 @@ void WorstCases::Add(const ClosedStep& step) {
     if (IsStored(roster_.tensors()[seen.tensor].kind) && seen.known_dtype && !IsMask(seen)) {
       AddTensor(seen, step, is_bad && s.pos_inf + s.neg_inf > 0);
     }
-    if (is_bad) return;  // What follows from it shows nothing about ranges.
+    if (is_bad) return;  // What follows from a bad tensor shows nothing about ranges.
   }
 }
 

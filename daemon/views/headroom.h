@@ -23,7 +23,8 @@ class WorstCases {
   // In order of sequence.
   void Add(const ClosedStep& step);
 
-  // The script joins it with the same for later steps, so each row has a key and a badness.
+  // The page's script joins this JSON with that of later steps, so each row has a key and a
+  // badness.
   nlohmann::json ToJson() const;
 
  private:

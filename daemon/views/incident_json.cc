@@ -95,7 +95,7 @@ std::string WebhookJson(const Incident& incident, const Home& home) {
   OrderedJson json = Described(incident);
   json["details"] = home.Details(incident);
   json["link"] = TextOrNull(home.Link(incident));
-  // Chat services read <!channel> and <url|label> in it as markup.
+  // Chat services read <!channel> and <url|label> in `text` as markup.
   json["text"] = absl::StrReplaceAll(
       absl::StrCat(absl::AsciiStrToUpper(std::string(NameOf(incident.severity))), " ",
                    Message(incident), " Details: ", home.Details(incident)),
