@@ -12,7 +12,7 @@ class Stage:
     seconds: float  # The time limit: an estimate for an H100, with much to spare.
     checks: str
     command: list[str]
-    # It measures neither time nor free memory, so it may run beside others of its kind.
+    # The stage measures neither time nor free memory, so it may run beside others of its kind.
     shares_gpu: bool = False
 
 

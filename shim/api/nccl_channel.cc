@@ -39,7 +39,7 @@ class NcclChannel final : public Channel {
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     // "Blocking" means that a call has been enqueued when it returns, as stream order needs.
     config.blocking = 1;
-    config.minCTAs = config.maxCTAs = 1;  // Its buffers go by this.
+    config.minCTAs = config.maxCTAs = 1;  // NCCL sizes its buffers by this.
     ncclResult_t result = split(parent, /*color=*/0, /*key=*/rank, &comm_, &config);
     // From a non-blocking parent, the split goes on in the background.
     for (bool first = result == ncclSuccess; first || result == ncclInProgress; first = false) {

@@ -240,8 +240,8 @@ class Watch::Impl {
   void set_outcome(Outcome outcome) { outcome_ = outcome; }
 
  private:
-  // `votes_` holds the ballot, which becomes the tally, and then that of a rank that cannot
-  // measure.
+  // `votes_` holds the ballot, which becomes the tally, and after it the ballot of a rank that
+  // cannot measure.
   static constexpr size_t kAbstention = kVoteSize;
 
   template <class T>
@@ -269,7 +269,7 @@ class Watch::Impl {
                                                    : Kind::kUnknown;
   }
 
-  // Into what is read now, and what is read only if the step is bad.
+  // Sorts the input into what is read now, and what is read only if the step is bad.
   absl::Status Sort(const StepInput& input, Scale scale) {
     now_.clear();
     if_bad_.clear();

@@ -1,4 +1,4 @@
-"""Runs at Python's start under GRADWATCH_ATTACH=1, and imports nothing until PyTorch is."""
+"""Runs at Python's start under GRADWATCH_ATTACH=1, and imports nothing before PyTorch."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _MODULES = (
 
 
 class _Finder:
-    """It finds nothing itself, and only hears when one of those modules has been run."""
+    """Finds no module itself, and only hears when one of `_MODULES` has been run."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name not in _MODULES or (name.startswith("ray.") and "torch" not in sys.modules):

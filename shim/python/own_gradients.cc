@@ -14,7 +14,8 @@ namespace {
 //
 // DDP reduces a copy of each gradient, and writes the result back in a callback, when the backward
 // pass ends. So gradients are held until a bucket is full, and are read together, at the latest in
-// a callback just before DDP's. DDP queues its own at its last gradient, so that one runs later.
+// a callback just before DDP's. DDP queues its own callback at its last gradient, so DDP's runs
+// later.
 //
 // Most models give every parameter a gradient, in one pass, which then stays untouched until the
 // pass ends. Once a step has shown that, only the parameter that came last needs a hook.

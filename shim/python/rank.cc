@@ -16,7 +16,7 @@ namespace {
 // Below this many elements, giving up the GIL costs more than it frees.
 constexpr int64_t kReleaseGilAbove = 1 << 16;
 
-// For not observing a tensor. Each gets one line in the log.
+// The most reasons for not observing a tensor. Each reason gets one line in the log.
 constexpr size_t kMaxReasons = 8;
 
 }  // namespace

@@ -30,7 +30,7 @@ class TensorRank : public shim::Rank {
   uint32_t IdOf(Kind kind, const std::string& name, std::optional<Placement> placement = {},
                 bool frozen = false, bool dense = false);
 
-  // These read transient tensors now. The second returns whether it could read them all.
+  // These read transient tensors now. ObserveMany returns whether it could read them all.
   void Observe(uint32_t id, nb::handle tensor, nb::handle scale, shim::Tag tag = shim::Tag::kNone);
   bool ObserveMany(const std::vector<uint32_t>& ids, const nb::list& tensors, nb::handle scale,
                    std::optional<uintptr_t> stream);
@@ -41,8 +41,8 @@ class TensorRank : public shim::Rank {
   // Between Cast and Finish the tensor is held, and must not change.
   void ObserveScalar(uint32_t id, nb::handle tensor, bool earlier);
 
-  // Each is an id, the UpdateReading's four arrays, both betas, epsilon, the rate and the steps.
-  // Returns the positions of those whose arrays are not dense, or do not match.
+  // Each update is an id, the UpdateReading's four arrays, both betas, epsilon, the rate and the
+  // steps. Returns the positions of those whose arrays are not dense, or do not match.
   std::vector<size_t> ObserveUpdates(const nb::list& updates);
 
   // Adds tensors to those that the next Cast, Finish or Close reads. `scales` is one for all, or a

@@ -42,8 +42,9 @@ class TensorReader {
   std::optional<Found> Read(nanobind::handle tensor,
                             std::vector<nanobind::object>& temporaries) const;
 
-  // `scale` is None, a number, or a tensor of one element. It is for tensors that are `offloaded`,
-  // or not. If it lies on a GPU and they do not, this waits for it.
+  // `scale` is None, a number, or a tensor of one element. `offloaded` says whether the tensors
+  // that carry the scale are in host memory. If they are, and the scale lies on a GPU, this waits
+  // for the GPU.
   Scale ReadScale(nanobind::handle scale, bool offloaded = false) const;
 
   // Read, for a tensor that needs nothing of `plain`.

@@ -42,7 +42,7 @@ class Courier {
   // After End: whether all has been delivered, or there is nobody to deliver it to.
   bool done() const { return done_; }
 
-  // Leaves the checkpoints that the daemon has not heard of in its data folder.
+  // Notes the checkpoints that the daemon has not heard of in a file in the daemon's data folder.
   void LeaveUndelivered();
 
   // Logs, unless something was logged before.

@@ -48,7 +48,7 @@ void AtExit(int status, void* /*argument*/) {
 }  // namespace
 
 void ReportFailingExit(Address address, Hello hello, uint64_t sequence) {
-  // Only now, so that it runs before gRPC's own objects are destroyed.
+  // The handler is registered this late so that it runs before gRPC's own objects are destroyed.
   [[maybe_unused]] static const int registered = on_exit(AtExit, nullptr);
   delete ended_rank.exchange(new EndedRank{std::move(address), std::move(hello), sequence});
 }

@@ -24,7 +24,7 @@ class Mailbox {
   std::vector<News> TakeNews();
 
   // Waits until the daemon has what was posted, and has said what it makes of the steps before
-  // `sequence`. With no daemon it returns at once. Returns whether the daemon has.
+  // `sequence`. With no daemon it returns at once. Returns whether the daemon has done both.
   bool AwaitJudgement(uint64_t sequence, std::chrono::milliseconds patience);
 
   // The daemon's latest answers. AwaitJudgement asks what to keep.

@@ -26,7 +26,7 @@ constexpr double kFileClockLag = 0.01;
 
 int64_t Nanoseconds(double time) { return static_cast<int64_t>(time * 1e9); }
 
-// As by a thread that saves in the background.
+// Whether this process is writing under `path`, as a thread that saves in the background does.
 bool IsOpenForWriting(const std::string& path) {
   std::error_code error;
   for (std::filesystem::directory_iterator entry("/proc/self/fd", error), end;

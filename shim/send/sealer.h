@@ -22,7 +22,7 @@ class Sealer {
   Sealer(Mailbox& mailbox, bool has_peers);
   ~Sealer();
 
-  // Waits for kHeadStart at most. One that is `held` is not complete before Release.
+  // Waits for kHeadStart at most. A checkpoint that is `held` is not complete before Release.
   void Add(Checkpoint checkpoint, bool held);
   void Release(const std::string& path);
 

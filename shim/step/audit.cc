@@ -55,7 +55,7 @@ Audit Auditor::Compare(std::span<const TensorInfo> catalog, std::span<const Obse
   for (const auto& [name, differ] : differs) {
     Block& block = blocks_[std::string(name)];
     if (block.trusted()) continue;
-    // One that differs only now and then must not come to be trusted by luck.
+    // A block that differs only now and then must not come to be trusted by luck.
     constexpr int64_t kMostNeeded = int64_t{1} << 40;
     block = differ ? Block{0, std::min(10 * block.needed, kMostNeeded)}
                    : Block{block.repeats + 1, block.needed};

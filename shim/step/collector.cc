@@ -121,7 +121,7 @@ absl::Status Collector::Observe(std::span<const Item> items, Stream stream) {
   Planner& planner = state.planner;
   const bool capturing = state.backend->Capturing(stream);
   const bool aside = planner.IsAside(items.front().tensor, items.front().tag);
-  // That is not worth taking a vote back for. Of it, only a scalar is read at every replay.
+  // An aside is not worth taking a vote back for. Of asides, only scalars are read at every replay.
   if (aside && (planner.voted() || (capturing && !planner.IsScalar(items.front().tensor)))) {
     return absl::OkStatus();
   }

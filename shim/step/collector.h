@@ -35,7 +35,7 @@ class Collector {
     std::optional<Address> address;  // With none, it only votes.
     Hello hello;
     Schedule schedule;
-    int threads = 1;  // They read what is offloaded.
+    int threads = 1;  // The threads that read what is offloaded.
     bool stops_itself = false;
     bool keeps_votes = false;  // For TakeVotes.
   };
@@ -47,7 +47,7 @@ class Collector {
     bool secondary = false;
     bool interrupted = false;
     bool drops_batch = false;  // The loop chose to leave the unfinished step, if there is one.
-    bool cleared_gradients = false;  // Those of that step, with no update.
+    bool cleared_gradients = false;  // That step's gradients were cleared with no update.
     std::vector<double> rates;
     std::optional<bool> first_to_crash;
     std::vector<GivenScalar> scalars = {};
@@ -64,8 +64,8 @@ class Collector {
   Schedule::Read AtVote(Kind kind);
 
   // Reads tensors that may change or go as soon as `stream` moves on. During a capture, they are
-  // read at every replay, and reported with the step in which that happens. Those that are no part
-  // of a training pass come in calls of their own, and are left out between Vote and Finish.
+  // read at every replay, and reported with the step in which that happens. Tensors that are no
+  // part of a training pass come in calls of their own, and are left out between Vote and Finish.
   absl::Status Observe(std::span<const Item> items, Stream stream);
 
   // Reads what an optimizer has just done, if that is due and no graph is being captured.
@@ -80,7 +80,7 @@ class Collector {
   // Tells the daemon that the process is busy with something other than training.
   void CountEvaluation();
 
-  // While the job is paused, no progress is no stall.
+  // While the job is paused, a lack of progress raises no stall.
   void SetPaused(bool paused);
 
   // Tells the daemon of passes in a row that the loop has abandoned, or that there are none.
@@ -100,8 +100,8 @@ class Collector {
   std::vector<PendingSteps::Counted> TakeVotes();
 
   // Declares a checkpoint of the latest step, and returns whether there is one. `reading` has the
-  // weights and the optimizer's state, if they could be read, and the rates. One that is `held` is
-  // not complete before ReleaseCheckpoint.
+  // weights and the optimizer's state, if they could be read, and the rates. A checkpoint that is
+  // `held` is not complete before ReleaseCheckpoint.
   bool DeclareCheckpoint(const std::string& path, StepRecord reading, bool held);
   void ReleaseCheckpoint(const std::string& path);
 
@@ -128,7 +128,8 @@ class Collector {
                       const double* tally, Scale loss_scale, Stream stream);
 
   // Sends the goodbye, after the unfinished step if it has rows or there are `items` to read for
-  // it. Waits two seconds at most. `scratch` is room for a ballot on the device.
+  // it. Waits up to a second for the Sealer, and up to two for the daemon. `scratch` is room for a
+  // ballot on the device.
   void Close(Ending ending, std::span<const Item> items, double* scratch, Stream stream);
 
  private:

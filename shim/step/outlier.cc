@@ -98,7 +98,7 @@ std::optional<Outlier> OutlierFinder::Find(std::span<const TensorInfo> catalog,
   return outlier == Outlier{} ? std::nullopt : std::optional(outlier);
 }
 
-// What it finds replaces what was found in the backward pass, which follows from it. The first
+// A jump in the forward pass replaces a jump in the backward pass, which follows from it. The first
 // value of a pass is the data's doing.
 std::optional<OutlierFinder::Spot> OutlierFinder::FollowValues(std::span<const TensorInfo> catalog,
                                                                std::span<const Observation> rows,

@@ -7,7 +7,8 @@
 namespace gradwatch::shim {
 namespace {
 
-// Of plans whose frames have not come. A device is never this far behind unless it has stopped.
+// The most plans whose frames have not come. A device is never this far behind unless it has
+// stopped.
 constexpr size_t kMaxPlans = 4096;
 
 // Bounds the time between two looks at the link.
@@ -57,7 +58,7 @@ std::vector<PendingSteps::Counted> PendingSteps::TakeVotes() {
 
 StepCount PendingSteps::AwaitFrames() {
   std::unique_lock lock(mutex_);
-  const uint64_t enough = drains_ + 2;  // The next one may have looked before this call.
+  const uint64_t enough = drains_ + 2;  // The next drain may have looked before this call.
   const auto done = [&] { return drains_ >= enough; };
   return drained_.wait_for(lock, std::chrono::seconds(1), done) ? collected_ : StepCount{};
 }

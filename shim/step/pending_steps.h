@@ -55,7 +55,7 @@ class PendingSteps {
   // does not within a second, the count is empty.
   StepCount AwaitFrames();
 
-  // It is told of the votes that follow a checkpoint, and must outlive the sender thread.
+  // The sealer is told of the votes that follow a checkpoint, and must outlive the sender thread.
   void TellVotesTo(Sealer& sealer) { sealer_ = &sealer; }
 
   // These two are for the sender thread.

@@ -45,7 +45,7 @@ struct StepFacts {
   bool has_loss_scale = false;
   bool guarded = false;
   Outcome previous = Outcome::kUnknown;
-  bool updated = false;  // The weights were updated during the backward pass.
+  bool updated = false;  // The weights were updated before they could be read.
   Objective objective = Objective::kUnknown;
   std::optional<Obstacles> obstacles;
   std::vector<Note> notes;
@@ -70,19 +70,19 @@ struct Plan {
     DType dtype;
     bool scaled;
     bool quiet;
-    bool histogram = false;  // This row and the next few are one.
+    bool histogram = false;  // This row and the next few hold one histogram.
     bool replayed = false;   // It is empty unless its graph ran in this step.
     bool discarded = false;  // Of a pass that the loop abandoned.
     uint32_t leading = 0;
     Tag tag = Tag::kNone;
-    uint32_t samples = 0;    // The next rows have the sizes of so many,
-    bool has_sizes = false;  // and have this set.
+    uint32_t samples = 0;    // How many samples' sizes the next rows hold.
+    bool has_sizes = false;  // This row holds samples' sizes.
   };
 
   std::vector<Entry> rows;
   size_t transient_rows = 0;      // The rest were read at the vote, or after it.
   size_t unconditional_rows = 0;  // The rest are filled only if the tally CallsForWeights.
-  std::vector<uint32_t> absent;   // But for those that a replay has observed.
+  std::vector<uint32_t> absent;   // Expected and not seen, unless a replay observed them.
   uint32_t lost_observations = 0;
   StepFacts facts;
   bool finished = true;    // False if the process is ending in the middle of the step.

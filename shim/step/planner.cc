@@ -58,7 +58,7 @@ absl::Status Planner::AddTransient(std::span<const Item> items, bool capturing, 
   return absl::OkStatus();
 }
 
-// They leave half of the transient rows to the passes.
+// The samples' sizes leave half of the transient rows to the passes.
 void Planner::AddSamples(const Samples& samples) {
   const uint32_t more = RowsOfSamples(samples.count);
   if (more == 0 || rows() + more > kMaxTransientRows / 2) return;

@@ -21,7 +21,7 @@ inline constexpr uint32_t kShed = UINT32_MAX;
 // Observations of transient tensors in one step. More are left out, and counted.
 inline constexpr size_t kMaxTransientRows = kMaxRows / 2;
 
-// These always have room, in the catalog and in a step, beside the loss.
+// This many gradients always have room, in the catalog and in a step, beside the loss.
 inline constexpr size_t kMaxGradients = kMaxRows - kMaxTransientRows - 1;
 
 // Gives each observation of a step its row, and keeps the Plan that says what the rows are. The
@@ -67,7 +67,8 @@ class Planner {
 
   absl::Status AddConditional(std::span<const Item> items, Stream stream);
 
-  // Enqueues them itself. They leave half of the transient rows to the passes that follow.
+  // Enqueues the measurements itself. Updates leave half of the transient rows to the passes that
+  // follow.
   absl::Status AddUpdates(std::span<const UpdateItem> items, Stream stream);
 
   // Counts exponents for the items just added, if that is due, as far as there is room.
@@ -86,7 +87,7 @@ class Planner {
   Plan Take();
 
   std::span<const Task> tasks() const { return tasks_; }
-  // Those of the one task, if it is to be measured by sample.
+  // The samples of the one task, if it is to be measured by sample.
   const Samples& samples() const { return samples_; }
   // Whether the item is no part of a training pass.
   bool IsAside(uint32_t tensor, Tag tag) const {

@@ -92,7 +92,8 @@ void Rank::WithdrawCheckpoint(const std::string& path) {
   mailbox()->Post(std::move(checkpoint));
 }
 
-// Nothing, if the device has no memory to spare. The next vote reads the weights in any case.
+// Returns nothing if the device has no memory to spare. The next vote reads the weights in any
+// case.
 std::vector<Observation> Rank::ReadNow(std::span<const Item> items, Stream stream) const {
   std::vector<Observation> found;
   for (const bool on_host : {true, false}) {

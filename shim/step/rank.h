@@ -59,20 +59,21 @@ class Rank {
   // Pauses nest. Returns whether the job is now paused.
   bool Pause(bool begins);
 
-  // Declares a checkpoint of the latest step, and waits for the device to read `items`. With none,
-  // the weights are not known. One that is `held` is not complete before ReleaseCheckpoint.
+  // Declares a checkpoint of the latest step, and waits for the device to read `items`. With no
+  // items, the weights are not known. A checkpoint that is `held` is not complete before
+  // ReleaseCheckpoint.
   void DeclareCheckpoint(const std::string& path, std::span<const Item> items,
                          std::vector<double> rates, bool held, Stream stream);
-  // One that was declared since the latest step.
+  // Withdraws a checkpoint that was declared since the latest step.
   void WithdrawCheckpoint(const std::string& path);
 
-  // With `wait`, the daemon gets a second to judge all steps so far. A dead one costs nothing.
+  // With `wait`, the daemon gets a second to judge all steps so far. A dead daemon costs no wait.
   void ReadMail(bool wait);
 
-  // Of the latest step.
+  // Posts a rerun of the latest step.
   void Post(Rerun rerun);
 
-  // For the one rank that deletes checkpoints. The first moves one that rotation spares.
+  // For the one rank that deletes checkpoints. SetAside moves a checkpoint that rotation spares.
   void SetAside(const std::string& path, const std::string& folder);
   void DeleteReleased();
 

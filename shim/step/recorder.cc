@@ -257,7 +257,7 @@ size_t Recorder::DropPacked(std::span<const TensorInfo> catalog) {
   });
 }
 
-// Those that were read only to be known again are no news of this step, unless they are bad.
+// Weights that were read only to be recognized later are no news of this step, unless they are bad.
 void Recorder::SetWeightsAside(std::span<const TensorInfo> catalog, StepRecord& record) {
   const bool bad = record.origin && record.origin->basis == Basis::kParameter;
   const auto is_aside = [&](uint32_t tensor) {

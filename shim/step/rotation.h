@@ -18,7 +18,7 @@ class Rotation {
  public:
   void Hear(Keep keep) { keep_ = std::move(keep); }
 
-  // It counts as recent until the daemon has judged it.
+  // A new checkpoint counts as recent until the daemon has judged it.
   void Add(const std::string& path);
 
   // Only this tells that a URL has gone.
@@ -29,7 +29,7 @@ class Rotation {
   // Moves a spared checkpoint into `folder`, under a new name, which it returns.
   std::optional<std::string> SetAside(const std::string& path, const std::string& folder);
 
-  // Those that any attempt of this line has set aside, and that are no longer spared.
+  // The checkpoints that any attempt of this line has set aside, and that are no longer spared.
   std::vector<std::string> Released() const;
 
  private:

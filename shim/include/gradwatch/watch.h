@@ -47,14 +47,15 @@ enum class TensorKind {
   // For Observe.
   kActivation,          // A module's output, under the module's name.
   kActivationGradient,  // The gradient of that output, under the same name.
-  kLocalGradient,       // This rank's own, before it is reduced.
+  kLocalGradient,       // This rank's own gradient, before it is reduced.
   // For EndStep.
   kGradient,  // Reduced, and not yet clipped.
   kParameter,
   kOptimizerState,
   // For Observe again. What enters this rank's model, as data or from another pipeline stage, must
-  // be named "input", or "input[key]" if there are several. Without it, the rank's first module is
-  // blamed for a NaN that it only received. Under a module's name, it is that module's input.
+  // be named "input", or "input[key]" if there are several. If the input is not observed, the
+  // rank's first module is blamed for a NaN that it only received. Under a module's name, kInput is
+  // that module's input.
   kInput,
   kInputGradient,    // The gradient of that input, under the same name.
   kClippedGradient,  // As the optimizer gets it, after EndStep.
@@ -62,8 +63,8 @@ enum class TensorKind {
 
 enum class TensorId : uint32_t {};
 
-// The ranks that hold the same piece of a gradient or parameter. It is counted once among them,
-// and checked to be the same on all.
+// The ranks that hold the same piece of a gradient or parameter. The piece is counted once among
+// them, and checked to be the same on all.
 struct Copies {
   int lowest_rank = 0;
   int count = 1;
@@ -73,8 +74,8 @@ struct Copies {
   bool scattered = false;
 };
 
-// Sums `count` doubles over all ranks, in place. They are on the Watch's device, and on a GPU the
-// sum must be ordered on `stream`. Returns whether it worked.
+// Sums `count` doubles over all ranks, in place. The values are on the Watch's device, and on a GPU
+// the sum must be ordered on `stream`. Returns whether it worked.
 using AllReduce = std::function<bool(double* values, size_t count, void* stream)>;
 
 // The least severity of an incident that makes StepResult::stop true.
@@ -99,7 +100,7 @@ struct WatchOptions {
   // state have 100 by default, modules' inputs and clipped gradients 0, and the rest 1. The vote
   // reads gradients at every step in any case.
   std::map<TensorKind, uint64_t> every;
-  uint64_t histogram_every = 0;  // The same for histograms of the exponents of all that is read.
+  uint64_t histogram_every = 0;  // Steps between histograms of exponents; 0 is never.
 
   StopOn stop_on = StopOn::kNever;
   std::string resumed_from;  // The checkpoint that was loaded, if any.
@@ -117,8 +118,9 @@ struct StepInput {
     Tensor tensor;
   };
 
-  // Give all of them at every step; only those that are due are read. Besides their interval,
-  // parameters are read in a bad step, and optimizer state just after one.
+  // Give all gradients, parameters and optimizer state at every step; only those that are due are
+  // read. Besides their interval, parameters are read in a bad step, and optimizer state just after
+  // one.
   std::vector<Entry> tensors;
   std::optional<Tensor> loss;
   std::optional<int64_t> step;  // Without it, steps count from 0.
@@ -152,12 +154,12 @@ class GRADWATCH_API Watch {
   Status Observe(TensorId id, const Tensor& tensor, void* stream = nullptr,
                  LossScale loss_scale = {}) noexcept;
 
-  // Call it for each batch of an evaluation, so that the time without steps is no stall.
+  // Call it for each batch of an evaluation, so that the time without steps raises no stall.
   void CountEvaluation() noexcept;
 
   // Collective: every rank, after the step's last backward and before clipping. A rank whose input
-  // is wrong still votes, as unmeasured, and then returns the error. So does a failure of the vote
-  // itself, or of an earlier one.
+  // is wrong still votes, as unmeasured, and then returns the error. An error is also returned if
+  // this vote, or an earlier one, has failed.
   Status EndStep(const StepInput& input) noexcept;
 
   // The last step's vote. On a GPU it waits for that step's stream.
@@ -170,10 +172,11 @@ class GRADWATCH_API Watch {
   // Says what became of the last step's update.
   void SetApplied(bool applied) noexcept;
 
-  // While the job is paused, as for a save, no progress is no stall. Pauses nest.
+  // While the job is paused, as for a save, a lack of progress raises no stall. Pauses nest.
   void SetPaused(bool paused) noexcept;
 
-  // Adds a note to the current step. With a value for each sample, it names the bad one.
+  // Adds a note to the current step. With one value per sample, an incident can name the bad
+  // sample.
   Status Note(const std::string& name, std::vector<std::string> values) noexcept;
 
   // Declares a file or a folder that holds the weights as they are after the latest step. Call it
@@ -185,7 +188,9 @@ class GRADWATCH_API Watch {
   // The incidents of this attempt so far, each as an object of `gradwatch incidents --json`.
   Status Incidents(std::vector<std::string>* incidents) noexcept;
 
-  // Sends what is left, for two seconds at most. The destructor calls it.
+  // Spends up to two seconds sending what is left. Before that, it waits up to a second for a
+  // checkpoint that is being written and, with `stop_on`, up to a second for the daemon to judge
+  // the last step. The destructor calls Close.
   void Close() noexcept;
 
  private:

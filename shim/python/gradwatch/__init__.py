@@ -15,7 +15,7 @@ except ImportError as error:
     _without_torch = str(error)  # As on a login node, where `load` is all that is needed.
 else:
     _without_torch = ""
-    refuse_old("torch", torch.__version__)  # Before anything that an older one may lack.
+    refuse_old("torch", torch.__version__)  # Before any import that an older PyTorch may lack.
 
     from gradwatch import _core
     from gradwatch._guard import Guard

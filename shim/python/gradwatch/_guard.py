@@ -20,7 +20,7 @@ from gradwatch._torch.model.updates import is_scaled
 from gradwatch._torch.vote.tally import blind_ranks, trusted_norm
 from gradwatch._watch import Watch, session_of
 
-_CLIP_EPSILON = 1e-6  # clip_grad_norm_'s.
+_CLIP_EPSILON = 1e-6  # The same as in clip_grad_norm_.
 
 # The typical norm is a moving geometric mean over about this many applied steps. Nothing is a spike
 # before half of them have been seen.
@@ -28,7 +28,7 @@ _TYPICAL_STEPS = 40
 # After this many spikes in a row, the new level is taken to be the normal one.
 _MOST_SPIKES_IN_A_ROW = 10
 
-# The Guard says so when it has skipped this many steps in a row for want of a measurement.
+# The Guard warns when it has skipped this many steps in a row for want of a measurement.
 _MOST_BLIND_STEPS = 5
 
 _STATE = ("skipped_steps", "applied_steps", "log_typical_norm", "spikes_in_a_row")
@@ -66,7 +66,7 @@ class Guard:
         self._blind_steps = 0
 
     def _follow(self) -> None:
-        """At the start, and whenever the model or the optimizers have changed."""
+        """Called at the start, and whenever the model or the optimizers have changed."""
         session = self._session
         watched = {id(piece.parameter) for piece in session.pieces}
         for optimizer in session.options.optimizers:
@@ -87,7 +87,7 @@ class Guard:
         return self._state[0].long()
 
     def state_dict(self) -> dict[str, float]:
-        """The Guard's own counters. The scaler and the optimizer keep theirs."""
+        """The Guard's own counters. Save the scaler's and the optimizer's state separately."""
         return dict(zip(_STATE, self._state.tolist(), strict=True))
 
     def load_state_dict(self, state: Mapping[str, float]) -> None:
@@ -111,7 +111,8 @@ class Guard:
         skip = self._decide(norm)
         self._notice_blind_steps(tally)
 
-        # A fused optimizer's first step makes its state, which a skipped one would leave half made.
+        # A fused optimizer's first step makes its state. Skipping that step on the device would
+        # leave the state half made.
         optimizers = session.options.optimizers
         on_device = self._started and all(id(each) in self._fused for each in optimizers)
         if on_device or not skip:
@@ -165,9 +166,9 @@ class Guard:
                 _multiply_gradients(optimizer, factor)
             optimizer.step()
             return
-        if self._offloaded:  # The optimizer would copy them to the host, and not wait for the copy.
+        if self._offloaded:  # The optimizer would copy both to the host, and not wait for the copy.
             factor, skip = factor.cpu(), skip.cpu()
-        # The optimizer's own kernel divides by the one, and does nothing if the other is set.
+        # The optimizer's kernel divides by `grad_scale`, and does nothing if `found_inf` is set.
         optimizer.grad_scale = (1 / factor).float() if needed else None
         optimizer.found_inf = skip.float()
         try:
@@ -186,9 +187,10 @@ class Guard:
 
 
 def _is_fused(optimizer: Optimizer) -> bool:
-    """Whether it obeys `grad_scale` and `found_inf`.
+    """Whether the optimizer obeys `grad_scale` and `found_inf`.
 
-    One whose step takes a scaler, as apex's and TransformerEngine's do, asks that and ignores them.
+    An optimizer whose step takes a scaler, as apex's and TransformerEngine's do, asks the scaler
+    and ignores both attributes.
     """
     supports = getattr(optimizer, private.TAKES_LOSS_SCALE, False)
     return supports and "grad_scaler" not in inspect.signature(optimizer.step).parameters
@@ -201,6 +203,6 @@ def _multiply_gradients(optimizer: Optimizer, factor: Tensor) -> None:
             gradient = local(parameter.grad)
             values = private.sparse_values(gradient) if gradient.is_sparse else gradient
             groups[values.device, values.dtype].append(values)
-    # As a number, so that it keeps its precision whatever the gradients' type.
+    # The factor is passed as a number, so that it keeps its precision whatever the gradients' type.
     for gradients in groups.values():
         private.foreach_multiply(gradients, float(factor))

@@ -61,7 +61,7 @@ def one_or_many(argument: str, value: object, kind: type, wanted: str) -> list[A
 
 
 def check_optimizers(optimizer: object) -> tuple[list[torch.optim.Optimizer], Any]:
-    """Out of Accelerate's wrappers, with the loss scaler that those hold."""
+    """Returns the optimizers out of Accelerate's wrappers, and the wrappers' loss scaler."""
     given = [] if optimizer is None else optimizer
     optimizers = one_or_many("optimizer", given, torch.optim.Optimizer, "a torch.optim.Optimizer")
     scaler = None

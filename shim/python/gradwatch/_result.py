@@ -7,7 +7,7 @@ from gradwatch._torch.vote.tally import norm, overflow, stop
 
 
 class StepResult:
-    """The same on every rank. Its values are tensors, so nothing waits for the device."""
+    """A step's result, the same on every rank. Values are tensors, so nothing waits for the GPU."""
 
     __slots__ = ("_device", "_stops_on_overflow", "_tally")
 

@@ -59,8 +59,8 @@ def load(
 
     Args:
         data: A data folder, or a list of several nodes' folders. By default, the daemon's own.
-        job: By default, the latest.
-        attempt: Only this one.
+        job: The job's name. By default, the latest job.
+        attempt: An attempt's name, to open only that attempt.
         archive: A folder, or `s3://BUCKET/PREFIX`. With no `data`, `GRADWATCH_ARCHIVE` by default.
         owner: Whose job it is. In an archive, this user by default.
     """
@@ -77,7 +77,7 @@ def load(
 
 
 class Run:
-    """Each use reads the store again, so it follows a job that is running."""
+    """A job's stored data. Each use reads the store again, so a Run follows a running job."""
 
     def __init__(self, job: str, flags: list[str]) -> None:
         self.job = job
@@ -110,7 +110,7 @@ class Run:
 
     @property
     def safe_step(self) -> int | None:
-        """The latest attempt's. If no harm stands, its last step. None if no step is safe."""
+        """The latest attempt's safe step: its last step if no harm stands, None if none is safe."""
         step: int | None = _rows("--attempts", *self._flags)[-1]["safe_step"]
         return step
 

@@ -15,8 +15,9 @@ from gradwatch._torch.model.tensors import plain, unwrapped, why_opaque
 class Summary:
     """One tensor's statistics.
 
-    From `norm` to `abs_max` they are over the finite elements, and 0 if there are none. Indices
-    are row-major whatever the strides, the first on a tie, and None if there is no such element.
+    The fields from `norm` to `abs_max` cover the finite elements, and are 0 if there are none. An
+    index is row-major whatever the strides, is the first on a tie, and is None if there is no such
+    element.
     """
 
     count: int

@@ -31,8 +31,8 @@ _LARGEST_STEP = 2**53
 class Watch:
     """Observes a model's training, and reports it to the node's daemon.
 
-    Create it on every rank, once the model is wrapped and on its device. It never changes what is
-    trained, and a step never waits for the daemon.
+    Create the Watch on every rank, once the model is wrapped and on its device. A Watch never
+    changes what is trained, and a step never waits for the daemon.
 
     Args:
         model: The model, with its wrappers; or a list of this rank's pipeline stages.
@@ -40,24 +40,29 @@ class Watch:
             the optimizer's state, and whether each step was applied.
         scaler: The `GradScaler`, whose scale is divided out of every gradient statistic.
         job: The job's name. By default `GRADWATCH_JOB`, the scheduler's job, or the script's name.
-        address: The daemon's, as `unix:PATH` or `HOST:PORT`. By default `GRADWATCH_ADDRESS`.
+        address: The daemon's address, as `unix:PATH` or `HOST:PORT`. By default
+            `GRADWATCH_ADDRESS`, or else this user's own socket.
         activations: The modules to observe: "blocks", "all", "none", or a list of name globs.
-        every: Steps between observations, by kind; 0 is never. The vote is never sampled.
+        every: Steps between observations, by kind; 0 is never. A step's `overflow` and `grad_norm`
+            cover all gradients at every step in any case.
         histogram_every: Steps between histograms of exponents, of all that is observed; 0 is never.
         audit_every: Steps between two comparisons of activation checkpointing's runs; 0 is never.
         include: Name globs. If given, only these modules and parameters are reported.
         exclude: Name globs of modules and parameters that are not reported.
         underflow: The format in which `underflow` counts what would round to zero.
-        group: The ranks that vote; by default all.
+        group: The process group whose ranks share each step's result; by default all ranks.
         replicas: The group that holds copies of this rank's parameters, or `{glob: group or None}`.
-            DDP, FSDP and DTensor say so themselves; other copies are found by comparing.
+            DDP, FSDP and DTensor need none; other copies are found by comparing the tensors.
         timeout: Seconds to wait for the other ranks to create their Watch.
         objective: "minimize" if the loss is meant to fall, or "other", as in RL and GANs. By
             default the daemon infers it.
         stop_on: "critical" or "warning": at an incident this severe, a step's `stop` becomes true.
-        on_incident: Is called with each new warning or critical incident, inside `step`.
-        capture: A folder, in which to save the inputs and RNG state of a step that began one.
-        log: Is called on the first rank, on a thread, with a few scalars and the step's number.
+        on_incident: A function that is called with each new warning or critical incident. It runs
+            on a thread of its own, and `step` waits up to five seconds for it.
+        capture: A folder in which to save the inputs and RNG state of a step that began an
+            incident.
+        log: A function that is called on the first rank, on a thread of its own, with a few scalars
+            and the step's number.
         resumed_from: The checkpoint that was loaded, if any. Most resumes are known without it.
     """
 
@@ -117,9 +122,10 @@ class Watch:
             ),
         )
         self._session = self._open(options)
-        # Also when the Watch is dropped, and at exit. Hooks hold no reference to it.
+        # The Session also closes when the Watch is dropped, and at exit. Hooks hold no reference to
+        # the Watch.
         self._finalizer = weakref.finalize(self, self._session.close)
-        if multiprocessing.parent_process() is not None:  # A forked one runs no exit handlers.
+        if multiprocessing.parent_process() is not None:  # A forked child runs no exit handlers.
             multiprocessing.util.Finalize(None, self._finalizer, exitpriority=0)
 
     def _open(self, options: _options.Options) -> Session:
@@ -130,7 +136,7 @@ class Watch:
         """Ends a step. Call it on every rank, after the last backward and before clipping.
 
         Args:
-            loss: The step's loss on this rank, not scaled. A rank that has none leaves it out.
+            loss: The step's loss on this rank, not scaled. A rank with no loss omits this.
             step: The trainer's number for the step. Without it, steps count from 0.
         """
         if step is not None:
@@ -159,7 +165,7 @@ class Watch:
     def scalar(self, name: str, value: Tensor | float) -> None:
         """Adds a number of your own to the current step. It never raises, and never waits.
 
-        Several values of one name in a step are averaged, as are those of the ranks that give it.
+        The values of one name are averaged over the step, and over the ranks that give that name.
         """
         if (readers := self._session.readers) is not None:
             readers.scalars.add(name, value)
@@ -179,7 +185,10 @@ class Watch:
         self._session.checkpoint(_options.check_path("path", path))
 
     def note(self, /, **values: object) -> None:
-        """Adds notes to the current step. A list with an item for each sample names the bad one."""
+        """Adds notes to the current step.
+
+        With a list that has one item for each sample, an incident can name the bad sample.
+        """
         if not torch.compiler.is_compiling():
             self._session.actions.note(values)
 
@@ -191,7 +200,7 @@ class Watch:
 
         Args:
             closure: Runs the step's forward and backward passes, and may return the loss.
-            capture: From `load_capture`, to run that step in place of the latest.
+            capture: What `load_capture` returned, to run the captured step in place of the latest.
         """
         if not callable(closure):
             raise TypeError(f"closure must be a function, not {type(closure).__name__}")
@@ -207,13 +216,15 @@ class Watch:
         self._session.set_optimizers(optimizers)
 
     def paused(self) -> contextlib.AbstractContextManager[None]:
-        """A context in which no progress is no stall, as while saving. Enter it on every rank."""
+        """A context in which a hang raises no `stall`, as while saving. Enter it on every rank."""
         return self._session.paused()
 
     def close(self) -> None:
-        """Removes every hook and sends what is left, for two seconds at most.
+        """Removes every hook, and spends up to two seconds sending what is left.
 
-        While an exception is being handled, that is reported as a crash.
+        Closing may also wait for a checkpoint that is being written (1 s), for the daemon to judge
+        the last step (1 s), for `on_incident` (5 s) and for `log` (2 s). If an exception is being
+        handled, the job is reported as crashed.
         """
         self._finalizer()
 

@@ -104,7 +104,7 @@ def _spare_checkpoints(accelerator: Any, follower: Follower) -> None:
             store.set(ready, "")
 
     def before_deleting(path: Any) -> bool:
-        """Accelerate counts and numbers all that is in its folder, so it must leave that."""
+        """Accelerate counts and numbers all that is in its folder, so a spared save moves out."""
         folder = Path(check_path("path", path))
         rank.set_aside(bytes(folder), bytes(folder.parents[1]))
         return not folder.exists()
@@ -119,7 +119,7 @@ def _spare_checkpoints(accelerator: Any, follower: Follower) -> None:
 
 
 def add_scalars(accelerator: Any, current: Callable[[], Follower | None], patches: Patches) -> None:
-    """They join the script's own rows, so the tracker's step stays as it is."""
+    """Adds gradwatch's scalars to the script's own rows, so the tracker's step stays as it is."""
     last_step = None
 
     def before_log(call: Call) -> None:

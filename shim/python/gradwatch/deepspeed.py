@@ -46,7 +46,7 @@ def attach(
     Args:
         engine: What `deepspeed.initialize` returned.
         skip_overflow: Skip a step with a non-finite gradient, also where DeepSpeed does not check.
-        options: Those of `Watch`. With `stop_on`, `engine.step` raises `SystemExit(93)`.
+        options: The options of `Watch`. With `stop_on`, `engine.step` raises `SystemExit(93)`.
     """
     follower = follow(engine, options | {"skip_overflow": skip_overflow})
     follow_checkpoints(follower, engine)
@@ -54,7 +54,7 @@ def attach(
 
 
 def follow_checkpoints(follower: Follower, engine: Any) -> None:
-    """Also stops the job. A trainer around the engine sees to both itself."""
+    """Follows saves and loads, and stops the job. A trainer around the engine does both itself."""
     uncommitted: list[Callable[[], None]] = []
 
     def saved(engine: Any, call: Call) -> Path | None:
@@ -255,7 +255,8 @@ def _skip(optimizer: Any, stage: int, step: Call, patches: Patches) -> None:
     step.contexts.callback(patches.close)
     patches.on_close(functools.partial(setattr, optimizer, "overflow", False))
     if _is_stage_1_or_2(optimizer):
-        # Its step cleans up after an overflow. Older releases read the flag, and newer ones check.
+        # This optimizer's step cleans up after an overflow. Older releases read the flag, and newer
+        # ones check.
         patches.patch(optimizer, "check_overflow", overflow)
         checks = getattr(optimizer, "check_grad_overflow", False)
         patches.on_close(functools.partial(setattr, optimizer, "check_grad_overflow", checks))
@@ -284,7 +285,7 @@ class _Updates(Updates):
 
     def state_of(self, parameter: Any) -> dict[str, Tensor]:
         if hasattr(parameter, "ds_id"):
-            return {}  # Stage 3 keeps it flat, and may have to fetch it.
+            return {}  # Stage 3 keeps the state flat, and may have to fetch it.
         state: dict[str, Any] | None
         if fragment := self._fragments.get(id(parameter)):
             state = fragment.state()

@@ -36,7 +36,7 @@ def _import_packages() -> dict[str, ModuleType]:
     """Lightning is published twice, and each package's Trainer wants its own kind of Callback."""
     packages, errors = {}, list[Exception]()
     for name in ("lightning.pytorch", "pytorch_lightning"):
-        with on_error(errors.append):  # The one that the job does not use may be broken.
+        with on_error(errors.append):  # The package that the job does not use may be broken.
             packages[name.partition(".")[0]] = importlib.import_module(name)
     if not packages:
         raise ImportError(
@@ -78,10 +78,10 @@ class GradwatchCallback(*_CALLBACKS):  # type: ignore[misc]
     Subclasses may override `log_metrics` and `on_explosion`.
 
     Args:
-        log: Whether to write to the trainer's loggers. That waits for the device at each step.
+        log: Whether to write to the trainer's loggers. Logging waits for the device at each step.
         per_layer: Whether each parameter's norm is logged too.
         explosion_threshold: Warns when the norm is above this, or not finite. It needs `log`.
-        options: Those of `Watch`, and `skip_overflow` and `rerun`.
+        options: The options of `Watch`, and `skip_overflow` and `rerun`.
     """
 
     def __init__(
@@ -102,18 +102,18 @@ class GradwatchCallback(*_CALLBACKS):  # type: ignore[misc]
         self._follower: Follower | None = None
         self._saves: Saves | None = None
         self._refusals: Patches | None = None  # After a stop.
-        self._trainer: Any = None  # A weak proxy, while it trains without DeepSpeed.
+        self._trainer: Any = None  # A weak proxy, from the start of training.
         self._sees_backward = False  # Whether Lightning has run any backward pass.
         self._read_every = 0  # Steps between two looks at the gradients for the log, on all ranks.
         self._epoch = _Epoch()
 
     @property
     def watch(self) -> AdaptedWatch | CopiedWatch:
-        """Outside a run, its notes and probes do nothing."""
+        """The current run's Watch. Outside a run, notes and probes do nothing."""
         return self._follower.watch if self._follower else CopiedWatch()
 
     def log_metrics(self, trainer: Trainer, metrics: dict[str, float]) -> None:
-        """Gets a step's or an epoch's values, on rank 0."""
+        """Writes a step's or an epoch's values to the trainer's loggers. Called on rank 0."""
         for logger in trainer.loggers:
             if type(logger).__name__ == "WandbLogger":  # A row of ours would advance its step.
                 prefix = logger._prefix and logger._prefix + logger.LOGGER_JOIN_CHAR  # noqa: SLF001
@@ -125,7 +125,7 @@ class GradwatchCallback(*_CALLBACKS):  # type: ignore[misc]
                 logger.log_metrics(metrics, step=trainer.global_step)
 
     def on_explosion(self, trainer: Trainer, norm: float) -> None:
-        """Called on rank 0."""
+        """Warns of a norm above `explosion_threshold`. Called on rank 0."""
         warnings.warn(
             f"gradwatch: the gradient norm is {norm:.3g} at step {trainer.global_step}, "
             f"above {self.explosion_threshold:g}",
@@ -243,7 +243,7 @@ class GradwatchCallback(*_CALLBACKS):  # type: ignore[misc]
         self._end_run(exception)
 
     def _before_train_end(self, call: Call) -> None:
-        """Before every `on_train_end`. Those may take long to save or upload, and may fail."""
+        """Runs before the `on_train_end` hooks, which may take long to save or upload, or fail."""
         if self._follower is not None and self._saves is not None:
             call.contexts.enter_context(self._follower.session.paused())
             self._saves.catch_up(can_wait=False)
@@ -305,17 +305,17 @@ class UnaskedCallback(GradwatchCallback):
         return {}
 
     def on_explosion(self, trainer: Trainer, norm: float) -> None:
-        """The daemon tells of it."""
+        """Does nothing: the daemon reports an explosion."""
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         with on_error(say_unwatched):
             super().on_train_start(trainer, pl_module)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """It has not read all of the epoch's steps."""
+        """Logs nothing, since this callback has not read all of the epoch's steps."""
 
     def _wish_to_read(self, trainer: Trainer) -> int:
-        """Each look waits for the device."""
+        """Reads only the steps that are logged, since each reading waits for the device."""
         return max(int(trainer.log_every_n_steps), 1) if self._logs else 0
 
 

@@ -39,8 +39,8 @@ def attach(
         model: The model, or this rank's chunks of it, in Megatron's DistributedDataParallel.
         optimizer: What `get_megatron_optimizer` returned.
         step: Gives the current iteration. Without it, steps count from 0.
-        options: Those of `Watch`, and `skip_overflow`. With `stop_on`, `optimizer.step` raises
-            `SystemExit(93)`.
+        options: The options of `Watch`, and `skip_overflow`. With `stop_on`, `optimizer.step`
+            raises `SystemExit(93)`.
     """
     require(
         "megatron-core", optimizer, ("prepare_grads", "step_with_ready_grads", "get_loss_scale")
@@ -100,7 +100,7 @@ def attach(
             return folder
         return call.result.add_finalize_fn(follower.checkpoint_until_done(folder))
 
-    # A chain of one optimizer may hand its whole step to that one.
+    # A chain of one optimizer may hand its whole step to that optimizer.
     outermost = parts[0] if len(parts) == 1 else optimizer
     follower.patch(
         outermost,
@@ -115,7 +115,7 @@ def attach(
 
 
 def _is_graphed(module: Any) -> bool:
-    """By Megatron's own manager, or later by TransformerEngine."""
+    """Whether a CUDA graph takes the module: Megatron's own, or later TransformerEngine's."""
     by_engine = (
         getattr(getattr(module, "config", None), "cuda_graph_impl", None) == "transformer_engine"
     )
@@ -200,7 +200,7 @@ def _is_counted_elsewhere(parameter: Tensor) -> bool:
 
 
 def _sharing(parameter: Tensor, distributed: bool) -> Sharing:
-    """The distributed optimizer gives tensor-parallel peers the same slice, and others another."""
+    """Under the distributed optimizer, only tensor-parallel peers hold the same slice."""
     on_peers = (
         not (_is_expert(parameter) or _is_split(parameter))
         and parallel_state.get_tensor_model_parallel_world_size() > 1

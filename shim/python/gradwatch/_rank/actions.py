@@ -116,7 +116,7 @@ class Actions:
             self._complain(f"has not returned in {_PATIENCE:g} s")
 
     def _tell(self) -> None:
-        """The user's function runs while the step waits for it, unless a graph replays them."""
+        """Calls `on_incident` while the step waits, or at any time under a replayed CUDA graph."""
         if self._is_replayed:
             self._rank.read_mail()
             self._sort_mail()
@@ -152,7 +152,7 @@ class Actions:
                 self._say(f"log raised {describe(error)}. Training goes on.", "log")
 
     def before_goodbye(self) -> None:
-        """So that a job which ends at a bad step still hears of it."""
+        """Waits for the daemon, so that a job which ends at a bad step hears of the incident."""
         options = self._options
         listens = options.stop_on or options.on_incident or options.capture or options.log
         self._rank.read_mail(bool(listens) and self._steps > 0)

@@ -20,7 +20,7 @@ class Ending:
     crash: str = ""  # The exception's type and its first line.
     secondary: bool = False  # A collective failed, so another rank is the likely cause.
     interrupted: bool = False
-    first: bool | None = None  # Whether no other rank had crashed so, if that is known.
+    first: bool | None = None  # Whether this rank was the first to crash, if that is known.
 
     @staticmethod
     def by(error: BaseException | None) -> "Ending":
@@ -57,7 +57,7 @@ class Exits:
         self.note_progress()
 
     def note_progress(self) -> None:
-        """Training has gone on, so no exception that is about now has ended it."""
+        """Training has gone on, so no exception that exists at this point has ended it."""
         self._of_thread: Ending | None = None
         self.thread = threading.current_thread()
         self._survived = id(sys.exc_info()[1]), id(getattr(sys, "last_value", None))

@@ -12,7 +12,7 @@ from gradwatch._torch.model.updates import Updates
 
 @dataclasses.dataclass(frozen=True)
 class Framework:
-    """One that keeps the gradients, and so has `find_pieces`, has a fixed model."""
+    """A framework that keeps the gradients gives `find_pieces`, and its model must not change."""
 
     updates: Updates | None = None
     find_pieces: Callable[[], list[Piece]] | None = None

@@ -27,9 +27,9 @@ class OptimizerSteps:
         patches: Patches,
     ) -> None:
         self._updates, self._loop, self._tell, self._in_backward = updates, loop, tell, in_backward
-        self._had_gradients: set[int] = set()  # The ids of the optimizers that did, at the vote.
+        self._had_gradients: set[int] = set()  # The ids of optimizers with gradients at the vote.
         self._shares: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
-        self._emptied = False  # The one that is stepping has no gradients now.
+        self._emptied = False  # The optimizer that is stepping has lost its gradients.
         self._traced = False
         self._on_given = Patches(patches.fail)
         patches.on_close(self._on_given.close)
@@ -37,7 +37,7 @@ class OptimizerSteps:
         self.follow()
 
     def follow(self) -> None:
-        """Whenever the Watch has been given other optimizers."""
+        """Called whenever the Watch has been given other optimizers."""
         self._on_given.close()
         self._updates.successor = None
         self._shares.clear()

@@ -26,7 +26,8 @@ _MOST_WAITING_STEPS = 1024
 class StepRows:
     """The rows that wait for `log`. They are the sender thread's copies, so no device is touched.
 
-    Any thread may call it. When it is full, the oldest row goes, and its overflow stays counted.
+    Any thread may use this class. When the queue is full, the oldest row goes, and its overflow
+    stays counted.
     """
 
     def __init__(self, rank: _core.Rank) -> None:
@@ -36,7 +37,7 @@ class StepRows:
         )
 
     def fetch(self) -> None:
-        """The Rank keeps 1,024 votes, so call it more often than that. It never waits."""
+        """The Rank keeps 1,024 votes, so fetch more often than that. This never waits."""
         if self._lock.acquire(blocking=False):
             try:
                 for vote in self._rank.take_votes():

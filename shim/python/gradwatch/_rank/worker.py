@@ -7,7 +7,7 @@ _POLL = 0.05  # Seconds.
 
 
 class Worker:
-    """It calls `work` again and again. `work` does whatever is waiting, and must not raise."""
+    """Calls `work` again and again. `work` does whatever is waiting, and must not raise."""
 
     def __init__(self, name: str, work: Callable[[], None]) -> None:
         self._work = work
@@ -33,7 +33,7 @@ class Worker:
         return self._asked > self._done
 
     def finish(self, patience: float, *, last: bool = False) -> bool:
-        """Waits for all that is waiting now. Returns whether that is done."""
+        """Waits up to `patience` seconds for the pending work. Returns whether it is done."""
         with self._changed:
             self._asked, self._ending = self._asked + 1, last
             self._changed.notify_all()

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from gradwatch._core import Outcome
 
-_MAX_PASSES = 4096  # Of one step. Further ones are pooled with the last.
+_MAX_PASSES = 4096  # Of one step. Further passes are pooled with the last.
 _HABIT = 2  # Updates in a row, each after gradients that were thrown away.
 
 
@@ -25,7 +25,7 @@ class Rows(Protocol):
 @dataclasses.dataclass(slots=True, eq=False)
 class Pass:
     first_row: int
-    compiled: bool = False  # All of it is, so nothing tells when its graph is freed.
+    compiled: bool = False  # The whole pass is compiled, so nothing tells when its graph is freed.
     awaits_gradient: bool = False
     got_gradient: bool = False
     in_this_step: bool = True
@@ -34,8 +34,9 @@ class Pass:
 class Loop:
     """Each method is an event of the training loop.
 
-    A loop that calls `watch.step` ends its own steps. Any other has `ends_step`, which is called at
-    the first use of a step's gradients, or when they are given up. It involves no other rank.
+    A loop that calls `watch.step` ends its own steps. Any other loop has `ends_step`, which is
+    called at the first use of a step's gradients, or when they are given up. `ends_step` involves
+    no other rank.
     """
 
     def __init__(self, rows: Rows, alone: bool) -> None:
@@ -44,13 +45,13 @@ class Loop:
         # For updates that are not heard: the outcome of one that has come since the backward pass.
         self.find_update: Callable[[], Outcome | None] | None = None
         self.is_late = False  # The step is being ended after its update.
-        self.sees_updates = False  # Whether an update would be heard of, so that none is a skip.
+        self.sees_updates = False  # Whether updates are heard, so that silence means a skip.
         self.shares_passes = False  # Whether another model's passes leave gradients in this one.
         self.paused = False
         self.passes: list[Pass] = []
         self.loss: Any = None  # The sum of the micro-batches' parts so far.
         self.reading: Any = None  # The latest vote on this step's gradients.
-        self.is_apart = False  # The other ranks had no part in that.
+        self.is_apart = False  # The other ranks had no part in `reading`.
         self.is_open = False  # Whether a use of the gradients would now end the step.
         self.saw_backward = False  # In this step.
         self.holds_gradients = False  # The last backward pass left some, and no update has come.
@@ -59,10 +60,10 @@ class Loop:
         self.outcome = Outcome.unknown  # Of the step that has ended last.
         self.updates = 0  # Of any optimizer in the process.
         self.dropped_in_a_row = 0
-        self.guesses = False  # At whether those were dropped.
+        self.guesses = False  # Whether `dropped_in_a_row` is a guess, as with compiled passes.
         self._backward_since_forward = self._has_dropped = self._has_closure = self._skips = False
         self._clearings = 0  # Of unused gradients, since the last update.
-        # Ranks must count steps alike, and one alone may skip the first.
+        # Ranks must count steps alike, so only a lone rank assumes the habit from the start.
         self._habit = _HABIT if alone else 0
 
     def forward(self, compiled: bool = False) -> None:
@@ -72,7 +73,7 @@ class Loop:
         self.guesses = bool(self.passes) and self.passes[-1].compiled
         if self._backward_since_forward:
             self._backward_since_forward, self.dropped_in_a_row = False, 0
-        elif self.guesses:  # Or it is still to get its gradient.
+        elif self.guesses:  # The last pass was dropped, or is still to get its gradient.
             self.dropped_in_a_row += not self.paused
         first_row = (
             self.passes.pop().first_row if len(self.passes) == _MAX_PASSES else self._rows.rows()
@@ -113,9 +114,10 @@ class Loop:
     def cleared(self) -> None:
         """Gradients that were not used have gone, or are about to.
 
-        That skips a step, unless it is how this loop works: in a closure, in a GAN, or before every
-        update, as with sharpness-aware minimization. Nor are gradients that no vote has seen a
-        step, since the other ranks would not count it, or those of a model that is never updated.
+        Clearing counts as a skipped step, unless it is how this loop works: in a closure, in a GAN,
+        or before every update, as with sharpness-aware minimization. Clearing is also no step if no
+        vote has seen the gradients, since the other ranks would not count it, or if the model is
+        never updated.
         """
         self.catch_up()
         if not (self.is_open or self.holds_gradients):
@@ -136,7 +138,7 @@ class Loop:
         self.dropped_in_a_row += self.sees_updates and not self.paused
 
     def begin_update(self, has_closure: bool) -> None:
-        """Of one of the model's optimizers."""
+        """One of the model's optimizers begins its step."""
         self.is_updating, self._has_closure = True, has_closure
 
     def end_update(self, outcome: Outcome) -> None:
@@ -156,7 +158,7 @@ class Loop:
         self.outcome, self._skips = Outcome.skipped, True
 
     def leave_out_dropped(self, ending: bool = False) -> bool:
-        """Returns whether this step has dropped a pass. A job that is `ending` keeps its last."""
+        """Returns whether this step has dropped a pass. An `ending` job keeps its last pass."""
         if len(self.passes) > 1 and (ending or self.saw_backward):
             ends = [each.first_row for each in self.passes[1:]] + [self._rows.rows()] * (not ending)
             for each, end in zip(self.passes, ends, strict=False):

@@ -54,7 +54,7 @@ class Switch(NamedTuple):
 
 
 def set_switches(switches: Iterable[Switch], states: Iterable[bool]) -> None:
-    """Each takes a hook before a module out, or puts it back before all others."""
+    """Takes each switch's pre-hook out of its module, or puts it back before all other hooks."""
     for (module, key, hook), on in zip(switches, states, strict=False):
         table = vars(module)[private.PRE_HOOKS]
         table[key] = hook
@@ -132,7 +132,7 @@ def _stand_in_of(value: Any) -> _StandIn | None:
 
 
 def _undo(alive: "weakref.ref[_StandIn]", name: str) -> None:
-    """One that lies under a later patch stays, and does nothing, until that has gone too."""
+    """A patch that lies under a later patch stays, and does nothing, until the later one goes."""
     if (stand_in := alive()) is None or (owner := stand_in.owner()) is None:
         return
     stand_in.actions = []
@@ -198,7 +198,7 @@ class Patches:
     def around_optimizer_steps(
         self, before: Callable[..., None], after: Callable[..., None]
     ) -> None:
-        """Of every optimizer in the process, but not in compiled code."""
+        """Hears the steps of every optimizer in the process, except in compiled code."""
         listener = [before, after, self.fail]
         _step_hooks.add(listener)
         self.on_close(functools.partial(_step_hooks.remove, listener))
@@ -234,7 +234,7 @@ class Patches:
         self.on_close(remove)
 
     def remove_copies(self, modules: Iterable[nn.Module]) -> None:
-        """Quantization swaps a module for another, and gives that the old one's hooks."""
+        """Quantization swaps a module for another, and copies the old module's hooks to it."""
         ours = {id(hook): key for key, hook in self.hooks.items()}
         for table in (vars(each).get(name, {}) for each in modules for name in private.HOOK_TABLES):
             for key in [key for key, hook in table.items() if ours.get(id(hook), key) != key]:
@@ -257,7 +257,7 @@ class _StepHooks:
     def _tell(self, which: int, optimizer: Any, args: Any, kwargs: Any) -> None:
         if torch.compiler.is_compiling():
             return
-        for listener in self._listeners:  # Also one that is added meanwhile.
+        for listener in self._listeners:  # This includes a listener that is added meanwhile.
             if listener:
                 with on_error(listener[2]):
                     listener[which](optimizer, args, kwargs)
@@ -270,7 +270,7 @@ class _StepHooks:
         ]
 
     def remove(self, listener: list[Any]) -> None:
-        """Inside an optimizer's step it is only emptied, and goes at the next call."""
+        """Inside an optimizer's step the listener is only emptied, and goes at the next call."""
         listener.clear()
         frames: list[Any] = list(sys._current_frames().values())  # noqa: SLF001
         for frame in frames:

@@ -22,7 +22,7 @@ PATHS: list[str] = []  # Of all that `_find` has been asked for.
 
 
 def _find(path: str, otherwise: Callable[..., Any] | None = None) -> Any:
-    """Where the whole Watch would be lost with it, `otherwise` takes its place."""
+    """`otherwise` stands in for a missing name whose loss would switch off the whole Watch."""
     PATHS.append(path)
     with contextlib.suppress(AttributeError):
         return functools.reduce(getattr, path.split("."), torch)
@@ -166,7 +166,7 @@ def order_effects(library: Any, operator: str) -> None:
 
 
 def run_effects_under_checkpointing() -> None:
-    """Selective checkpointing has no rule for them, and would raise around an aot_eager graph."""
+    """Selective checkpointing has no rule for effects, and would raise on an aot_eager graph."""
     from torch._higher_order_ops.effects import with_effects, with_effects_dense
     from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispatchMode
 
@@ -200,10 +200,10 @@ def compile_only_beneath(function: _Function, callees: str = "DEFAULT") -> _Func
 
 
 def never_compile_alone(function: _Function) -> _Function:
-    """It is still traced as part of its caller, but runs eagerly where it would be a graph.
+    """The function is traced as part of its caller, but runs eagerly where it would be a graph.
 
-    Under `module.compile()` a hook would be one, recompiled for each sort of output up to a limit
-    that `fullgraph=True` makes an error.
+    Under `module.compile()` a hook would be a graph of its own, recompiled for each sort of output
+    up to a limit that `fullgraph=True` makes an error.
     """
     if hasattr(_frames, "set_code_exec_strategy") or not hasattr(_frames, "skip_code"):
         return compile_only_beneath(function, "SKIP")

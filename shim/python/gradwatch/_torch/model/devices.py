@@ -1,6 +1,6 @@
 """Which device a rank works on, and whether the kernels serve it.
 
-With vote/nccl.py, this holds all of the package's CUDA-only code.
+With vote/nccl.py, this holds most of the package's CUDA-only code.
 """
 
 import functools

@@ -1,7 +1,8 @@
 """Which ranks hold copies of each piece, so that every element is counted once.
 
-This is the one place that decides it. In order: what the user declared with `replicas=`, what the
-piece's framework says, and, for ranks that neither speaks for, a comparison of the tensors.
+This is the one place that decides who holds copies. In order: what the user declared with
+`replicas=`, what the piece's framework says, and, for ranks that neither speaks for, a comparison
+of the tensors.
 """
 
 import functools
@@ -18,7 +19,7 @@ from gradwatch._torch.model import names
 from gradwatch._torch.model.digest import Digest, digest_of
 from gradwatch._torch.model.pieces import Piece
 
-_KEYS_AT_ONCE = 1 << 20  # That a rank gathers.
+_KEYS_AT_ONCE = 1 << 20  # The most keys that a rank gathers at a time.
 _LOCAL_SGD = "localSGD"
 
 
@@ -42,7 +43,7 @@ def _content(piece: Piece, digest: Digest | None) -> int:
 
 
 def _hooks_of(ddp: Any) -> list[str]:
-    """The modules of its communication hooks, other than those known to give all ranks one sum."""
+    """The modules of DDP's communication hooks, except those known to give all ranks one sum."""
     modules = (getattr(hook, "__module__", "") for hook, _ in getattr(ddp, private.COMM_HOOKS, ()))
     return [each for each in modules if not each.startswith("torch.") or _LOCAL_SGD in each]
 
@@ -86,7 +87,8 @@ class Layout:
         names.warn_if_unmatched("replicas", replicas, [piece.name for piece in pieces])
         unknown = [piece for piece in pieces if self._declared(piece) is None]
         self._at_construction = {p.name: _content(p, digest_of(p.value())) for p in unknown}
-        # Under DDP or FSDP over the whole job no rank has any, and the first step needs no meeting.
+        # Under DDP or FSDP over the whole job no piece is unknown, and the first step needs no
+        # meeting.
         self._compares = any(counts[0] for counts in gather([len(unknown)]))
 
     def _known_copies(self, piece: Piece) -> set[int]:

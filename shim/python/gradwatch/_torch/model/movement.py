@@ -8,7 +8,8 @@ from gradwatch._torch.model import devices
 from gradwatch._torch.model.digest import Digest, digest_of
 from gradwatch._torch.model.pieces import Piece
 
-# Skipped steps in a row. The first comparison comes before the daemon's page, at 25.
+# Skipped steps in a row. The first comparison comes at twice this number, before the daemon raises
+# `not_learning` at 25.
 _FIRST_LOOK = 10
 
 

@@ -51,7 +51,7 @@ class Piece:
     ddp: Any = None
     # Where a framework optimizes something other than `parameter`: see `optimized`.
     master: Callable[[], Master | None] | None = None
-    is_lent: bool = False  # Another job of this process trains it, and has its gradient.
+    is_lent: bool = False  # Another job of this process trains the piece, and has its gradient.
 
     def is_trained(self) -> bool:
         return self.parameter.requires_grad and not self.is_lent
@@ -60,7 +60,7 @@ class Piece:
         return dataclasses.replace(self, grad=type(None), shows_own_grad=False, is_lent=True)
 
     def optimized(self) -> Master | None:
-        """None if that is not known, or is on other ranks."""
+        """The tensor that the optimizer updates. None if it is not known, or is on other ranks."""
         return (self.parameter, None) if self.master is None else self.master()
 
 
@@ -217,7 +217,8 @@ def find_pieces(
 
     for number, optimizer in enumerate(optimizers):
         owned = parameters_of(optimizer)
-        # One with none of the model's parameters has master copies, which would count twice.
+        # An optimizer with none of the model's parameters has master copies, which would count
+        # twice.
         if any(id(parameter) in seen for parameter in owned):
             for index, parameter in enumerate(owned):
                 if id(parameter) not in seen and not nn.parameter.is_lazy(parameter):

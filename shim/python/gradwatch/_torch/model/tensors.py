@@ -23,7 +23,7 @@ _NATIVE = (
     torch.float8_e5m2,
 )
 _FLOAT8 = "torch.float8_"  # The other 8-bit types are read through a float32 copy.
-_MAX_DIMS = 8  # TensorView's.
+_MAX_DIMS = 8  # The same as TensorView::kMaxDims.
 _MAX_DEPTH = 6
 
 gradient_of = operator.attrgetter("grad")
@@ -32,7 +32,7 @@ _params_of = operator.itemgetter("params")
 
 def items_of(value: object) -> Iterable[tuple[object, object]]:
     """What a tuple, a list, a mapping or a dataclass holds."""
-    if value is None:  # The compiler of PyTorch 2.11 cannot ask whether that is a dataclass.
+    if value is None:  # The compiler of PyTorch 2.11 cannot ask whether None is a dataclass.
         return ()
     if isinstance(value, (tuple, list)):
         return enumerate(value)

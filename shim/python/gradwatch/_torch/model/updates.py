@@ -34,8 +34,8 @@ class Updates:
         self.scaler = scaler
         self.guarded = guarded or scaler is not None  # Something skips a step that overflows.
         self.seen: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # All that have stepped.
-        self.wraps_another = False  # One has stepped inside their step, as on master copies.
-        # One that is not of `optimizers`, and has taken over their parameters.
+        self.wraps_another = False  # Another optimizer steps inside these, as on master copies.
+        # An optimizer that is not among `optimizers`, and has taken over their parameters.
         self.successor: Callable[[], Optimizer | None] | None = None
 
     def active(self) -> Sequence[Optimizer]:
@@ -69,7 +69,7 @@ class Updates:
         return next(map(rate_of, self.groups()), None)
 
     def rates(self) -> list[float]:
-        """Each group's. NaN where it is not known."""
+        """Each group's learning rate, or NaN where the rate is not known."""
         found = map(rate_of, self.groups()[:MAX_RATES])
         return [math.nan if rate is None else rate for rate in found]
 

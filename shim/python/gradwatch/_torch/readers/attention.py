@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from gradwatch._torch.model.tensors import local
 
-# More than float32 can lose in two norms, so that the bound is one even where it is tight.
+# More than float32 can lose in two norms, so that the bound holds even where it is tight.
 _ROUNDING = 1 + 2e-5
 
 
@@ -19,7 +19,7 @@ def attends(module: nn.Module) -> bool:
 
 
 def _largest_of_each_head(values: Tensor, dims_in_head: int) -> Tensor:
-    """`values` is [..., head, ...]. With no batch before it, that may not be the heads."""
+    """`values` is [..., head, ...]. With no batch dimension first, `head` may be something else."""
     head = values.dim() - 1 - dims_in_head
     if head < 1:
         return values.amax().reshape(1)

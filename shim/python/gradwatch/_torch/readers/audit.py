@@ -20,7 +20,7 @@ _MOST_READINGS = 16384  # In a step. Later ones are left out.
 
 
 class Audit(Reader):
-    """It has hooks only in the steps that are due, unless they could make a graph recompile."""
+    """Has hooks only in the steps that are due, unless removing them could recompile a graph."""
 
     what, sleeps = "the two runs of activation checkpointing", True
 

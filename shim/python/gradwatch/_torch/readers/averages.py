@@ -1,7 +1,8 @@
 """Now and then, reads whether a 16-bit average of the weights still moves.
 
 An average is a buffer, or a parameter that nothing trains. It has a trained weight's shape, and the
-end of its name or its place in a list. A teacher has those too, but nothing writes to a teacher.
+end of its name or its place in a list. A teacher model's weights look the same, but nothing writes
+to a teacher.
 """
 
 import dataclasses
@@ -39,7 +40,7 @@ class _Average:
 
 
 def _is_untrained(piece: Piece, held: set[int]) -> bool:
-    """An idle expert has no gradient either, and nor has a weight that another rank optimizes."""
+    """A missing gradient is not enough: idle experts and weights optimized elsewhere have none."""
     is_left_out = piece.shows_own_grad and piece.grad() is None and id(piece.parameter) not in held
     return is_left_out or not piece.parameter.requires_grad
 
@@ -118,7 +119,7 @@ class Averages(Reader):
             still = now == average.earlier.to(now.device, non_blocking=True)
             gap = sample_of(weight, _SAMPLES).to(now.device, non_blocking=True) - now
             stuck = still & (gap.abs() > 4 * torch.finfo(value.dtype).eps * now.abs())
-            if version - average.version < _FEWEST_WRITES:  # Writes through `.data` leave none.
+            if version - average.version < _FEWEST_WRITES:  # `.data` writes bump no version.
                 stuck &= ~still.all()
             self.rank.observe(self.rank.id_of(Kind.stuck_average, average.name), stuck.float())
         average.earlier, average.version = now.to(devices.CPU, non_blocking=True), version

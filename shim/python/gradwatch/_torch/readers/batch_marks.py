@@ -25,7 +25,7 @@ def _is_dense(value: Tensor) -> bool:
 
 
 def _data_parallel_ranks(job: Job) -> Placement | None:
-    """Those that are meant to have other batches than this one, if that is known."""
+    """The ranks that are meant to draw other batches than this rank, if they are known."""
     trained = [each for each in job.placed if each[0].is_trained()]
     if under_ddp := [where for piece, where in trained if piece.ddp is not None]:
         return min(under_ddp, key=lambda where: where.copies)

@@ -33,7 +33,7 @@ class Buffers(Reader):
             self._stage()
 
     def after_vote(self, tally: Tensor) -> None:
-        """Only those that cost the host nothing if the device finds that they are not needed."""
+        """Stages only buffers that cost the host nothing if the device finds them not needed."""
         device = self.job.device
         if (
             self._found

@@ -26,7 +26,8 @@ Receiver = Callable[[Tensor, str, bool, bool], None]
 # Takes whether a module is entered or left, and whether gradients were on.
 MarkReceiver = Callable[[bool, bool], None]
 
-onlookers: list[Callable[[Sighting], None]] = []  # A sighting has no token, so each gets all.
+# A sighting has no token, so all onlookers get it.
+onlookers: list[Callable[[Sighting], None]] = []
 _receivers: dict[int, Callable[..., None]] = {}
 _numbers = itertools.count()
 
@@ -101,7 +102,7 @@ def observe(tensor: Tensor, token: Tensor, path: str, values: bool, grads: bool)
 def mark(token: Tensor, enters: bool, stays: bool) -> None:
     """While the compiler traces, at the start and the end of a module.
 
-    Unless it `stays`, it is taken out of the graph again if nothing in the module is read.
+    Unless `stays` is set, the mark is taken out of the graph if nothing in the module is read.
     """
     torch.ops.gradwatch.mark.default(token, enters, torch.is_grad_enabled(), stays)
 

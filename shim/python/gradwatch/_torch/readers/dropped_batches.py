@@ -13,7 +13,7 @@ from gradwatch._torch.readers.reader import Reader
 # Looking waits for the device.
 _REPORT_EVERY = 25
 _LOOK_AT_LAST = 5
-# Finite ones may be an evaluation with gradients on, so it takes more of them.
+# Finite passes may be an evaluation with gradients on, so more of them are needed for a report.
 _FEWEST_FINITE = 100
 
 

@@ -9,7 +9,7 @@ from gradwatch._torch.model.tensors import unseen_by_job
 from gradwatch._torch.model.witnesses import is_one_run, sample_of, spread
 from gradwatch._torch.readers.reader import Reader
 
-_STEPS_OF_SCALER = 32  # Which it may skip before the first update.
+_STEPS_OF_SCALER = 32  # The steps that a loss scaler may skip before the first update.
 _SAMPLES = 256
 
 
@@ -43,7 +43,7 @@ class FirstUpdate(Reader):
         self.rank.stage(list(self._changes), [*changes])
 
     def _read(self, changes: dict[int, Tensor]) -> None:
-        """Only where the sign has changed. Clipping or normalizing the weights changes none."""
+        """Keeps only changes of sign. Clipping or normalizing the weights changes no sign."""
         trained = [each for each in self.job.reported if each[0].is_trained()]
         # A framework may have flattened its matrices.
         matrices = [each for each in trained if each[0].parameter.dim() > 1] or trained

@@ -40,7 +40,7 @@ class Seeker(Protocol):
 
 
 _seekers: list[Seeker] = []
-flex_graphs = 0  # How many have been FlexAttention's alone, with no module's weights.
+flex_graphs = 0  # How many graphs have held FlexAttention alone, with no module's weights.
 
 
 def _fail(error: Exception) -> None:
@@ -103,7 +103,7 @@ def _edit(module: fx.GraphModule) -> None:
 
 def _edit_region(module: fx.GraphModule) -> bool:
     """Returns whether anything in it is read."""
-    if "gradwatch" in module.meta:  # It is called twice, or is compiled for several sizes.
+    if "gradwatch" in module.meta:  # The region is called twice, or compiled for several sizes.
         return bool(module.meta["gradwatch"])
     module.meta["gradwatch"] = False
     idle: list[fx.Node] = []  # Marks of entry, with nothing read since.
@@ -267,6 +267,6 @@ def _is_mark(node: fx.Node) -> bool:
 
 
 def _operator_name(node: fx.Node) -> str | None:
-    """Of one that takes graphs as arguments."""
+    """The name of a higher-order operator, which takes graphs as arguments. None for others."""
     is_higher = getattr(node.target, "namespace", None) == "higher_order"
     return getattr(node.target, "__name__", None) if is_higher else None

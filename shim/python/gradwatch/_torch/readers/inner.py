@@ -17,14 +17,14 @@ from gradwatch._torch.readers.reader import Reader
 
 
 class InnerValues(Reader):
-    """It has hooks only during the steps that are due. Unless asked, it reads only fp16 values."""
+    """Has hooks only during the steps that are due. Unless asked, reads only fp16 values."""
 
     what = "values inside blocks"
 
     def start(self) -> None:
         self._asked = self.job.options.reads_inner
         self._layers: list[names.Branch] = []
-        self._observed: set[int] = set()  # Those whose outputs are read anyway.
+        self._observed: set[int] = set()  # The modules whose outputs are read anyway.
         self._compiled = False
 
     def follow(self, blocks: Sequence[names.Branch], roots: object) -> None:

@@ -1,6 +1,7 @@
 """Infers from how the loss is made whether it has an adversary, or a target that moves.
 
-A second optimizer is neither. For a few steps now and then, it hears every call of a module.
+A second optimizer alone proves neither. Now and then, for a few steps, this reader hears every call
+of a module.
 """
 
 import sys
@@ -38,7 +39,7 @@ def _form(module: nn.Module) -> object:
 
 
 def _mark(module: nn.Module) -> object:
-    """It changes when the weights do. On a GPU it misses a change through `.data`."""
+    """A value that changes when the weights do. On a GPU it misses a change through `.data`."""
     *_, last = module.parameters()
     return private.version(last), head_of(last) if last.is_cpu else None
 
@@ -51,7 +52,7 @@ class _Use:
         self.on_data: set[int] = set()
         self.without_gradients: set[int] = set()
         self.on_outputs: set[int] = set()
-        self.makers: set[int] = set()  # The ids of the weights that last worked on those.
+        self.makers: set[int] = set()  # The ids of the weights that made those outputs.
 
 
 class Objectives(Reader):
@@ -62,10 +63,10 @@ class Objectives(Reader):
         self._listening = Patches(self.fail)
         self.patches.on_close(self._listening.close)
         self._uses: dict[int, _Use] = {}
-        self._calls: list[bool] = []  # Those under way, and whether each began with gradients.
+        self._calls: list[bool] = []  # For each call under way, whether it began with gradients.
         self._twins: list[tuple[weakref.ref[nn.Module], object]] = []
-        # Those that stepped after each of the last backward passes. Networks that are trained in
-        # turn alternate. Optimizers that share a loss do not.
+        # The optimizers that stepped after each of the last backward passes. Networks that are
+        # trained in turn alternate. Optimizers that share a loss do not.
         self._rounds: list[set[int]] = [set(), set(), set()]
 
     def _infer(self, objective: Objective) -> None:
@@ -102,7 +103,7 @@ class Objectives(Reader):
         job = self.job
         if job.options.objective is not Objective.unknown or job.objective is Objective.moving:
             return
-        if not private.graphs_compiled():  # They would be compiled again.
+        if not private.graphs_compiled():  # A patch would make compiled graphs recompile.
             self._listening.patch(Distribution, "__init__", self._hear_distribution)
             self._listening.patch(nn.Module, "__call__", self._hear_call)
         elif _has_environment() or (
@@ -111,7 +112,7 @@ class Objectives(Reader):
             self._infer(Objective.likely_other)  # The other optimizer's network may be a judge.
 
     def _hear_distribution(self, call: Call) -> None:
-        """A policy's. Elsewhere, only a categorical one is seldom anything else."""
+        """With an RL environment, any distribution suggests a policy; without, only Categorical."""
         if torch.is_grad_enabled() and _has_environment():
             self._infer(Objective.moving)
         elif torch.is_grad_enabled() and isinstance(call.args[0], Categorical):
@@ -144,7 +145,7 @@ class Objectives(Reader):
             own = set(map(id, module.parameters()))
             trainers = {held[each] for each in own & held.keys()}
             others = {each for each in use.makers & held.keys() if held[each] not in trainers}
-            # It is trained on data, and it judges what another optimizer's network has made.
+            # A judge is trained on data, and also takes what another optimizer's network has made.
             is_judge = min(len(use.on_data), len(use.on_outputs)) >= _HABIT and trainers and others
             if is_judge and ours & (own | others):
                 self._infer(Objective.moving)
@@ -152,7 +153,7 @@ class Objectives(Reader):
                 self._judge_target(module, is_trained=bool(trainers))
 
     def _judge_target(self, module: nn.Module, is_trained: bool) -> None:
-        """It is called in most steps with no gradient. A teacher is too, and never changes."""
+        """Most steps call this module without gradients: a target, or a teacher that is fixed."""
         if _has_environment():
             return self._infer(Objective.moving)
         own, form = names.modules_of(self.job.find_roots()), _form(module)

@@ -50,7 +50,7 @@ def _adam_settings(group: dict[str, Any]) -> tuple[Any, ...] | None:
 
 
 class AdamUpdates(Reader):
-    """It hears of every optimizer in the process, since the Watch may have been given none."""
+    """Hears every optimizer in the process, since the Watch may have been given none."""
 
     what = "updates"
 
@@ -75,7 +75,8 @@ class AdamUpdates(Reader):
     def after_update(self, optimizer: Optimizer) -> None:
         if not self.rank.sends(Kind.update) or not self.job.is_ours(optimizer):
             return
-        # One that steps in the backward pass is a step ahead, and has often lost its gradient.
+        # An optimizer that steps in the backward pass is a step ahead, and has often lost its
+        # gradient.
         readings = self._readings(optimizer) if private.graph_task_id() == -1 else []
         if readings:
             unusual = [readings[i] for i in self.rank.observe_updates(readings)]

@@ -15,7 +15,7 @@ from gradwatch._torch.readers.reader import Reader
 
 
 class OwnGradients(Reader):
-    """Alone, a rank's own gradient is the gradient, and this reads nothing."""
+    """With one rank, its own gradient is the job's gradient, so this reader reads nothing."""
 
     what = "this rank's own gradients"
 

@@ -24,7 +24,7 @@ def callers() -> Iterator[Any]:
 
 
 def _routers(module: nn.Module) -> Iterator[nn.Module]:
-    """The largest parts of it that may route, and do not attend."""
+    """The largest parts of the module that may route, and do not attend."""
     for child in module.children():
         if attention.attends(child) or type(child).forward is nn.Module.forward:
             yield from _routers(child)
@@ -44,7 +44,7 @@ class Place:
         self.expert_counts = routing.expert_counts(module)
         self.routers = list(_routers(module)) if name and self.expert_counts else []
         self.found: list[Kind] = []
-        self.holder: nn.Module | None = None  # The part of it in which all of that was, if any.
+        self.holder: nn.Module | None = None  # The one submodule that showed all of `found`.
         self.load = routing.Load()
         self.uses_top_k = False
         self.shifted: torch.Size | None = None  # The shape of logits whose maximum has been taken.
@@ -70,11 +70,11 @@ class Place:
         )
 
     def has_fast_path(self) -> bool:
-        """A mode would take an attention layer in eval mode off it."""
+        """A function mode would take an attention layer in eval mode off its fast path."""
         return not all(map(operator.attrgetter("training"), self.layers))
 
     def note(self, kind: Kind) -> None:
-        """From inside the call that has shown it."""
+        """Called from inside the call that has shown the kind."""
         holder = next(callers(), None)
         # One holder will do, if the call is in a part of this module. A cast may be in its hook.
         is_part = kind is not Kind.saturation and any(holder is it for it in self.modules[1:])
@@ -83,6 +83,6 @@ class Place:
         self.found += [kind] * (kind not in self.found)
 
     def suspects(self) -> set[type]:
-        """Of having compiled a graph. Other modules of these classes will run the same graph."""
+        """The classes that may have compiled a graph, which their other instances will run."""
         inner = (type(each) for each in self.modules[1:] if self.name)
         return {type(self.modules[0]), *(c for c in inner if not c.__module__.startswith("torch."))}

@@ -33,12 +33,12 @@ class Job:
     loop: Loop
     find_roots: Callable[[], list[Branch]]
     may_hook: Callable[[Branch], bool]
-    number: int  # The rank's.
+    number: int  # The rank's number.
     alone: bool
     pieces: list[Piece]
     tell: Callable[..., None]  # Gives an event to every reader.
     switch_off: Callable[["Reader", Exception], None]
-    wake: Callable[["Reader", bool], None]  # Or puts it to sleep.
+    wake: Callable[["Reader", bool], None]  # Wakes a reader, or puts it to sleep.
     is_placed: bool = False  # The next three are known from then on.
     placed: list[tuple[Piece, Placement]] = dataclasses.field(default_factory=list)
     reported: list[tuple[Piece, Placement]] = dataclasses.field(default_factory=list)
@@ -48,7 +48,7 @@ class Job:
     )
     hooks: Any = None  # The C++ side of the hooks on modules, while those are on.
     models: list[torch.nn.Module] = dataclasses.field(default_factory=list)  # Unwrapped.
-    trains_in_eval_mode: bool = False  # Some do, to keep dropout off. The last step tells.
+    trains_in_eval_mode: bool = False  # As some jobs do, to keep dropout off. From the last step.
     visitors: list[Any] = dataclasses.field(default_factory=list)  # For `enter` and `leave`.
     woken: int = 0  # How many of the readers that sleep are awake.
     backward_passes: int = 0
@@ -99,10 +99,11 @@ class Reader:
     add_saved(tensors)       it adds what a checkpoint holds, by id
     before_close()           it stages what no step has shown
 
-    One that `sleeps` costs most steps nothing. Until it is woken, it hears only the first four.
+    A reader that `sleeps` costs most steps nothing. Until it is woken, it hears only the first four
+    events.
     """
 
-    what: str  # What is not read once it is off.
+    what: str  # What is not read once the reader is off.
     sleeps = False
 
     def __init__(self, job: Job) -> None:

@@ -34,7 +34,7 @@ def _number_in(value: Any) -> Tensor | float | None:
 
 
 class Scalars(Reader):
-    """A bad one is said once, and costs no other."""
+    """A bad scalar gets one warning, and does not affect the others."""
 
     what = "the job's scalars"
 
@@ -52,7 +52,7 @@ class Scalars(Reader):
             compiled.observe(torch.as_tensor(value), self._token, name, True, False)
 
     def add_logged(self, values: Iterable[tuple[Any, Any]]) -> None:
-        """A log has other things than numbers too. It is written after the step that it is of."""
+        """A trainer's log holds more than numbers, and is written after the step it describes."""
         for name, value in values:
             if not (isinstance(name, str) and _OURS in name):
                 self._add(name, value, is_logged=True)

@@ -27,12 +27,12 @@ class _Group(NamedTuple):
 
 
 def _on_host(tensors: list[Tensor]) -> list[Tensor]:
-    """With no wait, so only the device may read them, by a later copy."""
+    """Copies with no wait, so only the device may read the copies, by a later copy back."""
     return [each.to(devices.CPU, non_blocking=True) for each in tensors]
 
 
 class WeightChanges(Reader):
-    """It samples at two votes in a row. Whatever updates the weights comes between those."""
+    """Samples at two votes in a row. Whatever updates the weights comes between those votes."""
 
     what = "the changes of weights"
 

@@ -35,7 +35,8 @@ class Weights(Reader):
             ): piece
             for piece, where in self.job.reported
         }
-        # Those to read on a bad step. The device decides that for its own, at no cost to the host.
+        # The weights to read on a bad step. For weights on a GPU, the GPU decides whether to read
+        # them, at no cost to the host.
         self._if_bad: dict[int, Piece] = {}
         self._host_decides = self.job.device == CPU
         for param_id, piece in self._all.items():

@@ -57,11 +57,11 @@ class MicroBatch:
     inputs: list[tuple["weakref.ref[Tensor]", int]]
 
     def had(self, tensors: list[Tensor]) -> bool:
-        """As far as can still be told."""
+        """Whether this micro-batch had these inputs, as far as can still be told."""
         if not self.inputs:
             return True
         return len(tensors) == len(self.inputs) and all(
-            # One that has been written to since may not have been put back.
+            # An input that has been written to since may not have been put back.
             (then := ref()) is None or (private.version(then) == version and equal(then, now))
             for (ref, version), now in zip(self.inputs, tensors, strict=True)
         )
@@ -121,7 +121,7 @@ class Batches:
         return self._replay is not None
 
     def enter(self, inputs: tuple[Any, Any]) -> MicroBatch | None:
-        """At the start of each training pass. Returns it, if it has been recorded."""
+        """Called at the start of each training pass. Returns the pass, if it has been recorded."""
         if self._replay is not None:
             self._replay.enter(inputs)
         elif len(self._step.passes) < _MOST_PASSES:

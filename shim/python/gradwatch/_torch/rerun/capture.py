@@ -51,7 +51,7 @@ class Captures:
             self._current.notes.append(self._copy(notes))
 
     def _copy(self, values: dict[str, Any]) -> dict[str, Any]:
-        """On the tensors' own device, so that nothing waits."""
+        """Copies tensors on their own device, so that nothing waits."""
         current = self._current
         current.size += sum(each.numel() * each.element_size() for each in tensors_in(values))
         while self._ring and current.size + sum(each.size for each in self._ring) > _MOST_BYTES:
@@ -111,7 +111,8 @@ class Captures:
         used = sum(each.stat().st_size for each in self._folder.glob("step-*.pt"))
         if used + size > _MOST_FOLDER_BYTES:
             raise OSError(f"its captures would pass {_MOST_FOLDER_BYTES >> 30} GiB")
-        descriptor, partial = tempfile.mkstemp(dir=self._folder)  # Only its owner can read it.
+        # Only the owner can read the file.
+        descriptor, partial = tempfile.mkstemp(dir=self._folder)
         try:
             with os.fdopen(descriptor, "wb") as file:
                 torch.save(contents, file)
@@ -135,8 +136,8 @@ def _plain_copy(tensor: Tensor) -> Tensor:
 def load_capture(path: str | os.PathLike[str]) -> Record:
     """Reads a file that `Watch(capture=...)` has written. Loading it runs no code.
 
-    It has `step`, `rank`, `incident`, `notes`, `rng` and `inputs`, which has the model's `args` and
-    `kwargs` for each micro-batch. Its tensors are on the CPU.
+    The result has `step`, `rank`, `incident`, `notes`, `rng` and `inputs`. `inputs` has the model's
+    `args` and `kwargs` for each micro-batch. All tensors are on the CPU.
     """
     try:
         contents = torch.load(path, map_location="cpu", weights_only=True)

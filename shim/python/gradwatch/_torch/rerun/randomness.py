@@ -41,7 +41,7 @@ class RandomState:
             numpy.set_state(self.numpy)
 
     def digest(self) -> int:
-        """Of the generator that dropout draws from. Never 0."""
+        """A digest of the generator that dropout draws from. Never 0."""
         state = self.cpu if self.gpu is None else self.gpu
         return zlib.crc32(ctypes.string_at(state.data_ptr(), state.numel())) or 1
 

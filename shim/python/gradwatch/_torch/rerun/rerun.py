@@ -32,12 +32,12 @@ class Rerun:
     Attributes:
         repeated: Whether the step went bad again. False points at the machine. None if the rerun
             proves nothing, because it was not the same step, or the step had not been bad.
-        same_bits: Whether it gave the very same gradients.
+        same_bits: Whether the rerun gave the very same gradients.
         operator: The first operator that made a non-finite value which mattered.
         only_read: That operator only read the value, from the data, a weight or a buffer.
-        module: The module that ran it.
-        source: Its line, as `file:line`.
-        rank: The rank on which it did.
+        module: The module that ran the operator.
+        source: The operator's line, as `file:line`.
+        rank: The rank on which the operator ran.
     """
 
     repeated: bool | None = None
@@ -95,7 +95,7 @@ class _Originals:
         )
 
     def has_state_moved(self) -> bool:
-        """Then the step had moved it too. A norm layer's statistics do not count in training."""
+        """If the rerun moved a buffer, the step did too. A norm layer's statistics do not count."""
         return any(
             not hasattr(module, "track_running_stats") and not equal(then, local(now))
             for module, name, _, then in self._buffers
@@ -163,7 +163,7 @@ def rerun(
             )
         return Rerun()
 
-    # Then as it was, since tracing changes which kernels run.
+    # The step then runs again untraced, since tracing changes which kernels run.
     with originals.put_aside(), batches.replay(step) as replay, torch.enable_grad():
         loss = closure()
         made = [*(piece.grad() for piece in pieces), *(tensor for _, tensor in leaves(loss))]

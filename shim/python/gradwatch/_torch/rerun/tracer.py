@@ -22,9 +22,9 @@ _LIBRARIES = tuple(
     str(each) + "/" for each in (Path(torch.__file__).parent, Path(__file__).parents[2])
 )
 _CUSTOM = "a custom kernel"
-# They put a given number in place, so an infinity from them is meant.
+# These operators put a given number in place, so an infinity from them is meant.
 _FILLS = ("full", "fill", "where", "scalar_tensor", "pad", "scatter", "lift_fresh")
-# They do not read what their first argument held.
+# These operators do not read what their first argument held.
 _OVERWRITES = ("copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_")
 
 
@@ -71,7 +71,8 @@ class Tracer:
         self._places: dict[int, tuple[str, str]] = {}  # By the number of the autograd node.
         self._arrived: list[Blame] = []
         self._gradients: set[StorageWeakRef] = set()  # Of those with blame.
-        # What `empty` has made, and no operator has written to. Only a custom kernel can have.
+        # What `empty` has made, and no operator has written to. Only a custom kernel can have
+        # written to it.
         self._blank: dict[StorageWeakRef, Blame] = {}
 
     def mode(self) -> Any:

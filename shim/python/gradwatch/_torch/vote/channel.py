@@ -57,4 +57,4 @@ class Channel:
         backend, last = self.backend, self._last
         self.backend = self._last = None
         if last is not None and not last.is_completed():
-            never_destroy(backend)  # That would wait for peers, or abort their vote.
+            never_destroy(backend)  # Destroying it would wait for peers, or abort their vote.

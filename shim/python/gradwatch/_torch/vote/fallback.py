@@ -34,7 +34,7 @@ def abstain(ballot: Tensor) -> None:
 
 
 def void(ballot: Tensor, condition: Tensor | None = None) -> None:
-    """For a ballot that cannot be summed with the others: it keeps its flag, and loses its norm."""
+    """Marks the ballot as unmeasured, always or on `condition`. Its flag stays, its norm goes."""
     if condition is None:
         ballot[_core.UNMEASURED].fill_(1)
     else:

@@ -69,7 +69,7 @@ class VoteGroup:
         if len(self.ranks) > 1:
             try:
                 root = private.default_store()
-            except AttributeError as error:  # So it is on every rank.
+            except AttributeError as error:  # Every rank lacks the same name.
                 say_unwatched(error)
             else:
                 self._connect(group, root, address, timeout)
@@ -111,7 +111,7 @@ class VoteGroup:
 
     def gather(self, values: list[int]) -> list[list[int]]:
         """Every rank's list of 64-bit integers, in the order of `ranks`. Waits for the device."""
-        if self.store is None:  # It has no peer, or has never met one.
+        if self.store is None:  # This rank has no peer, or has never met one.
             return [values] * len(self.ranks)
         position = self.ranks.index(self.rank)
         lengths = torch.zeros(len(self.ranks), dtype=torch.int64, device=self.device)

@@ -24,13 +24,13 @@ _LISTEN_FOR = 5.0
 class VotingJoinHook(JoinHook):
     """Wraps DDP's own hook.
 
-    A joined rank sees the others' passes but not their steps. So those announce, in the store,
+    A joined rank sees the others' passes but not their steps. So the others announce, in the store,
     whether a vote or another pass comes after each pass, and the joined rank votes, as unmeasured,
     only when they do. On a GPU, a vote that no peer has begun would spin, and could block the
     loading of a kernel that the peers are waiting for.
 
-    If it hears nothing, it starts a vote for each pass that reduces gradients, which is at least
-    one for each step. At the end all ranks make up the difference.
+    If the joined rank hears nothing, it starts a vote for each pass that reduces gradients, which
+    is at least one for each step. At the end all ranks make up the difference.
     """
 
     def __init__(
@@ -50,7 +50,7 @@ class VotingJoinHook(JoinHook):
     def main_hook(self) -> None:
         self._inner.main_hook()
         self._passes += 1
-        # It has just learnt whether they reduced.
+        # DDP's hook has just learnt whether the other ranks reduced their gradients.
         if self.ddp.require_forward_param_sync and self._in_charge:
             self._vote.attempt(self._vote_if_they_do)
 

@@ -57,7 +57,7 @@ def meet(root: Any, ranks: list[int], position: int, timeout: float) -> Any:
     while True:
         if position > 0 and store.check(["meeting"]):
             earlier, latest = latest, store.get("meeting").decode()
-            if latest != earlier:  # One that is full already is an old one.
+            if latest != earlier:  # A meeting that is already full is an old one.
                 name = latest if store.add(f"{latest}/arrivals", 1) < size else None
         arrived = 1 + (store.add(f"{name}/arrivals", 0) if name else 0)
         if position == 0 and arrived == size:

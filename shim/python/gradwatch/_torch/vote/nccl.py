@@ -1,7 +1,7 @@
 """The vote's NCCL communicators, which last as long as the process.
 
 Destroying one is a collective among a node's ranks. So a rank that raised could not exit, and with
-a captured graph alive it would wait for ever. A later Watch takes over that of an earlier one.
+a captured graph alive it would wait for ever. A later Watch reuses an earlier Watch's communicator.
 """
 
 import contextlib
@@ -56,7 +56,7 @@ class NcclChannel(Channel):
 
     @property
     def history(self) -> tuple[str, int] | None:
-        """Ranks that have the same one are in step, and can go on using the channel."""
+        """Ranks that have the same history are in step, and can go on using the channel."""
         return (self._name, self._sums) if self._sound and self.backend is not None else None
 
     def start_sum(self, tensor: Tensor) -> Any:
@@ -75,7 +75,7 @@ def _new_backend(store: Any, key: _Key, name: str, timeout: datetime.timedelta) 
     ranks, position, device = key
     options: Any = dist.ProcessGroupNCCL.Options()
     setattr(options, private.TIMEOUT, timeout)
-    options.config.min_ctas = options.config.max_ctas = 1  # Its buffers go by this.
+    options.config.min_ctas = options.config.max_ctas = 1  # NCCL sizes its buffers by this.
     # PyTorch's errors and its flight recorder give these.
     labels = {"group_name": name, "group_desc": "gradwatch", "global_ranks_in_group": list(ranks)}
     for label, value in labels.items():
@@ -86,7 +86,7 @@ def _new_backend(store: Any, key: _Key, name: str, timeout: datetime.timedelta) 
         # It connects at once, and with no device it would take GPU `position % count`.
         return constructor(store, position, len(ranks), options, device_id=device)
     except TypeError:
-        # An older one connects at the first sum, on that tensor's device.
+        # An older PyTorch connects at the first sum, on that tensor's device.
         return constructor(store, position, len(ranks), options)
 
 
@@ -123,7 +123,7 @@ def _abort_quietly(channel: NcclChannel) -> None:
 def _set_up(
     store: Any, key: _Key, timeout: datetime.timedelta, made: list[NcclChannel]
 ) -> str | None:
-    """Returns what went wrong. It is on a thread, as NCCL waits for ever for a failed rank."""
+    """Returns what went wrong. Connects on a thread, as NCCL waits for ever for a failed rank."""
     name, errors = store.get("name").decode(), list[Exception]()
     own_store = dist.PrefixStore("nccl", store.clone() if hasattr(store, "clone") else store)
 

@@ -1,4 +1,4 @@
-"""Reading the sum of all ranks' ballots. Nothing else in the package knows its entries' meaning."""
+"""Reading the tally, which is the sum of all ranks' ballots."""
 
 import math
 
@@ -22,7 +22,7 @@ def norm(tally: Tensor) -> Tensor:
 
 
 def trusted_norm(tally: Tensor, all_replicated: bool) -> Tensor:
-    """Infinite if no update may be made from it."""
+    """The norm for the Guard. Infinite if no update may be made from these gradients."""
     voters, unmeasured = tally[_core.VOTERS], tally[_core.UNMEASURED]
     value = (tally[_core.SQUARED_NORM] * (voters / (voters - unmeasured))).sqrt()
     # Under Join some ranks are unmeasured; where every rank holds everything, the rest suffice.

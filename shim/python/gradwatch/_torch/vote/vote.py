@@ -15,14 +15,14 @@ from gradwatch._torch.vote.group import VoteGroup
 
 
 class Vote:
-    """It turns this rank's ballot into the job's tally. After one failure it stays off."""
+    """Turns this rank's ballot into the job's tally. After one failure the vote stays off."""
 
     def __init__(self, group: VoteGroup) -> None:
         self.group = group
         self._spare_ballot = torch.zeros(_core.VOTE_SIZE, dtype=torch.float64, device=group.device)
         self._on = len(group.ranks) == 1 or group.store is not None
         self.held = 0  # How many votes this rank has taken part in.
-        self.announce: Callable[[], None] | None = None  # It is called before each.
+        self.announce: Callable[[], None] | None = None  # Called before each vote.
 
     @property
     def possible(self) -> bool:
