@@ -33,6 +33,19 @@ class Snapshot {
     return !same || count != held_.size();
   }
 
+  // For Python's collector, which thus knows of every reference to a model.
+  static int Traverse(PyObject* self, visitproc visit, void* arg) {
+    Py_VISIT(Py_TYPE(self));
+    if (!nb::inst_ready(self)) return 0;
+    const Snapshot& snapshot = *nb::inst_ptr<Snapshot>(self);
+    for (const nb::list* each :
+         {&snapshot.modules_, &snapshot.parameters_, &snapshot.optimizers_}) {
+      Py_VISIT(each->ptr());
+    }
+    for (const Held& each : snapshot.held_) Py_VISIT(each.member.ptr());
+    return 0;
+  }
+
  private:
   struct Held {
     nb::object member;
@@ -75,7 +88,8 @@ class Snapshot {
 }  // namespace
 
 void BindSnapshot(nb::module_& module) {
-  nb::class_<Snapshot>(module, "Snapshot")
+  static PyType_Slot slots[] = {{Py_tp_traverse, reinterpret_cast<void*>(&Snapshot::Traverse)}, {}};
+  nb::class_<Snapshot>(module, "Snapshot", nb::type_slots(slots))
       .def(nb::init<nb::list, nb::list, nb::list>())
       .def("changed", &Snapshot::Changed);
 }

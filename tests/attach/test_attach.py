@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from harness import ROOT
-from harness.attaching import run, steps
+from harness.attaching import START, run, steps, verdicts
 from harness.daemon import gradwatch, refusal
 from harness.models import place
 from harness.ranks import needs_fsdp2
@@ -166,6 +166,31 @@ def test_options_stopping_and_a_sweep(folder):
         "export", "--data", folder / "data", "--job", "7", "--kind=param", "parameter_4"
     )
     assert len(rows.stdout.splitlines()) > 1 + 30 + 30
+
+
+def test_a_model_is_freed_once_the_script_has_dropped_it(folder):
+    script = """
+import gc, weakref
+optimizer = torch.optim.Adam(model.parameters())
+schedule = torch.optim.lr_scheduler.StepLR(optimizer, 5)
+for step in range(25):
+    loss_of(model).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    if step % 10 == 0:
+        gc.collect()
+weight = weakref.ref(model[0].weight)
+del optimizer, schedule
+gc.collect()
+torch.save(model.state_dict(), "last")
+del model
+gc.collect()
+print(weight() is None)
+"""
+    done = run(folder, script=START + script)
+    assert done.stdout == "True\n", done.stderr
+    assert (len(steps(folder)), verdicts(folder)) == (25, ["finished"])
+    assert gradwatch("checkpoint", "--data", folder / "data").stdout == f"{folder}/last\n"
 
 
 def test_a_wrong_option_leaves_the_job_unwatched(folder):

@@ -90,6 +90,12 @@ def test_a_norm_that_a_hook_has_clipped_is_never_reported(folder, hook, clips):
     assert kinds(folder) == ["unwatched"] * clips
 
 
+def test_a_hook_that_is_added_late_is_seen_at_once(folder):
+    hook = "step == 25 and model[0].weight.register_hook(lambda grad: grad / 10); "
+    train(folder, hook + STEP)
+    assert [row["grad_norm"] is None for row in steps(folder)] == [False] * 25 + [True] * 5
+
+
 @pytest.mark.parametrize(
     ("repair", "is_sound"),
     [

@@ -164,3 +164,62 @@ def test_a_gathered_model_that_one_rank_saves(folder):
     """
     done = run(folder, script=START + on_two_ranks(folder, body))
     assert safe_checkpoint(folder) == str(folder / "saved-2"), done.stderr
+
+
+@pytest.mark.parametrize(
+    "destroy",
+    [
+        'open("out/last", "wb")',
+        'os.remove("out/last")',
+        'shutil.rmtree("out")',
+        'os.replace("log", "out/last")',
+    ],
+)
+def test_a_stopped_script_cannot_destroy_its_checkpoint(folder, destroy):
+    script = f"""
+import os, shutil
+os.mkdir("out")
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+try:
+    for step in range(15):
+        optimizer.zero_grad()
+        loss_of(model, bad=step == 12).backward()
+        optimizer.step()
+        if step == 9:
+            torch.save(model.state_dict(), "out/last")
+            shutil.copy("out/last", "copy")
+finally:
+    for _ in range(2):
+        print("ended", file=open("log", "w"), flush=True)
+    {destroy}
+"""
+    assert run(folder, "--stop-on=critical", script=START + script).returncode == 93
+    assert (folder / "out/last").read_bytes() == (folder / "copy").read_bytes()
+    assert (folder / "log").read_text() == "ended\n"
+
+
+@pytest.mark.parametrize(
+    ("each_step", "at_the_end", "named"),
+    [
+        ("pass", "for each in model.parameters(): each.data.mul_(0.9)", "early"),
+        ("pass", "model.half()", "last"),
+        ("for each in model.parameters(): each.data.mul_(0.9)", "pass", "last"),
+    ],
+)
+def test_weights_that_are_swapped_in_at_the_end_are_no_checkpoint(
+    folder, each_step, at_the_end, named
+):
+    script = f"""
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+for step in range(15):
+    optimizer.zero_grad()
+    loss_of(model).backward()
+    optimizer.step()
+    {each_step}
+    if step == 9:
+        torch.save(model.state_dict(), "early")
+{at_the_end}
+torch.save(model.state_dict(), "last")
+"""
+    run(folder, script=START + script)
+    assert safe_checkpoint(folder) == str(folder / named)

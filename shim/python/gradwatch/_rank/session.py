@@ -20,6 +20,7 @@ from gradwatch._rank.actions import Actions
 from gradwatch._rank.ending import Ending, Exits
 from gradwatch._rank.framework import PYTORCH, Framework
 from gradwatch._rank.optimizer_steps import OptimizerSteps
+from gradwatch._rank.stopping import protect
 from gradwatch._result import StepResult
 from gradwatch._torch import private
 from gradwatch._torch.loop import Loop
@@ -100,7 +101,7 @@ class Session:
         self.say = SayOnce(group.rank)
         self.rank = _core.Rank(_core.StopOn[options.stop_on or "never"])
         self.loop = Loop(self.rank, alone=len(group.ranks) == 1)
-        self.rank.batch_first = framework.batch_first and not any(
+        self.rank.names_rows = framework.batch_first and not any(
             vars(each).get("batch_first") is False for each in names.modules_of(find_roots())
         )
         self.patches, self._join_hooks = Patches(self._fail), Patches(self._fail)
@@ -119,6 +120,7 @@ class Session:
         if self.readers is not None:
             self.readers.passes.on_pass = self.actions.enter_pass
         if options.resumed_from is not None:
+            protect(options.resumed_from)
             self.rank.set_resumed_from(os.fsencode(options.resumed_from))
         join_numbers = itertools.count()
         for layer in (layer for root in find_roots() for layer in root.layers):
@@ -214,6 +216,7 @@ class Session:
         """One that is `held` is still being written, until the Rank's `release_checkpoint`."""
         if self.readers is None or os.getpid() != self._pid:
             return
+        protect(path)
         saved: dict[int, Tensor | None] = {}
         with on_error(self.readers.fail):
             # Another thread may be in the middle of changing the weights.

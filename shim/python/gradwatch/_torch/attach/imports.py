@@ -5,6 +5,7 @@ They are patched as each module is imported, since `from ... import` binds early
 
 import contextlib
 import functools
+import gc
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -17,6 +18,7 @@ from torch.optim import Optimizer
 
 from gradwatch._core import on_error
 from gradwatch._log import say_unwatched
+from gradwatch._rank.stopping import exit_for_stop
 from gradwatch._torch.attach import options
 from gradwatch._torch.attach.jobs import Jobs, say_attached
 from gradwatch._torch.attach.peers import mark_rank, why_not_all_ranks
@@ -25,7 +27,6 @@ from gradwatch._torch.attach.saves import Saves
 from gradwatch._torch.attach.script import Script
 from gradwatch._torch.model.tensors import parameters_of
 from gradwatch._torch.patches import Call, Patches
-from gradwatch._torch.trainers.follower import exit_for_stop
 from gradwatch._torch.vote.meeting import promise_to_come
 from gradwatch._watch import Watch
 
@@ -155,6 +156,10 @@ def _before_join(call: Call) -> None:
 def _patch_torch(module: ModuleType) -> None:
     _patch(Watch, "__init__", _before_new_watch)
     _patch(Optimizer, "__init__", after=_after_new_optimizer)
+    # A script does these when it needs the memory of a model that it has dropped.
+    _patch(gc, "collect", after=lambda call: _jobs.release_dropped())
+    for owner, name in ((torch.cuda, "empty_cache"), (nn.Module, "to"), (nn.Module, "cuda")):
+        _patch(owner, name, lambda call: _jobs.release_dropped())
     _patch(
         Optimizer, "zero_grad", lambda call: _script.before_clearing(parameters_of(call.args[0]))
     )

@@ -4,6 +4,9 @@ A model is found at the first of these that shows it: its call, a backward pass,
 """
 
 import contextlib
+import gc
+import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,7 +18,7 @@ from torch.optim import Optimizer
 
 from gradwatch._log import describe, warn
 from gradwatch._torch import private
-from gradwatch._torch.attach import models, options, peers
+from gradwatch._torch.attach import models, options, peers, references
 from gradwatch._torch.model import names
 from gradwatch._torch.model.devices import distributed
 from gradwatch._torch.model.tensors import any_gradient, made_from, parameters_of, parameters_of_all
@@ -36,6 +39,16 @@ def _has_parameter(tensors: list[Tensor]) -> bool:
     return any(isinstance(each, nn.Parameter) for each in tensors)
 
 
+def _is_dropped(loop: PlainLoop) -> bool:
+    if not loop.steps or loop.session.exits.thread is not threading.current_thread():
+        return False
+    if not loop.optimizers and nn.Module in map(type, loop.session.options.models):
+        return False  # That module is ours, around tensors that the script trains by hand.
+    inside = (each for model in loop.session.options.models for each in model.modules())
+    targets = [*{id(each): each for each in (*inside, *loop.optimizers)}.values()]
+    return references.are_held_only_by(loop, targets)
+
+
 class Jobs:
     def __init__(self) -> None:
         self.is_on = True  # For plain loops.
@@ -44,6 +57,7 @@ class Jobs:
         self.in_schedule = False  # Of a pipeline, whose passes count as one.
         self.loops: list[PlainLoop] = []
         self.on_attach: Callable[[PlainLoop], object] = id
+        self.on_update: Callable[[PlainLoop], object] = id
         self.scaler: Any = None
         self._waiting: list[weakref.ref[Optimizer]] = []
         self._bare: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # They hold no Parameter.
@@ -59,6 +73,7 @@ class Jobs:
         # Since the latest new optimizer. Before that, one may step only to make its state.
         self._has_passed = False
         self._said: set[str] = set()
+        self._references = 0  # To the optimizers and the models, when they were last counted.
 
     @property
     def is_waiting(self) -> bool:
@@ -257,7 +272,7 @@ class Jobs:
             check_options(chosen, no_rerun_under="--attach in a plain loop")
             self.loops.append(new := PlainLoop(found, optimizers, **how, **chosen))
         # After the Watch's own hook, which must hear of the update.
-        new.session.patches.around_optimizer_steps(lambda *_: None, self._may_stop)
+        new.session.patches.around_optimizer_steps(lambda *_: None, self._after_update)
         for loop in self.loops:
             loop.session.loop.shares_passes = len(self.loops) > 1
             loop.session.tells_of_crash = loop is self.loops[0]
@@ -268,7 +283,7 @@ class Jobs:
         say_attached(f'{name}, with {kinds}, as the job "{new.session.group.identity.job}"')
 
     def _retire_idle_loops(self) -> None:
-        """As in a sweep. A Watch would keep the last trial's model in memory."""
+        """As in a sweep, whose script may still hold the last trial's model."""
         idle, self._idle = self._idle, {}
         for loop in [loop for loop in self.loops if idle.get(loop) == loop.steps]:
             self.loops.remove(loop)
@@ -276,7 +291,28 @@ class Jobs:
             self._waiting += map(weakref.ref, loop.optimizers)
         self.scaler = None if idle and not self.loops else self.scaler
 
-    def _may_stop(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
+    def release_dropped(self) -> None:
+        """Ends the job of each model that the script no longer holds, and so frees its memory."""
+        if self._references == (counted := self._count_references()):
+            return
+        self._references = counted
+        count = len(self.loops)
+        while loop := next(filter(_is_dropped, self.loops), None):
+            self.loops.remove(loop)
+            loop.watch.close()
+        if len(self.loops) < count:
+            self._idle = {each: self._idle[each] for each in self.loops if each in self._idle}
+            self.scaler = self.scaler if self.loops else None
+            gc.collect()
+
+    def _count_references(self) -> int:
+        held = (
+            it for loop in self.loops for it in (*loop.optimizers, *loop.session.options.models)
+        )
+        return sum(map(sys.getrefcount, held))
+
+    def _after_update(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
         for loop in self.loops_of(optimizer) if private.graph_task_id() == -1 else ():
             if loop.optimizers[-1] is optimizer:
+                self.on_update(loop)
                 loop.exit_if_stopped()

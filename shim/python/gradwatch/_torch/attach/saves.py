@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import io
 import itertools
 import os
@@ -18,12 +19,14 @@ from torch.utils.data import get_worker_info
 
 from gradwatch._log import warn
 from gradwatch._options import check_path
+from gradwatch._rank.stopping import exit_for_stop, exiting
 from gradwatch._torch.attach.jobs import Jobs
+from gradwatch._torch.attach.swaps import Swaps
 from gradwatch._torch.model import names
 from gradwatch._torch.model.tensors import items_of
 from gradwatch._torch.model.witnesses import head_of, spread
 from gradwatch._torch.patches import Call
-from gradwatch._torch.trainers.follower import encoded, exit_for_stop, exiting
+from gradwatch._torch.trainers.follower import encoded
 from gradwatch._torch.trainers.plain_loop import PlainLoop
 
 _MOST_ITEMS = 100_000  # That are looked at in what is saved or loaded.
@@ -90,6 +93,7 @@ class _Declared(NamedTuple):
     path: str
     mark: object
     names_inside: set[str]
+    is_edited: bool  # Its weights are not those that the last update left.
 
 
 def _path_of(target: object) -> str | None:
@@ -129,7 +133,8 @@ class Saves:
 
     def __init__(self, jobs: Jobs) -> None:
         self._jobs = jobs
-        jobs.on_attach = self._after_attach
+        jobs.on_attach, jobs.on_update = self._after_attach, self._after_update
+        self._swaps: weakref.WeakKeyDictionary[PlainLoop, Swaps] = weakref.WeakKeyDictionary()
         self._under_way: dict[int, _Contents] = {}  # By thread.
         self._latest: list[_Declared] = []  # Since the last backward pass.
         self._is_refilled = False  # Since then, a model has been given other weights.
@@ -185,7 +190,9 @@ class Saves:
             return
         loop.watch.checkpoint(path)
         path = check_path("path", path)
-        declared = _Declared(loop, contents, path, _mark_of(Path(path)), _names_in(Path(path)))
+        is_edited = not contents.has_optimizer and self._swaps[loop].has_swapped()
+        mark, names_inside = _mark_of(Path(path)), _names_in(Path(path))
+        declared = _Declared(loop, contents, path, mark, names_inside, is_edited)
         self._latest = [*self._latest[-_MOST_SAVES:], declared]
 
     def _withdraw(self, is_meant: Callable[[_Declared], bool]) -> None:
@@ -197,18 +204,30 @@ class Saves:
         """Declares the latest saves under their new names, while the weights are the same."""
         gone = [each for each in self._latest if each.mark and not Path(each.path).exists()]
         self._latest = [each for each in self._latest if each not in gone]
-        for loop, contents, path, mark, names_inside in gone:
+        for loop, contents, path, mark, names_inside, _ in gone:
             for each in _new_names(Path(path), mark, names_inside):
                 self._declare(loop, contents, str(each))
 
     def before_backward(self) -> None:
         """Weights that have changed since their save were swapped in for it, as an EMA is."""
         try:
+            for swaps in self._swaps.values():
+                swaps.before_backward()
             if self._latest:
                 self._follow_renames()
                 self._withdraw(lambda each: not each.contents.is_mostly_of(each.loop))
         finally:
             self._latest, self._is_refilled = [], False
+
+    def _after_update(self, loop: PlainLoop) -> None:
+        if loop not in self._whole:
+            self._swaps[loop].after_update(loop.session.pieces)
+
+    def _before_close(self, closing: weakref.ref[PlainLoop]) -> None:
+        """No backward pass has shown that the job went on with the weights of its last saves."""
+        self._follow_renames()
+        self._withdraw(lambda each: each.loop is closing() and each.is_edited)
+        self._latest = [each for each in self._latest if each.loop is not closing()]
 
     def _is_starting(self) -> bool:
         jobs = self._jobs
@@ -243,7 +262,8 @@ class Saves:
             self._filled += [(weakref.ref(call.args[0]), each) for each in sources[-1:]]
 
     def _after_attach(self, loop: PlainLoop) -> None:
-        loop.session.before_close.append(self._follow_renames)
+        self._swaps[loop] = Swaps()
+        loop.session.before_close.append(functools.partial(self._before_close, weakref.ref(loop)))
         roots = [names.tree(each) for each in loop.session.options.models]
         layers = {id(layer) for root in roots for layer in root.layers}
         sources = [

@@ -4,16 +4,14 @@ import copy
 import functools
 import os
 import shutil
-import threading
 import types
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradwatch import _core
 from gradwatch._core import on_error
 from gradwatch._log import say_unwatched, warn
 from gradwatch._options import Options, check_path
@@ -21,6 +19,7 @@ from gradwatch._rank import scalars
 from gradwatch._rank.actions import parse
 from gradwatch._rank.framework import PYTORCH, Framework
 from gradwatch._rank.session import Session
+from gradwatch._rank.stopping import exit_for_stop, protect
 from gradwatch._result import StepResult
 from gradwatch._torch.patches import Call, Patches
 from gradwatch._torch.trainers.options import TrainerOptions
@@ -30,14 +29,6 @@ from gradwatch._watch import Watch, session_of
 
 _MOST_RERUNS = 8
 _MOST_STEPS_IN_DOUBT = 100  # For which a checkpoint is put off.
-
-# Set once a stop is ending this process. An attached script can then save nothing more.
-exiting = threading.Event()
-
-
-def exit_for_stop() -> NoReturn:
-    exiting.set()
-    raise SystemExit(_core.STOP_STATUS)
 
 
 def refuse_saves(owner: Any, *methods: str) -> Patches:
@@ -167,7 +158,7 @@ class Follower:
             self.session.rank.read_mail(True)
             reason = (text := self.session.rank.reason_to_stop()) and parse(text)
             what = f"{reason.kind} from step {reason.first_step}" if reason else "an incident"
-            warn(f"stopping, and saving nothing more, because of {what}; see `gradwatch explain`")
+            warn(f"stopping, and saving nothing more, because of {what}")
 
     def exit_if_stopped(self) -> None:
         """For a framework that has no loop to end."""
@@ -217,6 +208,7 @@ class Follower:
                 self.session.patches.replace(vars(module), "shutil", theirs)
 
     def note_loaded(self, path: object) -> None:
+        protect(check_path("path", path))
         self.session.rank.set_resumed_from(encoded(path))
 
     def checkpoint_until_done(self, path: object) -> Callable[[], None]:

@@ -34,9 +34,7 @@ from gradwatch._torch.trainers.hand_updates import HandUpdates
 from gradwatch._torch.trainers.user_hooks import UserHooks
 from gradwatch._torch.vote.tally import saw_nonfinite
 
-# Hooks on parameters are looked for, and compared, in the first steps and now and then.
-_FIRST_STEPS = 20
-_EVERY = 100
+_FIRST_STEPS = 20  # In which optimizers that take turns become jobs of their own.
 _OWN_STEPS = 3
 _UNREDUCED = "neither DDP nor FSDP has reduced a step's gradients (write a Watch of your own)"
 CHANGED = "the gradients have been changed since the backward pass"
@@ -223,9 +221,7 @@ class PlainLoop(Follower):
             self.session.loop.cleared()
         if not self.optimizers:
             self._by_hand.before_backward(self.parameters, not self.session.loop.is_open)
-        self._hooks.compares = self.steps < _FIRST_STEPS or self.steps % _EVERY == 0
-        if self._hooks.compares:
-            self._hooks.follow(self.parameters)
+        self._hooks.follow(self.parameters, self.steps)
 
     def after_backward(self, loss: Tensor | None, is_last: bool | None = None) -> None:
         """A trainer may know whether it `is_last` of a step, and so has reduced the gradients."""
