@@ -104,6 +104,9 @@ struct Observation {
   Summary summary;
   bool known_dtype = true;  // False for a type from a later release; `dtype` then means nothing.
   uint32_t leading = 0;     // The size of its first dimension, if known. This is not on the wire.
+  // For a module's output: code that is not observed may make or share the module's input. This
+  // is not on the wire.
+  bool after_code = false;
 };
 
 struct ExponentCounts {
@@ -163,6 +166,7 @@ struct RankOrigin {
   uint64_t nan = 0;
   uint64_t inf = 0;
   BatchPlace batch;
+  bool or_beside = false;  // The origin may also be in code around the module's input.
 };
 
 struct RareNote {

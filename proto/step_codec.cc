@@ -186,6 +186,7 @@ void EncodeOrigin(const RankOrigin& origin, v1::Origin& out) {
   out.set_micro_batches(origin.batch.micro_batches);
   if (origin.batch.sample) out.set_sample(*origin.batch.sample);
   out.set_notes(origin.batch.notes);
+  out.set_or_beside(origin.or_beside);
 }
 
 std::string NotesFrom(const std::string& text) {
@@ -200,7 +201,8 @@ RankOrigin DecodeOrigin(const v1::Origin& in) {
           .nan = std::min(in.nan(), kMaxCount),
           .inf = std::min(in.inf(), kMaxCount),
           .batch = {If(in.has_micro_batch(), in.micro_batch()), in.micro_batches(),
-                    If(in.has_sample(), in.sample()), NotesFrom(in.notes())}};
+                    If(in.has_sample(), in.sample()), NotesFrom(in.notes())},
+          .or_beside = in.or_beside()};
 }
 
 void EncodeOptimizing(const StepRecord& record, v1::Step& out) {

@@ -49,13 +49,17 @@ std::pair<std::string, const char*> PlaceAndReason(const Origin& origin) {
             "the observed modules after it passed on finite gradients"};
   }
   if (backward) {
-    return {"in the backward pass of module " + name, "its incoming gradient was finite"};
+    return {"in the backward pass of module " + name +
+                (origin.or_beside ? ", or of other code that makes or uses its input" : ""),
+            "its incoming gradient was finite"};
   }
   if (origin.tensor.starts_with(kInputOf)) {
     return {"in the forward pass, before module " + Quoted(origin.tensor.substr(kInputOf.size())),
             "all that was observed before it was finite"};
   }
-  return {"in the forward pass of module " + name, "all that was observed before it was finite"};
+  return {"in the forward pass of module " + name +
+              (origin.or_beside ? ", or of the code that makes its input" : ""),
+          "all that was observed before it was finite"};
 }
 
 std::string StepOf(const SafeStep& safe) {
@@ -105,13 +109,13 @@ std::string Advice(const Incident& incident) {
   std::string advice = SpikeAdvice(incident);
   if (advice.empty()) {
     advice = incident.recurs()
-                 ? "lower the learning rate, or Adam's beta2, before one of them does not come "
-                   "back down; and see whether their batches have something in common"
+                 ? "lower the learning rate, or Adam's beta2, before a spike turns into a "
+                   "divergence; and see whether the spikes' batches have something in common"
                  : incident.advice;
   }
   if (!incident.stands() || incident.severity == Severity::kCritical) return advice;
   if (incident.is_doubt()) return absl::StrCat(advice, "; to be sure, ", Restart(incident));
-  return absl::StrCat(advice, "; if this one does not end soon, ", Restart(incident));
+  return absl::StrCat(advice, "; if this incident does not end soon, ", Restart(incident));
 }
 
 }  // namespace

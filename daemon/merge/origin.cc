@@ -32,6 +32,7 @@ Origin Origin::Of(const StepRecord& record, uint32_t rank, const std::string& ho
   origin.order = record.origin->order;
   origin.nan = record.origin->nan;
   origin.inf = record.origin->inf;
+  origin.or_beside = record.origin->or_beside;
   origin.batch = record.origin->batch;
   origin.holders = origin.basis == Basis::kReduced ? 0 : 1;
   return origin;

@@ -21,6 +21,7 @@ struct Origin {
   uint32_t order = 0;  // For a crash, 1 if another node's rank is known to have failed before.
   uint64_t nan = 0;
   uint64_t inf = 0;
+  bool or_beside = false;  // As in RankOrigin.
 
   uint32_t heard = 0;    // Ranks whose record of the step has been seen,
   uint32_t holders = 0;  // and those of them that had more than a reduced gradient to show.

@@ -19,7 +19,7 @@ namespace gradwatch::daemon {
 // The members' names are the stored keys.
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Point, sequence, step)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Origin, ranks, host, phase, tensor, order, nan, inf,
-                                                heard, holders, voters, job_holders)
+                                                or_beside, heard, holders, voters, job_holders)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Spike, sequence, step, rank, host, outlier,
                                                 others_level, others_jump, heard, voters, compared,
                                                 notes_differ)

@@ -151,7 +151,8 @@ class Watch::Impl {
   absl::Status Observe(TensorId id, const Tensor& tensor, Stream stream, LossScale scale) {
     if (PassOf(KindOf(id)) == Pass::kAtVote) {
       return absl::InvalidArgumentError(
-          "Observe takes no reduced gradient, parameter or optimizer state: give those to EndStep");
+          "Observe takes an id from Register, and no reduced gradient, parameter or optimizer "
+          "state: give those to EndStep");
     }
     Collector::Item item{static_cast<uint32_t>(id)};
     GW_RETURN_IF_ERROR(Take(ReadingOf(tensor, {scale.device, scale.host}), item.reading));

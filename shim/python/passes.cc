@@ -6,8 +6,10 @@
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 
+#include <algorithm>
 #include <array>
 #include <memory>
+#include <set>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
@@ -21,6 +23,7 @@ namespace {
 
 constexpr size_t kMaxTensorsInValue = 16;
 constexpr int kMaxDepth = 6;
+constexpr size_t kMaxRemembered = 65536;
 
 enum class Flow : uint8_t { kOutputs, kInputs, kModelInputs };
 
@@ -74,6 +77,8 @@ class Passes : public std::enable_shared_from_this<Passes> {
   }
 
   void BeginPass() {
+    seen_nodes_.clear();
+    model_inputs_.clear();
     ticket_.reset();
     ++pass_;
   }
@@ -97,13 +102,13 @@ class Passes : public std::enable_shared_from_this<Passes> {
       ++left_;
       if (sampling) host_.attr("leave_sampled")(site.name);
       const Leaves leaves = LeavesOf(output);
-      SeeLeaves(site, leaves, in_backward);
+      SeeLeaves(site, leaves, in_backward, !TakesOnlyObserved(args));
       if (SeesBranches()) Guarded(fail_branches, [&] { HookBranches(site, leaves); });
     });
   }
 
   void See(const Site& site, nb::handle value) {
-    Run(value, [&] { SeeLeaves(site, LeavesOf(value), autograd_.InBackward()); });
+    Run(value, [&] { SeeLeaves(site, LeavesOf(value), autograd_.InBackward(), false); });
   }
 
   // Tells the rank which gradients have had their hooks set since the last call.
@@ -166,6 +171,31 @@ class Passes : public std::enable_shared_from_this<Passes> {
     });
   }
 
+  void Remember(const Site& site, nb::handle tensor, nb::handle node) {
+    if (seen_nodes_.size() + model_inputs_.size() >= kMaxRemembered) return;
+    if (!node.is_none()) {
+      seen_nodes_.insert(autograd_.NumberOf(node));
+    } else if (site.flow == Flow::kModelInputs) {
+      model_inputs_.push_back(tensor.ptr());
+    }
+  }
+
+  // Whether a module's arguments are the very tensors that were observed earlier in this pass. If
+  // not, the code that made them may be the origin of what first shows in that module.
+  bool TakesOnlyObserved(nb::handle args) const {
+    if (!PyTuple_Check(args.ptr()) || nb::len(args) == 0) return false;
+    for (const nb::handle each : nb::borrow<nb::tuple>(args)) {
+      if (!rank_.reader().IsTensor(each)) continue;
+      if (const nb::object node = autograd_.NodeOf(each); !node.is_none()) {
+        if (!seen_nodes_.contains(autograd_.NumberOf(node))) return false;
+      } else if (IsTrue(each.attr(is_floating_point_)()) &&
+                 std::ranges::count(model_inputs_, each.ptr()) == 0) {
+        return false;
+      }
+    }
+    return true;
+  }
+
   Leaves LeavesOf(nb::handle value) const {
     Leaves leaves;
     AddLeaves(value, "", 0, leaves);
@@ -199,7 +229,7 @@ class Passes : public std::enable_shared_from_this<Passes> {
 
   // Checkpointing runs forward again inside backward. That pass is not counted, but in the
   // reentrant mode it is the only one whose tensors get gradients.
-  void SeeLeaves(const Site& site, const Leaves& leaves, bool recomputing) {
+  void SeeLeaves(const Site& site, const Leaves& leaves, bool recomputing, bool after_code) {
     if (!DueIn(site.flow).values && !DueIn(site.flow).grads) return;
     if (!(in_training_pass ? *in_training_pass : IsTrue(host_.attr("is_training")()))) {
       return rank_.ObserveEvaluation(site.value_id,
@@ -207,19 +237,21 @@ class Passes : public std::enable_shared_from_this<Passes> {
     }
     for (size_t i = 0; i < leaves.tensors.size(); ++i) {
       if (i == 0) {
-        SeeTensor(site, leaves.tensors[i], leaves.nodes[i], recomputing);
+        SeeTensor(site, leaves.tensors[i], leaves.nodes[i], recomputing, after_code);
       } else {
         SeeTensor(SiteOf(site.name + leaves.paths[i - 1], site.flow), leaves.tensors[i],
-                  leaves.nodes[i], recomputing);
+                  leaves.nodes[i], recomputing, after_code);
       }
     }
   }
 
-  void SeeTensor(const Site& site, nb::handle tensor, nb::handle node, bool recomputing) {
+  void SeeTensor(const Site& site, nb::handle tensor, nb::handle node, bool recomputing,
+                 bool after_code) {
     // A batch that the model itself moves to the GPU would cost a pass on the host.
     if (DueIn(site.flow).values && !recomputing &&
         (site.flow != Flow::kModelInputs || IsTrue(host_.attr("is_on_device")(tensor)))) {
-      rank_.Observe(site.value_id, tensor, nb::none());
+      rank_.Observe(site.value_id, tensor, nb::none(), shim::Tag::kNone, after_code);
+      Remember(site, tensor, node);
       if (inspecting) host_.attr("inspect_value")(site.name, tensor);
     }
     if (!DueIn(site.flow).grads) return;
@@ -254,6 +286,9 @@ class Passes : public std::enable_shared_from_this<Passes> {
   std::array<Due, 3> due_{};      // By Flow.
   std::vector<bool> is_awaited_;  // By id.
   std::vector<uint32_t> awaited_;
+  // What this pass has observed. Holding a node or a tensor would keep it alive.
+  std::set<uint64_t> seen_nodes_;
+  std::vector<const PyObject*> model_inputs_;
   uint64_t left_ = 0;  // How many modules have returned.
   nb::object ticket_;  // Of the latest pass.
   uint64_t pass_ = 0;  // Counts passes from 1.

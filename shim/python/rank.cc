@@ -53,7 +53,8 @@ uint32_t TensorRank::IdOf(Kind kind, const std::string& name, std::optional<Plac
   return id;
 }
 
-void TensorRank::Observe(uint32_t id, nb::handle tensor, nb::handle scale, shim::Tag tag) {
+void TensorRank::Observe(uint32_t id, nb::handle tensor, nb::handle scale, shim::Tag tag,
+                         bool after_code) {
   if (tensor.is_none()) return;
   IfOn([&] {
     std::vector<nb::object> temporaries;
@@ -61,7 +62,8 @@ void TensorRank::Observe(uint32_t id, nb::handle tensor, nb::handle scale, shim:
     if (tag == shim::Tag::kEvaluation && (!found || found->offloaded)) return;
     if (!found) return NoteUnreadable(id, tensor);
     Item item = ItemOf(id, *found, reader_->ReadScale(scale, found->offloaded));
-    item.leading = batch_first ? found->leading : 0;
+    item.leading = names_rows ? found->leading : 0;
+    item.after_code = after_code;
     item.tag = tag;
     if (tag == shim::Tag::kNone && item.leading > 0 && (id == by_sample[0] || id == by_sample[1])) {
       item.samples = SamplesOf(*found);
@@ -148,7 +150,7 @@ void TensorRank::Skip(uint32_t id, const std::string& reason) {
   warn_(Printable(absl::StrCat(
       "rank ", number_, ": the ", std::string(NameOf(std::get<Kind>(known->first))), " \"",
       std::get<std::string>(known->first), "\" is not observed, because ", reason,
-      ". Nor are others like it; ", "gradwatch_observations_lost counts them.")));
+      ". Other such tensors are left out too; gradwatch_observations_lost counts them.")));
 }
 
 void TensorRank::NoteUnreadable(uint32_t id, nb::handle tensor) {
@@ -194,6 +196,7 @@ nb::dict TensorRank::ReadGradients() {
 void TensorRank::Finish(shim::StepFacts facts, uintptr_t tally, nb::handle scale) {
   IfOn([&] {
     const Scale loss_scale = reader_->ReadScale(scale);
+    facts.names_rows = names_rows;
     WithStaged([&](Stream stream) {
       return Rank::Finish(std::move(facts), staged_, Pointer<double>(tally), loss_scale, stream);
     });

@@ -31,7 +31,8 @@ class TensorRank : public shim::Rank {
                 bool frozen = false, bool dense = false);
 
   // These read transient tensors now. ObserveMany returns whether it could read them all.
-  void Observe(uint32_t id, nb::handle tensor, nb::handle scale, shim::Tag tag = shim::Tag::kNone);
+  void Observe(uint32_t id, nb::handle tensor, nb::handle scale, shim::Tag tag = shim::Tag::kNone,
+               bool after_code = true);
   bool ObserveMany(const std::vector<uint32_t>& ids, const nb::list& tensors, nb::handle scale,
                    std::optional<uintptr_t> stream);
 
@@ -67,8 +68,8 @@ class TensorRank : public shim::Rank {
   uintptr_t CurrentStream() const { return device_ < 0 ? 0 : nb::cast<uintptr_t>(stream_()); }
   const TensorReader& reader() const { return *reader_; }
 
-  bool on = false;          // While it is false, nothing is read.
-  bool batch_first = true;  // If not, no sample is named.
+  bool on = false;         // While it is false, nothing is read.
+  bool names_rows = true;  // If not, no sample is named.
   bool votes_apart = false;
   bool audited = false;  // This step.
   // The ids of the output, and of its gradient, that are also measured by sample.

@@ -72,7 +72,7 @@ void Close(TensorRank& self, shim::Outcome last, const nb::str& error, const nb:
 void BindReading(Class& rank) {
   rank.def("open", &Open)
       .def_rw("on", &TensorRank::on)
-      .def_rw("batch_first", &TensorRank::batch_first)
+      .def_rw("names_rows", &TensorRank::names_rows)
       .def_rw("votes_apart", &TensorRank::votes_apart)
       .def_rw("audited", &TensorRank::audited)
       .def_rw("by_sample", &TensorRank::by_sample)

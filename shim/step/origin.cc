@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <set>
 
 #include "shim/step/batch_place.h"
 
@@ -52,7 +53,7 @@ class OriginFinder::Search {
       return At(*row, Basis::kMade, Phase::kBackward,
                 std::string(kOutputOf) + std::string(ModuleOf(NameAt(*row))));
     }
-    if (maker) return At(*row, Basis::kMade, Phase::kBackward, ModuleOf(NameAt(*maker)));
+    if (maker) return InBackward(*maker, *row);
 
     // The first gradient to enter the model was bad.
     const bool has_loss = Last(Kind::kLoss, rows_.size()).has_value();
@@ -143,11 +144,49 @@ class OriginFinder::Search {
 
   RankOrigin InForward(size_t row) const {
     if (KindAt(row) == Kind::kActivation) {
-      return At(row, Basis::kMade, Phase::kForward, ModuleOf(NameAt(row)));
+      RankOrigin origin = At(row, Basis::kMade, Phase::kForward, ModuleOf(NameAt(row)));
+      origin.or_beside = rows_[row].after_code;
+      return origin;
     }
     const bool entered_model = ModuleOf(NameAt(row)) == kModelInput;
     return At(row, entered_model ? Basis::kReceived : Basis::kMade, Phase::kForward,
               entered_model ? NameAt(row) : std::string(kInputOf) + std::string(NameAt(row)));
+  }
+
+  // `began` is the gradient that the suspected module got. Where unobserved code makes or shares
+  // that module's input, the weights decide: a module that got a finite gradient, and has a bad one
+  // in its own weights, has made it.
+  RankOrigin InBackward(size_t began, size_t bad) const {
+    RankOrigin origin = At(bad, Basis::kMade, Phase::kBackward, ModuleOf(NameAt(began)));
+    const auto output = Last(Kind::kActivation, began, NameAt(began));
+    if (KindAt(began) == Kind::kBranchGrad || !output || !rows_[*output].after_code) return origin;
+    const bool has_own = Last(Kind::kLocalGrad, rows_.size()).has_value();
+    const auto in_weights = ModulesWithBad(has_own ? Kind::kLocalGrad : Kind::kGrad);
+    if (in_weights.contains(origin.tensor)) return origin;
+    const auto in_outputs = ModulesWithBad(Kind::kActivationGrad);
+    // The last module of the forward pass may share its weight with the first.
+    const std::string_view last = ModuleOf(NameAt(*Last(Kind::kActivation, began)));
+    for (size_t row = began; row-- > 0 && !IsForward(KindAt(row));) {
+      const std::string_view rival = ModuleOf(NameAt(row));
+      if (KindAt(row) == Kind::kActivationGrad && rival != last && in_weights.contains(rival) &&
+          !in_outputs.contains(rival) && !origin.tensor.starts_with(std::string(rival) + ".")) {
+        origin.tensor = rival;
+        return origin;
+      }
+    }
+    origin.or_beside = true;
+    return origin;
+  }
+
+  // The names of the bad tensors of this kind, and of all the modules around them.
+  std::set<std::string_view> ModulesWithBad(Kind kind) const {
+    std::set<std::string_view> modules;
+    for (size_t row = 0; row < rows_.size(); ++row) {
+      if (KindAt(row) != kind || !Bad(row)) continue;
+      std::string_view name = ModuleOf(NameAt(row));
+      while (modules.insert(name).second) name = name.substr(0, name.rfind('.'));
+    }
+    return modules;
   }
 
   // Whether all that the module passed on, between these rows, was observed.

@@ -56,6 +56,7 @@ struct StepFacts {
   bool apart = false;
   std::vector<GivenScalar> scalars;  // Those that the host has.
   bool audited = false;
+  bool names_rows = true;  // The first dimension of a module's output is the caller's batch.
 };
 
 struct StepCount {
@@ -74,6 +75,7 @@ struct Plan {
     bool replayed = false;   // It is empty unless its graph ran in this step.
     bool discarded = false;  // Of a pass that the loop abandoned.
     uint32_t leading = 0;
+    bool after_code = false;
     Tag tag = Tag::kNone;
     uint32_t samples = 0;    // How many samples' sizes the next rows hold.
     bool has_sizes = false;  // This row holds samples' sizes.

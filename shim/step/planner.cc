@@ -139,6 +139,7 @@ absl::Status Planner::Add(std::span<const Item> items, bool capturing, Stream st
                            .quiet = quiet,
                            .replayed = to.replayed,
                            .leading = item.leading,
+                           .after_code = item.after_code,
                            .tag = item.tag});
     if (schedule_.histograms() && !quiet && !aside) histogram_items_.push_back(item);
   }

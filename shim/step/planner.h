@@ -34,9 +34,10 @@ class Planner {
   struct Item {
     uint32_t tensor;
     Reading reading;
-    bool quiet = false;      // Read for the vote, but sent only if the step is bad.
-    bool offloaded = false;  // In host memory, though the back end is a GPU's.
-    uint32_t leading = 0;    // The size of the tensor's first dimension, or 0.
+    bool quiet = false;       // Read for the vote, but sent only if the step is bad.
+    bool offloaded = false;   // In host memory, though the back end is a GPU's.
+    uint32_t leading = 0;     // The size of the tensor's first dimension, or 0.
+    bool after_code = false;  // As in Observation.
     Tag tag = Tag::kNone;
     Samples samples = {};  // To measure too, if it is observed alone.
   };

@@ -83,6 +83,16 @@ std::vector<Update> UpdatesIn(std::span<const TensorInfo> catalog, const Frame& 
   return updates;
 }
 
+Observation ObservationAt(const Frame& frame, const Plan& plan, size_t row) {
+  const Plan::Entry& entry = plan.rows[row];
+  return {.tensor = entry.tensor,
+          .dtype = entry.dtype,
+          .scaled = entry.scaled,
+          .summary = frame.rows[row].summary,
+          .leading = plan.facts.names_rows ? entry.leading : 0,
+          .after_code = entry.after_code};
+}
+
 }  // namespace
 
 bool LooksPacked(const Observation& observation) {
@@ -205,10 +215,10 @@ std::vector<ExponentCounts> Recorder::ReadRows(std::span<const TensorInfo> catal
       if (Is(catalog[entry.tensor].kind, kLastStands)) total = {};
       std::transform(total.begin(), total.end(), seen.begin(), total.begin(), std::plus());
     } else if ((!entry.quiet || bad) && catalog[entry.tensor].kind != Kind::kUpdate) {
-      const Observation seen{entry.tensor, entry.dtype,  entry.scaled, frame.rows[row].summary,
-                             true,         entry.leading};
+      const Observation seen = ObservationAt(frame, plan, row);
       if (asides_.Take(catalog[entry.tensor], entry.tag, seen)) continue;
-      if (entry.samples > 0) sampled_.push_back({in_order_.size(), SizesAfter(frame, row, entry)});
+      if (entry.samples > 0 && plan.facts.names_rows)
+        sampled_.push_back({in_order_.size(), SizesAfter(frame, row, entry)});
       in_order_.push_back(seen);
     }
   }
@@ -231,8 +241,7 @@ std::optional<RankOrigin> Recorder::OriginInDropped(std::span<const TensorInfo> 
   for (const size_t row : FilledRows(frame, plan)) {
     const Plan::Entry& entry = plan.rows[row];
     if (!entry.discarded || entry.histogram) continue;
-    dropped.push_back(
-        {entry.tensor, entry.dtype, entry.scaled, frame.rows[row].summary, true, entry.leading});
+    dropped.push_back(ObservationAt(frame, plan, row));
   }
   const std::optional<RankOrigin> origin =
       origin_finder_.Find(catalog, dropped, record.vote, false, plan.facts.notes);
@@ -249,9 +258,10 @@ size_t Recorder::DropPacked(std::span<const TensorInfo> catalog) {
     const TensorInfo& tensor = catalog[observation.tensor];
     if (!tensor.frozen || !LooksPacked(observation)) return false;
     if (!std::exchange(told_of_packed_, true)) {
-      Log(absl::StrCat("the frozen param \"", tensor.name,
-                       "\" is not observed, because its bits look like quantized codes. Nor are "
-                       "others like it; gradwatch_observations_lost counts them."));
+      Log(absl::StrCat(
+          "the frozen param \"", tensor.name,
+          "\" is not observed, because its bits look like quantized codes. "
+          "Other such tensors are left out too; gradwatch_observations_lost counts them."));
     }
     return true;
   });

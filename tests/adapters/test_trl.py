@@ -33,3 +33,8 @@ def test_with_lora_it_has_the_norm_and_the_origin(daemon, folder, method):
         )
     (incident,) = daemon.incidents()
     assert place(incident) == (4, 0, "backward", "base_model.model.model.layers.1")
+
+
+def test_a_rerun_is_refused_where_it_would_use_up_generated_samples(folder):
+    with pytest.raises(ValueError, match="rerun=True cannot work under GRPOTrainer"):
+        gradwatch.transformers.attach(make_trl_trainer("GRPO", folder, max_steps=1), rerun=True)

@@ -6,7 +6,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gradwatch
-from harness.models import break_backward, place
+from harness.compiling import observes_graphs
+from harness.models import break_backward, break_forward, place
 
 NAMES = ("trunk", "a0", "b0", "a1", "b1", "head")
 
@@ -66,6 +67,49 @@ def test_code_before_one_branch_is_not_blamed_on_the_other(daemon):
             model(torch.randn(5, 4)).sum().backward()
             watch.step()
     assert place(daemon.incidents()[0]) == (1, 0, "backward", "the output of trunk")
+
+
+class Root(nn.Linear):
+    """Its derivative is infinite, after its weights or before them."""
+
+    def __init__(self, before_weights):
+        super().__init__(4, 4)
+        self.before_weights = before_weights
+
+    def forward(self, x):
+        if self.before_weights:
+            return super().forward((x * 0).sqrt())
+        return (super().forward(x) * 0).sqrt()
+
+
+@observes_graphs
+@pytest.mark.parametrize("name", ["a0", "b0"])
+@pytest.mark.parametrize("before_weights", [False, True])
+def test_a_compiled_branch_is_named_only_if_its_weights_show_it(daemon, name, before_weights):
+    torch.compiler.reset()
+    model = Wired(lambda m, x: m.a0(x) + m.b0(x))
+    setattr(model, name, Root(before_weights))
+    found = origin_in(daemon, torch.compile(model, backend="aot_eager"))
+    assert ("or of other code" in daemon.incidents()[-1]["message"]) == before_weights
+    assert before_weights or found == ("backward", name)
+
+
+@pytest.mark.parametrize(
+    ("between", "breaks", "doubt"),
+    [
+        (lambda x: (x * 0).sqrt(), None, "or of other code that makes or uses its input"),
+        (lambda x: (x - 100).sqrt(), None, "or of the code that makes its input"),
+        (lambda x: x, break_forward, None),
+        (lambda x: x, lambda m: m.register_forward_hook(lambda _, __, y: (y * 0).sqrt()), None),
+    ],
+)
+def test_code_between_modules_is_not_ruled_out(daemon, between, breaks, doubt):
+    model = Wired(lambda m, x: m.a0(between(x)))
+    if breaks:
+        breaks(model.a0)
+    assert origin_in(daemon, model)[1] == "a0"
+    message = daemon.incidents()[-1]["message"]
+    assert doubt in message if doubt else ", or of " not in message
 
 
 class Pair(nn.Module):

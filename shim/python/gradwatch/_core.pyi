@@ -108,7 +108,7 @@ _Scale: TypeAlias = Tensor | float | None
 
 class Rank:
     on: bool
-    batch_first: bool
+    names_rows: bool
     votes_apart: bool
     audited: bool
     by_sample: list[int]

@@ -56,13 +56,16 @@ def attach(trainer: transformers.Trainer, **options: Any) -> "Callback":
 def add_callback(trainer: transformers.Trainer, options: dict[str, Any]) -> "Callback":
     if not isinstance(trainer, transformers.Trainer):
         raise TypeError(f"trainer must be a transformers.Trainer, not {type(trainer).__name__}")
-    check_options(options, no_rerun_under="DeepSpeed" if trainer.is_deepspeed_enabled else "")
+    is_rl = any(each.__name__.startswith(_RL_TRAINERS) for each in type(trainer).__mro__)
+    # An RL trainer's training_step moves on to the next generated samples at each call.
+    no_rerun = "DeepSpeed" if trainer.is_deepspeed_enabled else type(trainer).__name__ * is_rl
+    check_options(options, no_rerun_under=no_rerun)
     require("transformers", trainer, ("training_step", "_maybe_log_save_evaluate"))
     if trainer.args.n_gpu > 1:
         raise ValueError("gradwatch cannot measure nn.DataParallel; start one process for each GPU")
     if getattr(trainer, "use_apex", False):
         raise ValueError("gradwatch cannot measure Apex's mixed precision; use PyTorch's")
-    if any(each.__name__.startswith(_RL_TRAINERS) for each in type(trainer).__mro__):
+    if is_rl:
         options = {"objective": "other"} | options
     if options.get("job") is None and (name := _run_name(trainer.args)):
         options = options | {"job": _core.default_job(name)}

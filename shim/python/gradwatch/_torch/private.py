@@ -8,7 +8,7 @@ import contextlib
 import functools
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -144,6 +144,31 @@ def is_exporting() -> bool:
 def graphs_compiled() -> int:
     dynamo = sys.modules.get("torch._dynamo.utils")
     return dynamo.counters["stats"].get("unique_graphs", 0) if dynamo else 0
+
+
+def may_compile() -> bool:
+    """Whether `torch.compile` has been called. A backend of None is for code that is left out."""
+    backends = getattr(sys.modules.get("torch._dynamo.eval_frame"), "cached_backends", {})
+    return any(backends.values())
+
+
+def remove_function_mode(mode: object) -> None:
+    """From this thread's stack, also from under a mode that the job has entered since."""
+    if count_function_modes() and (top := pop_function_mode()) is not mode:
+        remove_function_mode(mode)
+        push_function_mode(top)
+
+
+def dims_and_shapes_of(node: Any) -> tuple[Sequence[int], tuple[int, ...] | None, tuple[int, ...]]:
+    """Of a node that indexes, flips or rolls: the dimensions that it acts on, its argument's shape
+    if it keeps that, and its result's. Reading a saved tensor could repeat a checkpointed block."""
+    dims: Sequence[int]
+    if hasattr(type(node), "_raw_saved_indices"):
+        dims = range(len(node._raw_saved_indices))
+    else:
+        dims = getattr(node, "_saved_dims", None) or [getattr(node, "_saved_dim", -1)]
+    before = getattr(node, "_saved_self_sym_sizes", None)
+    return dims, before and tuple(before), tuple(node._input_metadata[0].shape)
 
 
 def compile_callbacks() -> Any:

@@ -54,8 +54,8 @@ def leaves(
         yield path, value
 
 
-def made_from(value: object, most_nodes: int | None = None) -> list[Tensor]:
-    """What a backward pass from a nested value would give gradients to, the furthest first."""
+def nodes_of(value: object, most_nodes: int | None = None) -> list[Any]:
+    """Autograd's graph behind a nested value, the nearest nodes first."""
     nodes: list[Any] = [each.grad_fn for _, each in leaves(value) if each.grad_fn is not None]
     seen = set(nodes)
     for node in itertools.islice(nodes, most_nodes):
@@ -63,6 +63,12 @@ def made_from(value: object, most_nodes: int | None = None) -> list[Tensor]:
             if following is not None and following not in seen:
                 seen.add(following)
                 nodes.append(following)
+    return nodes
+
+
+def made_from(value: object, most_nodes: int | None = None) -> list[Tensor]:
+    """What a backward pass from a nested value would give gradients to, the furthest first."""
+    nodes = nodes_of(value, most_nodes)
     return [node.variable for node in reversed(nodes) if type(node).__name__ == "AccumulateGrad"]
 
 

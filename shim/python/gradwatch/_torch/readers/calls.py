@@ -72,10 +72,7 @@ class _Mode(TorchFunctionMode):
         return result
 
     def remove(self) -> None:
-        """From this thread's stack, also from under a mode that the job has entered since."""
-        if private.count_function_modes() and (top := private.pop_function_mode()) is not self:
-            self.remove()
-            private.push_function_mode(top)
+        private.remove_function_mode(self)
 
     def _look_inside(self, args: Any, kwargs: Any) -> Any:
         body = sightings.attention_layer()
@@ -289,6 +286,9 @@ class Calls(Reader):
     def is_running(self) -> bool:
         inside = set(map(id, callers()))
         return any(id(each.modules[0]) in inside for each in self._places.values())
+
+    def see_reordering(self) -> None:
+        self.job.name_no_rows()
 
     def seeks(self, sight: Sight, experts: int | None) -> bool:
         places = self._places.values()

@@ -17,7 +17,7 @@ from gradwatch._core import on_error
 from gradwatch._torch import private
 from gradwatch._torch.model.tensors import local
 from gradwatch._torch.patches import Patches
-from gradwatch._torch.readers import attention, compiled, recipes, sightings
+from gradwatch._torch.readers import attention, compiled, recipes, reordering, sightings
 from gradwatch._torch.readers.sightings import Sight, Sighting
 
 _FLEX = "flex_attention"
@@ -35,6 +35,9 @@ class Seeker(Protocol):
 
     def see(self, sighting: Sighting) -> None:
         """Never raises."""
+
+    def see_reordering(self) -> None:
+        """A graph with observed modules in it moves the rows of its batch."""
 
     def fail(self, error: Exception) -> None: ...
 
@@ -99,6 +102,24 @@ def _edit(module: fx.GraphModule) -> None:
     # Another model's graph is left alone, but any model may be the first to call FlexAttention.
     if is_flex or any(map(_is_ours, nodes)) or any(each.is_running() for each in _seekers):
         _edit_region(module)
+    if any(map(_is_ours, nodes)) and _reorders(module, nodes):
+        for seeker in _seekers:
+            seeker.see_reordering()
+
+
+def _reorders(module: fx.GraphModule, nodes: list[fx.Node]) -> bool:
+    rows = reordering.rows_of(_value(it) for it in module.graph.nodes if it.op == "placeholder")
+    for node in nodes:
+        func = Tensor.__getitem__ if node.target is operator.getitem else _function_of(node)
+        if any(func is each for each in reordering.MOVERS):
+            given: Any = fx.node.map_arg((node.args, node.kwargs), _value)
+            if reordering.rows_moved_by_call(func, *given) in rows:
+                return True
+    return False
+
+
+def _function_of(node: Any) -> Any:
+    return getattr(Tensor, node.target, None) if node.op == "call_method" else node.target
 
 
 def _edit_region(module: fx.GraphModule) -> bool:
@@ -140,7 +161,7 @@ def _edit_node(module: fx.GraphModule, node: Any) -> bool:
     if _operator_name(node) == _FLEX:
         scale = sightings.argument(node.args, node.kwargs, _FLEX_SCALE, "scale")
         return _add_logits(node, Sight.QUERY_AND_KEY, node.args[:2], scale)
-    func = getattr(Tensor, node.target, None) if node.op == "call_method" else node.target
+    func = _function_of(node)
     if not any(func is each for each in sightings.WATCHED):
         return False
     if func is F.multi_head_attention_forward:

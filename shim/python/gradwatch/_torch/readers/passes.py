@@ -176,6 +176,8 @@ class Passes(Reader):
             elif not is_compiling() and module is model:
                 if hooks.sampling:
                     self.leave_sampled("")
+                if self.job.woken and hooks.in_training_pass:
+                    self.job.tell("see_output", output)
                 passes = self.job.loop.passes
                 if (
                     hooks.in_training_pass

@@ -64,6 +64,10 @@ class Job:
             self.trains_in_eval_mode or any(map(_is_training, self.models))
         )
 
+    def name_no_rows(self) -> None:
+        self.rank.names_rows = False
+        self.rank.note_unseen("the sample behind a NaN or a spike", "the model reorders its batch")
+
     def in_first_forward(self) -> bool:
         """Whether this is a training pass, and not its repetition inside the backward pass."""
         return self.is_training() and private.graph_task_id() == -1
@@ -86,7 +90,7 @@ class Reader:
     every_tenth_step(number) after its vote; the first is number 0
     begin_step()             of each step, the first too
     begin_pass()             of each training pass
-    see_inputs(args, kwargs) of the model, for a reader that sleeps
+    see_inputs(args, kwargs), see_output(output)    of the model, for a reader that sleeps
     inspect(name, tensor)    a value of that pass, while `job.hooks.inspecting`
     note_compiled()          a compiled graph has reported
     enter(name), leave(name) of an observed module, while the reader is among `job.visitors`

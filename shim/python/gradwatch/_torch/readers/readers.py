@@ -33,6 +33,7 @@ from gradwatch._torch.readers.optimizers import AdamUpdates
 from gradwatch._torch.readers.own_gradients import OwnGradients
 from gradwatch._torch.readers.passes import Branches, Passes
 from gradwatch._torch.readers.reader import Job, Reader
+from gradwatch._torch.readers.row_order import RowOrder
 from gradwatch._torch.readers.scalars import Scalars
 from gradwatch._torch.readers.stale_gradients import StaleGradients
 from gradwatch._torch.readers.weight_changes import WeightChanges
@@ -50,6 +51,7 @@ _READERS = (
     Audit,
     Averages,
     BatchMarks,
+    RowOrder,
     Discards,
     FirstUpdate,
     Compilations,
