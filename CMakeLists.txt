@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(gradwatch VERSION 0.2.0 LANGUAGES C CXX)
+project(gradwatch VERSION 0.3.0 LANGUAGES C CXX)
 
 option(GRADWATCH_CUDA "Build the CUDA back end, if there is an nvcc" ON)
 option(GRADWATCH_PYTHON "Build the Python module" OFF)

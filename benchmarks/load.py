@@ -8,6 +8,7 @@ import math
 import os
 import random
 import re
+import re
 import statistics
 import sys
 import tempfile
@@ -116,9 +117,9 @@ def at_a_real_rate(board: Scoreboard) -> None:
         delays, chance = [], random.Random(0)
         for faults in range(1, 21):
             job.run(chance.randint(12, 20), RATE)  # Enough for the last incident to close.
-            sent, origin = time.monotonic(), f'tensor="blocks.3"}} {job.steps}\n'
+            sent, origin = time.monotonic(), f'tensor="blocks.3".*}} {job.steps}\n'
             job.post(bad=True)
-            while origin not in (scrape := job.daemon.get("/metrics")):
+            while not re.search(origin, scrape := job.daemon.get("/metrics")):
                 assert time.monotonic() < sent + 30
             delays.append(1000 * (time.monotonic() - sent))
             job.settle()

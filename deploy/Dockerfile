@@ -1,5 +1,5 @@
 # The daemon and the commands, without Python. From the repository's root:
-#   docker build -f deploy/Dockerfile -t gradwatch:0.2.0 .
+#   docker build -f deploy/Dockerfile -t gradwatch:0.3.0 .
 FROM debian:12-slim AS build
 COPY scripts /source/scripts
 RUN /source/scripts/install-system-packages build

@@ -12,7 +12,7 @@ x-service: &service
 services:
   gradwatch:
     <<: *service
-    image: gradwatch:0.2.0
+    image: gradwatch:0.3.0
     build: { context: .., dockerfile: deploy/Dockerfile }
     command: [serve, "--listen=127.0.0.1:19471", "--alertmanager=http://127.0.0.1:9093"]
     read_only: true

@@ -212,7 +212,7 @@ class Search {
   std::string WhyNothing() {
     const std::string owner = KeyPart(query_.owner);
     const std::vector<std::string> owners = List("");
-    if (owners.empty() || owner.empty()) return "no such job has reported to it";
+    if (owners.empty() || owner.empty()) return "no such job has reported to the archive";
     if (std::ranges::count(owners, owner) == 0) {
       return NoSuch("owner", owner, {owners.begin(), owners.end()}) + "; choose one with --owner";
     }

@@ -10,6 +10,7 @@
 #include "base/log.h"
 #include "daemon/cli/selection.h"
 #include "daemon/cli/terminal.h"
+#include "daemon/incidents/wording.h"
 
 namespace gradwatch::daemon {
 namespace {
@@ -69,7 +70,7 @@ std::string WhyIncomplete(History& attempt) {
   if (attempt.lost_saves() ||
       (attempt.row().writer == Writer::kStopped && !attempt.row().ended())) {
     return "the store could not be written while the job ran; if its daemon is still there, ask "
-           "that with --from";
+           "the daemon with --from";
   }
   for (const Incident& each : attempt.MergedIncidents()) {
     if (each.rule == "unwatched" && each.evidence.starts_with("collection has stopped") &&
@@ -90,6 +91,19 @@ std::string WhySuspect(History& attempt) {
     return "";
   }
   return "Its later checkpoints are passed over: the loss was rising when the job was last heard. ";
+}
+
+// For an attempt whose end was not heard. The steps that nobody saw may have shown harm.
+std::string WhyEarlyToTell(History& attempt, const NamedCheckpoint& checkpoint) {
+  constexpr int64_t kStepsToShow = 25;
+  for (const auto& save : attempt.saves()) {
+    if (save.path != checkpoint.path || save.step != checkpoint.step) continue;
+    const int64_t after = std::max<int64_t>(attempt.row().steps - 1 - *save.sequence, 0);
+    if (after >= kStepsToShow) break;
+    return absl::StrCat(" The record ends ", Counted(after, "step"),
+                        " after this checkpoint, too soon to show a slow divergence. ");
+  }
+  return " ";
 }
 
 WhereToResume AnswerFor(const Selected& selected, bool attached) {
@@ -124,13 +138,14 @@ WhereToResume AnswerFor(const Selected& selected, bool attached) {
                                       ? ""
                                       : "This checkpoint was not checked: it has no seal, or "
                                         "cannot be looked at from here. ";
-    return {
-        Outcome::kFound,
-        absl::StrCat(unchecked, suspect, unheard, unheard.empty() ? "" : " ", latest->WhichPart()),
-        choice.checkpoint->path};
+    return {Outcome::kFound,
+            absl::StrCat(unchecked, suspect, unheard,
+                         unheard.empty() ? "" : WhyEarlyToTell(*latest, *choice.checkpoint),
+                         latest->WhichPart()),
+            choice.checkpoint->path};
   }
   if (latest->row().unheard() && !unheard.empty()) {
-    return CannotTell("none is known to be, and the record is not whole. " + unheard);
+    return CannotTell("none is known to be safe, and the record is not whole. " + unheard);
   }
   if (!choice.passed_over.empty()) {
     return {Outcome::kNoneSafe,
@@ -147,15 +162,16 @@ WhereToResume AnswerFor(const Selected& selected, bool attached) {
     }
     if (!latest->HearsFirstRank()) {
       return CannotTell(
-          "rank 0 alone may have declared them, and its node's record is not here, or not whole");
+          "rank 0 alone may have declared checkpoints, and its node's record is not here, or not "
+          "whole");
     }
     return {Outcome::kNothingSaved,
             absl::StrCat(job, " has declared no checkpoint. ", latest->WhichPart())};
   }
   return {Outcome::kNoneSafe,
           absl::StrCat("attempt ", latest->row().name, " of ", job,
-                       " has no checkpoint that is safe, nor descends from one. ", suspect,
-                       latest->WhichPart())};
+                       " has no checkpoint that is safe, and descends from no safe checkpoint. ",
+                       suspect, latest->WhichPart())};
 }
 
 }  // namespace

@@ -50,8 +50,8 @@ std::string CauseInWords(const Difference& difference) {
       return "the first step after a resume was equal, and the second is not. Most often the "
              "optimizer's state was lost; other clipping or other data would look the same";
     case Difference::Cause::kLearningRate:
-      return "the learning rate differed before this step; after a resume, see to the scheduler's "
-             "state";
+      return "the learning rate differed before this step; after a resume, check that the "
+             "scheduler's state is loaded";
     default:
       return "";
   }
@@ -82,8 +82,8 @@ std::string InWords(const Comparison& result) {
                                  "; no stored rank shows where")
       : found.tensor.empty()
           ? absl::StrCat("rank ", *found.rank, ", ", kind,
-                         "; this step's tensors are no longer stored, so "
-                         "run both again to just past it for the name")
+                         "; this step's tensors are no longer stored, so to name the tensor, run "
+                         "both jobs again to just past this step")
           : absl::StrCat("rank ", *found.rank, ", ", kind, " ", Quoted(found.tensor)),
       "\n", cause.empty() ? "" : "  cause    " + cause + "\n", coarse);
 }

@@ -155,7 +155,7 @@ void AddHttpOptions(CLI::App& command, ServeOptions& options) {
   add("--http-tls", "DIR", options.http_tls, "HTTPS, with tls.crt and tls.key in this folder");
   add("--token-file", "FILE", options.token_file, "Ask clients for the token in this file");
   add("--page-url", "URL", options.page_url,
-      "Where readers find the page; alerts link to it [this one]");
+      "Where readers find the page; alerts link to it [this daemon's page]");
 }
 
 void AddServeOptions(CLI::App& command, ServeOptions& options) {
@@ -192,7 +192,7 @@ void AddServeOptions(CLI::App& command, ServeOptions& options) {
           "Post each incident to this chat, pager or server; repeatable")
       ->envname("GRADWATCH_WEBHOOK");
   add("--on-incident", "COMMAND", options.on_incident,
-      "Run this, with no shell, and the incident's JSON as its input");
+      "Run this command, with no shell, and the incident's JSON as its input");
   add("--docs-url", "URL", options.docs_url, "Your copy of the docs, for links to the runbook");
   AddTime(command, "--linger", options.linger, "At the end, wait this long for one more scrape");
 }
@@ -202,7 +202,7 @@ void AddStopOptions(CLI::App& command, StopOptions& options) {
   CLI::Option* on =
       command.add_option("--stop-on", options.on, "End the command at an incident this severe")
           ->check(CLI::IsMember({"critical", "warning"}));
-  command.add_option("--stop-status", options.status, "The status to exit with then [93]")
+  command.add_option("--stop-status", options.status, "The exit status after such a stop [93]")
       ->check(CLI::Range(0, 255).description(""))
       ->type_name("STATUS")
       ->needs(on);
@@ -269,7 +269,7 @@ int Main(int argc, char** argv) {
   CLI::Option* attach =
       run.add_flag("--attach", attach_options.on, "Watch a script that has no Watch of its own");
   run.add_option("--set", attach_options.options,
-                 "An option of that Watch, as in activations=all; repeatable")
+                 "An option of the attached Watch, as in activations=all; repeatable")
       ->allow_extra_args(false)
       ->type_name("NAME=VALUE")
       ->needs(attach);

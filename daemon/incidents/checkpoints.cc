@@ -89,7 +89,9 @@ void ForEachCandidate(const Line& line, int64_t limit,
     sure = std::min(sure, SafeSequenceOf(incidents, Doubts::kCount));
     if (std::erase_if(incidents, [](auto& each) { return IsOnlyFeared(each) && each.stands(); }) >
         0) {
-      unsure = "its attempt was resumed from just before a harm, and has not yet got past that";
+      unsure =
+          "its attempt was resumed from just before a harm, and has not yet got past the step of "
+          "that harm";
     }
     safe = std::min(safe, SafeSequenceOf(incidents, Doubts::kAside));
     for (auto save = link->saves.rbegin(); save != link->saves.rend(); ++save) {

@@ -103,7 +103,7 @@ std::string SpikeAdvice(const Incident& incident) {
   const auto most = [&](auto test) {
     return 2 * std::ranges::count_if(all, test) > std::ssize(all);
   };
-  if (most(IsOfData)) return "look at that data, and filter out what is like it";
+  if (most(IsOfData)) return "look at that data, and filter out similar data";
   const auto on_that_rank = [&](const Spike& each) {
     return each.voters > 1 && each.Named().ranks == std::vector{all.back().rank};
   };

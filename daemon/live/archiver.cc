@@ -103,7 +103,7 @@ struct Archiver::Shared {
     Log(status.ok()
             ? absl::StrCat("writing the archive ", bucket->name(), " again")
             : absl::StrCat("cannot write the archive ", bucket->name(), ": ", status.message(),
-                           ". Training and alerts go on, and it will be caught up with."));
+                           ". Training and alerts go on, and the daemon will catch up."));
   }
 
   void Run() {

@@ -38,7 +38,7 @@ std::optional<ClosedStep> Attempt::NextStep(Seconds now) {
   if (!has_heritage_ || *has_heritage_) return step;
   if (now >= held_until_ || merger_.is_full()) {
     Log(absl::StrCat("the archive is slow, so ", row_.job,
-                     " is watched here without what it has of earlier attempts"));
+                     " is watched here without the archive's record of earlier attempts"));
     return step;
   }
   held_step_ = std::move(step);

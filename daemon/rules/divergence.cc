@@ -45,9 +45,10 @@ double Departure::Margin(const LossTrend& trend) const {
   return std::max(3 * noise, margin_ * std::max(size, trend.progress()));
 }
 
+// The mean tells a rise from noise sooner, and the median tells it from a lone spike.
 bool Departure::IsLeaving(const LossTrend& trend) const {
-  return trend.age() > kLevelSteps &&
-         trend.newest_level() - trend.level() > std::max(Margin(trend) / 2, 4 * trend.noise());
+  return trend.age() > kLevelSteps && trend.newest().Mean() - trend.level() > 2.7 * trend.noise() &&
+         trend.newest().Median() - trend.level() > std::max(Margin(trend) / 2, 2 * trend.noise());
 }
 
 bool Departure::Diverged(const LossTrend& trend) {

@@ -63,19 +63,20 @@ class FlatLossRule final : public Rule {
     const double choices = std::round(std::exp(level));
     const bool is_chance =
         choices > 1 && choices < 1e3 && std::fabs(std::log(choices) - level) < 2e-4;
-    return {.kind = IncidentKind::kNotLearning,
-            .severity = Severity::kWarning,
-            .first = points_.front(),
-            .began = absl::StrCat("at step ", points_.front().step, ", or before"),
-            .evidence = absl::StrFormat(
-                "gradients flow and the weights move, but the loss has stayed at %.5g for %d "
-                "steps%s",
-                level, kSteps,
-                is_chance ? absl::StrCat("; that is chance among ", choices, " answers") : ""),
-            .advice =
-                "if the loss compares the model with a reference, as DPO's does, make that a "
-                "frozen copy; if the outputs have collapsed to one point, start over with a lower "
-                "learning rate and a warm-up"};
+    return {
+        .kind = IncidentKind::kNotLearning,
+        .severity = Severity::kWarning,
+        .first = points_.front(),
+        .began = absl::StrCat("at step ", points_.front().step, ", or before"),
+        .evidence = absl::StrFormat(
+            "gradients flow and the weights move, but the loss has stayed at %.5g for %d "
+            "steps%s",
+            level, kSteps,
+            is_chance ? absl::StrCat("; that is chance among ", choices, " answers") : ""),
+        .advice =
+            "if the loss compares the model with a reference, as DPO's does, make the reference a "
+            "frozen copy; if the outputs have collapsed to one point, start over with a lower "
+            "learning rate and a warm-up"};
   }
 
   Window first_{kFirstSteps};

@@ -67,7 +67,7 @@ class GapRule final : public Rule {
       if (level > *gap.before && !std::exchange(gap.finding.needs_restart, true)) {
         absl::StrAppend(&gap.finding.evidence, ", and over them the loss rose from ",
                         Number(*gap.before), " to ", Number(level));
-        gap.finding.advice = "unless the job's own log explains that";
+        gap.finding.advice = "unless the job's own log explains the rise";
       }
       if (level > *gap.before) return false;
     }

@@ -42,7 +42,6 @@ class LossTrend {
   double first() const { return first_; }
   double latest() const { return latest_; }
   double level() const { return last_few_.Median(); }
-  double newest_level() const { return newest_.Median(); }  // It lags less, and is less sure.
   double best() const { return best_; }
   double noise() const { return changes_.Median(); }
 
@@ -53,6 +52,7 @@ class LossTrend {
 
   const Window& recent() const { return recent_; }
   const Window& last_few() const { return last_few_; }
+  const Window& newest() const { return newest_; }  // These lag less, and are less sure.
   const Window& changes() const { return changes_; }
   // The level's steps, and the one before them.
   const std::deque<Point>& points() const { return points_; }

@@ -74,11 +74,11 @@ class NotLearningRule final : public Rule {
     if (learns) {
       finding.advice =
           "the loss falls all the same, so the gradients are used and cleared before they are "
-          "read; call watch.step before that";
+          "read; call watch.step before the gradients are used";
     } else if (step.objective > Objective::kMinimize) {
       finding.advice =
-          "in RL that is so while all answers to a prompt get equal rewards; nothing if rewards "
-          "are rare, or else check the reward function";
+          "in RL, gradients are zero while all answers to a prompt get equal rewards; check the "
+          "reward function, unless rewards are meant to be rare";
     } else {
       return finding;
     }

@@ -53,7 +53,7 @@ class RankLostRule final : public Rule {
       finding.evidence =
           "every rank here ended at once without closing its Watch: the job was stopped from "
           "outside, or one rank was killed and its launcher stopped the rest";
-      finding.advice = "once the end of the job's log has shown which";
+      finding.advice = "once the end of the job's log has shown which of the two happened";
     } else {
       finding.severity = Severity::kCritical;
       finding.evidence = "it ended without closing its Watch: it was killed, crashed or froze";

@@ -120,7 +120,7 @@ class ReplicaRule final : public Rule {
       began = absl::StrCat(
           origin->ranks.empty() ? "" : RankList(origin->ranks) + " on " + origin->host + ", ",
           in_weights ? "in the weight " : "in the gradient of ", Quoted(origin->tensor),
-          origin->ranks.empty() ? "; it cannot be told which copy is the odd one" : "");
+          origin->ranks.empty() ? "; gradwatch cannot tell which copy is the odd one" : "");
     }
     finding_ = {
         .kind = IncidentKind::kReplicaMismatch,

@@ -149,8 +149,8 @@ class StallRule final : public Rule {
         .evidence = absl::StrCat("no progress for more than ",
                                  Number(stall_after_ * (critical ? kCriticalAfter : 1)), " s"),
         .advice =
-            "take a stack trace of it with `py-spy dump`; if it is saving or evaluating, put that "
-            "in `with watch.paused():`"};
+            "take a stack trace of that rank, as with py-spy; if the rank is saving or evaluating, "
+            "put that code in `with watch.paused():`"};
     // A whole node may hold up the others.
     if (culprits.ranks.size() < ranks.size() ||
         (roster.is_part() ? !culprits.may_wait : ranks.size() == 1)) {

@@ -154,9 +154,9 @@ class UpdateSpikeRule final : public Rule {
   // A schedule may raise the rate all at once, to a change of ordinary size.
   static std::optional<Finding> JudgeJump(const ClosedStep& step, const RealChanges::Jump& jump,
                                           const std::vector<double>& rates_before) {
-    std::string evidence =
-        absl::StrCat("it changed by ", Number(jump.change),
-                     " of its size in one step, and had by at most ", Number(jump.peak));
+    std::string evidence = absl::StrCat("it changed by ", Number(jump.change),
+                                        " of its size in one step; its largest earlier change was ",
+                                        Number(jump.peak));
     const auto [was, is] = std::ranges::mismatch(
         rates_before, step.rates, [](double before, double now) { return !(now > 2 * before); });
     if (was != rates_before.end() && is != step.rates.end()) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <numeric>
 #include <vector>
 
 namespace gradwatch::daemon {
@@ -30,6 +31,9 @@ class Window {
     return sorted_.empty() ? 0 : sorted_[std::min(size() - 1, static_cast<size_t>(share * size()))];
   }
   double Median() const { return Quantile(0.5); }
+  double Mean() const {
+    return std::reduce(sorted_.begin(), sorted_.end()) / std::max<size_t>(size(), 1);
+  }
   // The top of the usual range: all but the two largest of a full window.
   double High() const { return Quantile(0.98); }
 

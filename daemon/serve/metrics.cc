@@ -202,9 +202,10 @@ void AddOwnCounters(Scrape& scrape, const Counters& counters) {
   if (!counters.has_archive) return;
   scrape.Gauge("archive_healthy", "1 unless the last try at the archive failed.",
                counters.archive_fails ? 0 : 1);
-  scrape.Counter("archive_writes_total", "Times that an attempt was brought up to date there.",
+  scrape.Counter("archive_writes_total",
+                 "Times that an attempt was brought up to date in the archive.",
                  counters.archive_writes);
-  scrape.Counter("archive_failures_total", "Tries at that which failed.",
+  scrape.Counter("archive_failures_total", "Failed tries at writing the archive.",
                  counters.archive_failures);
 }
 

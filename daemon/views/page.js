@@ -124,7 +124,7 @@ function charts(facts) {
     scalars.length > 0 && foldable("scalars", { id: "scalars" }, true, make("summary", {}, `The job's own scalars (${scalars.length})`),
       pair({}, ...scalars.filter((field) => !isLone(field)).map((field) => whole(field.slice(1), field))),
       lone.length > 0 && make("p", {}, `With one value: ${lone.join("; ")}`),
-      first.moreScalars && make("p", { class: "dim" }, "There are more: gradwatch export --scalars")),
+      first.moreScalars && make("p", { class: "dim" }, "The job has more scalars than are charted here. The export has them all.")),
   ];
 }
 
@@ -167,7 +167,7 @@ function render() {
     worst,
     run.curves.length > 0 && [controls(facts), ...charts(facts)],
     facts.headroom?.steps > 0 && headroom(facts),
-    rest, unlisted > 0 && make("p", { class: "dim" }, `${unlisted} more: gradwatch incidents`)));
+    rest, unlisted > 0 && make("p", { class: "dim" }, `${unlisted} more incidents are not listed here.`)));
 }
 
 function readAddress() {

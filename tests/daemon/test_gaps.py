@@ -1,5 +1,6 @@
 """What the daemon has not heard, or cannot read, is never taken for good news."""
 
+import random
 import signal
 import subprocess
 import sys
@@ -44,6 +45,23 @@ def test_a_job_that_died_with_its_daemon_was_last_heard(daemon):
     explained = daemon.run("explain")
     assert explained.startswith("job: unwatched") and "Last heard at 20" in explained
     assert ask("--data", daemon.data)[0] == 3
+
+
+@pytest.mark.parametrize(("rises", "last_saved"), [(0, 58), (0, 30), (0.2, 58)])
+def test_a_save_just_before_the_record_ends_is_not_vouched_for(daemon, rises, last_saved):
+    noise = random.Random(0)
+    losses = [noise.gauss(1, 0.18) * (1 + rises * max(n - 53, 0)) for n in range(61)]
+    with wire.Stream(daemon.address) as stream:
+        stream.send(
+            hello=wire.hello(), steps=[wire.step(n, loss=it) for n, it in enumerate(losses)]
+        )
+        stream.send(checkpoints=[saved(20), saved(last_saved)])
+        eventually(lambda: len(daemon.steps()) == 61)
+        daemon.stop(signal.SIGKILL)
+    done = gradwatch("checkpoint", "--data", daemon.data)
+    named = 20 if rises else last_saved
+    assert done.stdout == f"s3://runs/{named}\n"
+    assert ("ends 2 steps after this checkpoint" in done.stderr) == (named == 58)
 
 
 def test_without_the_store_of_rank_0_nothing_is_said_to_be_unsaved(folder):

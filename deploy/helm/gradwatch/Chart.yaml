@@ -1,6 +1,6 @@
 apiVersion: v2
 name: gradwatch
 description: Numerical telemetry for distributed training
-version: 0.2.0
-appVersion: 0.2.0
+version: 0.3.0
+appVersion: 0.3.0
 kubeVersion: ">=1.25.0-0"
