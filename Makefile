@@ -4,6 +4,8 @@ FUZZ_SECONDS ?= 300
 # The versions of Python to build wheels for. The wheel for 3.12 serves all later versions.
 PYTHONS ?= 3.10 3.11 3.12
 KIT_PYTHONS ?= 3.12
+# Where `make packages` leaves the wheels.
+DIST ?= dist
 # Where test-versions keeps its environments.
 VERSIONS_DIR ?= build-versions
 BIN := $(CURDIR)/.venv/bin
@@ -92,7 +94,7 @@ fuzz: configure
 	  -artifact_prefix=build-fuzz/ build-fuzz/corpus tests/fixtures/v1/streams
 
 packages: configure
-	scripts/build-packages dist $(PYTHONS)
+	scripts/build-packages "$(DIST)" $(PYTHONS)
 
 gpu-kit: configure
 	scripts/build-gpu-kit dist $(KIT_PYTHONS)

@@ -1,4 +1,5 @@
-# Everything that building and running gradwatch needs, without root. docs/install.md has the steps.
+# Everything that building and running gradwatch needs, without root. docs/reference/install.md has
+# the steps.
 name: gradwatch
 channels:
   - conda-forge

@@ -8,7 +8,6 @@ import math
 import os
 import random
 import re
-import re
 import statistics
 import sys
 import tempfile

@@ -47,7 +47,7 @@ rank_outlier_factor: 10
 # The loss scale has collapsed when it has fallen by this factor from where it had settled.
 loss_scale_fall: 1024
 
-# Rules on the job's own numbers. docs/scalars.md describes them, and scalars/ has examples.
+# Rules on the job's own numbers. docs/guide.md describes them, and scalars/ has examples.
 scalars: []
 #  - {name: entropy, below: 0.02, severity: critical}
 

@@ -26,7 +26,7 @@ FAULTY_RANK, FAULTY_STEP, FAULTY_ROW = 1, 250, 11
 
 def read_text() -> Tensor:
     root = Path(__file__).resolve().parents[1]
-    paths = sorted([*root.glob("*.md"), *root.glob("docs/*.md"), *root.glob("shim/**/*.py")])
+    paths = sorted([*root.glob("*.md"), *root.glob("docs/**/*.md"), *root.glob("shim/**/*.py")])
     return torch.tensor(list(b"".join(path.read_bytes() for path in paths)))
 
 

@@ -16,8 +16,8 @@ MODEL, LENGTH = "distilbert/distilgpt2", 64
 
 def main(output: str) -> None:
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    pages = sorted((Path(__file__).resolve().parents[1] / "docs").glob("*.md"))
-    lines = [line for page in pages for line in page.read_text().splitlines(keepends=True)]
+    files = sorted((Path(__file__).resolve().parents[1] / "docs").rglob("*.md"))
+    lines = [line for file in files for line in file.read_text().splitlines(keepends=True)]
     tokens = torch.tensor([token for line in tokenizer(lines)["input_ids"] for token in line])
     rows = tokens[: len(tokens) // LENGTH * LENGTH].view(-1, LENGTH)
 

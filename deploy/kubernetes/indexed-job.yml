@@ -1,6 +1,6 @@
 # Two nodes that resume from the safe checkpoint after a crash or an eviction. After a critical
 # incident the Job fails, since the same data and weights would fail in the same way.
-# docs/kubernetes.md says what to put in place of the image, the script and the claim.
+# docs/guide.md says what to put in place of the image, the script and the claim.
 apiVersion: v1
 kind: Service
 metadata:

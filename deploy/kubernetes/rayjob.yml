@@ -1,6 +1,6 @@
 # Two Ray workers with a daemon beside each. The driver gets the safe checkpoint in RESUME_FROM, and
-# the ranks stop at a critical incident. docs/kubernetes.md says what to put in place of the image,
-# the script and the claim, and docs/frameworks/ray.md what the script does.
+# the ranks stop at a critical incident. docs/guide.md says what to put in place of the image,
+# the script and the claim, and docs/reference/frameworks.md what the script does.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:

@@ -1,4 +1,4 @@
-"""The whole night: two ranks on two daemons, and the shell loop of docs/recovery.md around them."""
+"""The whole night: two ranks on two daemons, and the shell loop of the docs around them."""
 
 import importlib.util
 import json
@@ -43,7 +43,9 @@ exit $second
 
 
 def night(folder, framework, fault, once=False):
-    (loop,) = re.findall(r"```sh\n(skip=.*?)```", (ROOT / "docs/recovery.md").read_text(), re.S)
+    (loop,) = re.findall(
+        r"```sh\n(skip=.*?)```", (ROOT / "docs/reference/checkpoints.md").read_text(), re.S
+    )
     assert len(loop.splitlines()) <= 10
     folder.mkdir()
     job = Path(__file__).with_name("night_job.py")

@@ -101,7 +101,7 @@ class Cluster:
     def define(self, manifest):
         """Installs the CRD of this object's kind, or skips the test."""
         if not (definition := self.definitions.get(manifest["kind"])):
-            pytest.skip(f"needs the CRD of {manifest['kind']} in {CRDS}: see docs/kubernetes.md")
+            pytest.skip(f"needs the CRD of {manifest['kind']} in {CRDS}: set KUBERNETES_CRDS")
         name = definition["metadata"]["name"]
         # A conversion webhook is the operator's, which does not run here.
         spec = {key: value for key, value in definition["spec"].items() if key != "conversion"}

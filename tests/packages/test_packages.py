@@ -1,6 +1,7 @@
 """Each way to install, in a new environment outside the checkout."""
 
 import os
+import shlex
 import shutil
 import site
 import subprocess
@@ -12,6 +13,7 @@ import pytest
 
 from harness import ROOT, needs, run
 from harness.daemon import strict_json
+from harness.manual import Shell, commands_of, section_of
 from harness.models import place
 from harness.mounts import hiding_what_the_wheel_bundles, with_mounts
 
@@ -22,10 +24,16 @@ pytestmark = [
 ]
 
 
-def install(folder, *what):
+WHEEL, FROM_GIT = (
+    [shlex.split(command) for command, _ in commands_of(block)]
+    for block in section_of("docs/guide.md", "Install")[:2]
+)
+
+
+def install(folder, pip, *arguments):
     """Returns the environment's bin. It borrows PyTorch and its neighbours, which are gigabytes."""
     run(sys.executable, "-m", "venv", folder / "env")
-    run(folder / "env/bin/pip", "install", "--no-deps", *what, cwd=folder)
+    run(folder / "env/bin" / pip, *arguments, cwd=folder)
     (packages,) = folder.glob("env/lib/*/site-packages")
     (packages / "borrowed.pth").write_text(site.getsitepackages()[0])
     return folder / "env/bin"
@@ -40,6 +48,15 @@ def assert_runs_a_job(programs, folder, prefix=()):
     (incident,) = strict_json(run(*gradwatch, "incidents", "--json"))
     assert place(incident) == (3, 1, "loss", "loss")
     assert len(run(*gradwatch, "export", "--format=jsonl").splitlines()) == 5
+
+
+def assert_follows_the_guide(programs, folder, monkeypatch):
+    """Its first script, with nothing but the installation on PATH."""
+    with monkeypatch.context() as patch:
+        patch.setenv("PATH", f"{programs}:/usr/bin:/bin")
+        patch.delenv("GRADWATCH_JOB")
+        for block in section_of("docs/guide.md", "Watch a script")[:2]:
+            Shell(folder).follow(block)
 
 
 def assert_attaches(programs, folder):
@@ -111,14 +128,14 @@ def test_the_wheels_from_the_source_distribution(folder, monkeypatch):
     # The checkout's nvcc, whose work ccache has. `make test-kit` builds with CUDA 12.8.
     monkeypatch.setenv("CUDACXX", shutil.which("nvcc") or "")
     ours = f"3.{min(sys.version_info.minor, 12)}"
-    run(ROOT / "scripts/build-packages", folder / "dist", *sorted({ours, "3.12"}))
+    make, pip = WHEEL
+    run(*make, f"PYTHONS={' '.join(sorted({ours, '3.12'}))}", f"DIST={folder}/dist", cwd=ROOT)
     assert len(list(folder.glob("dist/gradwatch-*.tar.gz"))) == 1
     for wheel in folder.glob("dist/*.whl"):
         assert_has_its_notices(wheel)
 
-    programs = install(
-        folder, "--no-index", "--only-binary=:all:", "--find-links=dist", "gradwatch"
-    )
+    programs = install(folder, *pip)
+    assert_follows_the_guide(programs, folder, monkeypatch)
     assert_runs_a_job(programs, folder)
     assert_attaches(programs, folder)
 
@@ -145,7 +162,11 @@ def test_pip_installs_from_a_git_url(folder, monkeypatch):
     for words in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--message=All"]):
         run(*git, *words)
     monkeypatch.setenv("CXX", os.environ.get("CXX", "c++"))  # For ccache, like the build folder.
-    programs = install(folder, f"git+file://{repository}", "--config-settings=build-dir=build")
+    prepare, pip = FROM_GIT
+    run(*prepare, cwd=ROOT)
+    pip = [each.replace("$PWD", str(repository)) for each in pip]
+    programs = install(folder, *pip, "--no-deps", "--config-settings=build-dir=build")
+    assert_follows_the_guide(programs, folder, monkeypatch)
     assert_runs_a_job(programs, folder)
 
 

@@ -54,6 +54,7 @@ class _Mode(TorchFunctionMode):
         super().__init__()
         self._listener, self._see_cast = listener, see_cast
         self.in_attention_layer = False
+        self.remove = functools.partial(private.remove_function_mode, self)
 
     @private.never_compile_alone
     def __torch_function__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -70,9 +71,6 @@ class _Mode(TorchFunctionMode):
         if func is not F.multi_head_attention_forward:
             self._listener(func, args, kwargs, result)
         return result
-
-    def remove(self) -> None:
-        private.remove_function_mode(self)
 
     def _look_inside(self, args: Any, kwargs: Any) -> Any:
         body = sightings.attention_layer()
