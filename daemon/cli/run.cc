@@ -178,6 +178,7 @@ absl::StatusOr<int> Run(ServeOptions options, const StopOptions& stop, const Att
 
   daemon.NoteLaunch(launch);
   if (resume) (*variables)["RESUME_FROM"] = launch.resume_from;
+  if (!stop.on.empty()) (*variables)["_GRADWATCH_STOP_ON"] = stop.on;  // For the adapters.
   (*variables)["GRADWATCH_ADDRESS"] = daemon.ingest_address().ToString();
   Child child;
   Supervisor supervisor(child);

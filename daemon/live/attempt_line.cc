@@ -141,7 +141,10 @@ void Attempt::NoteCheckpoint(const Rank& rank, Checkpoint checkpoint) {
       early_checkpoints_.emplace_back(&rank, checkpoint);
     return;
   }
-  if (checkpoint.moved_from.empty()) {
+  if (checkpoint.moved_from.empty() && checkpoint.sequence == -1) {  // From before the first step.
+    if (!start_->descent || !start_->descent->proven || !start_->descent->goes_on) return;
+    checkpoint.step = start_->descent->at.step;
+  } else if (checkpoint.moved_from.empty()) {
     checkpoint.step += start_->step_offset;
     // An older shim gives only the number.
     if (!checkpoint.sequence) checkpoint.sequence = checkpoint.step - start_->first_step;

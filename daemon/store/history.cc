@@ -139,7 +139,9 @@ const std::vector<Save>& History::saves() {
       if (!each.moved_from.empty()) continue;
       if (!each.sequence) each.sequence = each.step - (start() ? start()->first_step : 0);
       // A rank does not know the numbers that its daemon gives the steps.
-      if (start() && !start()->numbered) each.step = start()->first_step + *each.sequence;
+      if (start() && (!start()->numbered || each.sequence == -1)) {
+        each.step = start()->first_step + *each.sequence;
+      }
       AddUnheardReading(each);
       const bool by_all = each.declarers >= part.row.local_ranks;
       all.Add(each).declarers += each.declarers + (by_all ? part.peers.size() : 0);

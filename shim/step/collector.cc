@@ -198,11 +198,10 @@ std::vector<PendingSteps::Counted> Collector::TakeVotes() {
 
 bool Collector::DeclareCheckpoint(const std::string& path, StepRecord reading, bool held) {
   const StepCount latest = Latest();
-  if (latest.steps == 0) return false;
   State& state = *state_;
   std::unique_lock lock(state.mutex);
   if (state.closed) return false;
-  Checkpoint checkpoint{path, latest.number, latest.steps - 1};
+  Checkpoint checkpoint{path, latest.number, static_cast<int64_t>(latest.steps) - 1};
   const Planner& planner = state.planner;
   std::erase_if(reading.weights, [&](const Observation& each) {
     return each.tensor >= planner.catalog_size() ||

@@ -99,9 +99,10 @@ class Collector {
   // The votes that have come back from the device since the last call.
   std::vector<PendingSteps::Counted> TakeVotes();
 
-  // Declares a checkpoint of the latest step, and returns whether there is one. `reading` has the
-  // weights and the optimizer's state, if they could be read, and the rates. A checkpoint that is
-  // `held` is not complete before ReleaseCheckpoint.
+  // Declares a checkpoint of the latest step, or at sequence -1 of the weights that the attempt
+  // began with. Returns false once closed. `reading` has the weights and the optimizer's state, if
+  // they could be read, and the rates. A checkpoint that is `held` is not complete before
+  // ReleaseCheckpoint.
   bool DeclareCheckpoint(const std::string& path, StepRecord reading, bool held);
   void ReleaseCheckpoint(const std::string& path);
 

@@ -76,6 +76,12 @@ bool Rank::Pause(bool begins) {
 void Rank::DeclareCheckpoint(const std::string& path, std::span<const Item> items,
                              std::vector<double> rates, bool held, Stream stream) {
   if (mailbox() == nullptr) return;
+  if (collector_->Latest().steps == 0) {
+    // Lightning saves the checkpoint that it has resumed from again. Other weights are unknown.
+    const std::lock_guard lock(mutex_);
+    if (path != resumed_from_) return;
+    items = {};
+  }
   StepRecord reading{.weights = ReadNow(items, stream), .rates = std::move(rates)};
   if (!collector_->DeclareCheckpoint(path, std::move(reading), held)) return;
   WithRotation([&](Rotation& rotation) { rotation.Add(path); });

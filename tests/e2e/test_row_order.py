@@ -34,17 +34,17 @@ def same(x):
     return x
 
 
-def sample_named(daemon, model, call=None):
+def sample_named(daemon, model, call=None, watched=None):
     model.embed.weight.data[BAD_TOKEN] = 0
     tokens = torch.randint(BAD_TOKEN, (8, 5))
     tokens[BAD_ROW, 0] = BAD_TOKEN
-    with gradwatch.Watch(model) as watch:
+    with gradwatch.Watch(watched or model) as watch:
         watch.note(id=range(100, 108))
         loss = (call or model)(tokens)
         loss.backward()
         watch.step(loss)
     origin = daemon.incidents()[-1]["origin"]
-    assert origin["tensor"] == "blocks.0"
+    assert origin["tensor"].endswith("blocks.0")
     return origin["sample"], origin["notes"]
 
 
@@ -68,6 +68,12 @@ def test_no_row_is_named_if_the_tokens_are_reordered(daemon, monkeypatch, move):
 def test_nor_beside_compiled_code(daemon, monkeypatch, move):
     monkeypatch.setattr("gradwatch._torch.private.may_compile", lambda: True)
     assert sample_named(daemon, Model(same, MOVES[move])) == (None, None)
+
+
+def test_nor_in_a_model_that_is_called_inside_a_container(daemon, monkeypatch):
+    monkeypatch.setattr("gradwatch._torch.private.may_compile", lambda: False)
+    model = Model(MOVES["flip"], same)
+    assert sample_named(daemon, model, watched=nn.ModuleDict({"net": model})) == (None, None)
 
 
 @observes_graphs

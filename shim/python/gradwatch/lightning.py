@@ -256,6 +256,8 @@ class GradwatchCallback(*_CALLBACKS):  # type: ignore[misc]
             follower.close(error)
             if self.stopped:
                 self._refusals = refuse_saves(self._trainer.fit_loop.trainer, "save_checkpoint")
+            if error is None:
+                follower.exit_if_stopped_unasked()
 
     def _end_step(self, engine_step: int | None = None) -> None:
         trainer, follower, every = self._trainer, self._follower, self._read_every

@@ -278,3 +278,5 @@ class Callback(transformers.TrainerCallback):
                     trainer, "save_model", "save_state", "push_to_hub", "_save_checkpoint"
                 )
         self.on_epoch_begin()
+        if follower is not None and error is None:
+            follower.exit_if_stopped_unasked()

@@ -27,10 +27,16 @@ def protect(path: str) -> None:
     _protected.append((path, time.time()))
 
 
+def asked_by_run() -> str | None:
+    """The severity of `gradwatch run --stop-on`, if this process runs under that."""
+    return os.environ.get("_GRADWATCH_STOP_ON")
+
+
 def exit_for_stop() -> NoReturn:
-    if not exiting.is_set():
-        exiting.set()
+    """A program that has asked for the stop itself may catch it, and go on to delete its files."""
+    if not exiting.is_set() and (asked_by_run() or os.environ.get("GRADWATCH_ATTACH") == "1"):
         sys.addaudithook(_refuse_to_destroy)
+    exiting.set()
     raise SystemExit(STOP_STATUS)
 
 

@@ -69,7 +69,7 @@ def _before_new_watch(call: Call) -> None:
     if not _jobs.is_attaching and not _jobs.has_own_watch:
         _jobs.has_own_watch = True
         _jobs.step_aside()
-        say_attached("nothing, because the script has a Watch of its own")
+        say_attached("nothing more, because the script has a Watch of its own, or an adapter")
 
 
 def _patch_scaler(kind: type) -> None:

@@ -91,6 +91,7 @@ class Reader:
     begin_step()             of each step, the first too
     begin_pass()             of each training pass
     see_inputs(args, kwargs), see_output(output)    of the model, for a reader that sleeps
+    see_call(args, kwargs)   in place of see_inputs, where a trainer calls another method
     inspect(name, tensor)    a value of that pass, while `job.hooks.inspecting`
     note_compiled()          a compiled graph has reported
     enter(name), leave(name) of an observed module, while the reader is among `job.visitors`

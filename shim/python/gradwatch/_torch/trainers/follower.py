@@ -19,7 +19,7 @@ from gradwatch._rank import scalars
 from gradwatch._rank.actions import parse
 from gradwatch._rank.framework import PYTORCH, Framework
 from gradwatch._rank.session import Session
-from gradwatch._rank.stopping import exit_for_stop, protect
+from gradwatch._rank.stopping import asked_by_run, exit_for_stop, protect
 from gradwatch._result import StepResult
 from gradwatch._torch.patches import Call, Patches
 from gradwatch._torch.trainers.options import TrainerOptions
@@ -83,6 +83,10 @@ class Follower:
 
     def __init__(self, *args: Any, framework: Framework = PYTORCH, **options: Any) -> None:
         self.options = TrainerOptions.take_from(options)
+        # Otherwise the trainer would rotate its checkpoints until `run` had killed it.
+        self._stops_unasked = not options.get("stop_on") and asked_by_run() is not None
+        if self._stops_unasked:
+            options["stop_on"] = asked_by_run()
         self.watch = AdaptedWatch(framework, *args, **options)
         self.session = session = session_of(self.watch)
         self.patch = session.patches.patch
@@ -164,6 +168,11 @@ class Follower:
         """For a framework that has no loop to end."""
         if self.stopped:
             self.close(KeyboardInterrupt())
+            exit_for_stop()
+
+    def exit_if_stopped_unasked(self) -> None:
+        """When a trainer's run has ended. Its script would not check, and would go on to save."""
+        if self.stopped and self._stops_unasked:
             exit_for_stop()
 
     def may_save(self, can_wait: bool = False, all_ranks: bool = True) -> bool:

@@ -37,6 +37,11 @@ def follow_batches(follower: Follower, trainer: Any) -> None:
     def before(call: Call) -> None:
         session.actions.enter_pass(call.args, call.kwargs)
         follower.add_pass(functools.partial(again, call.original, fresh(call.args), call.kwargs))
+        if session.readers is not None and session.readers.job.woken:
+            session.readers.tell("see_call", call.args, call.kwargs)
+            call.contexts.callback(
+                lambda: session.readers and session.readers.tell("see_output", call.result)
+            )
 
     follower.patch(trainer.strategy, "training_step", before)
 
