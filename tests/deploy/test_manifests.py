@@ -289,7 +289,7 @@ def test_the_sidecar_has_no_probe_that_training_waits_for():
 @pytest.mark.parametrize("name", ["indexed-job", "jobset"])
 def test_a_job_fails_at_once_on_the_stop_status(name):
     (status,) = job_of(name)["spec"]["podFailurePolicy"]["rules"][0]["onExitCodes"]["values"]
-    assert f"exit with then [{status}]" in run(BINARY, "run", "--help")
+    assert f"after such a stop [{status}]" in run(BINARY, "run", "--help")
 
 
 def test_a_new_pod_of_the_indexed_job_waits_for_the_others():
