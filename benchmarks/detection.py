@@ -85,8 +85,8 @@ def score(folder: Path, rule: Callable[[Path], list[Alarm]]) -> dict[str, float]
                 a.first <= spike <= a.last and a.severity != "info" for a in alarms
             )
     return {
-        "good runs paged": paged,
-        "failing runs not paged in their range": missed,
+        "good runs with a critical incident": paged,
+        "failing runs not found in their range": missed,
         "spikes not covered": uncovered,
         "warnings per 1,000 rows of good runs": 1000 * warnings / max(rows, 1),
     }

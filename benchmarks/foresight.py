@@ -257,7 +257,7 @@ def score(board: Scoreboard, ours: dict[Run, Result], base: dict[Run, Result] | 
     healthy = [run for run in HEALTHY + PRETRAINED if run in ours]
     board.at_most(f"of {len(healthy)} healthy runs: warned", len(healthy) - right(healthy), 1)
     board.at_least(
-        f"of 3 fast ramps: paged within {PAGE_WITHIN} steps of a tenfold loss", right(RAMPS), 3
+        f"of 3 fast ramps: critical within {PAGE_WITHIN} steps of a tenfold loss", right(RAMPS), 3
     )
     if base is not None:
         board.at_least(
