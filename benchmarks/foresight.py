@@ -31,7 +31,7 @@ from harness.daemon import gradwatch as command
 
 LEAD = 50  # Steps.
 SAME_LEAD = 10  # Steps, as between two readings of attention.
-PAGE_WITHIN = 5  # Steps from a tenfold loss.
+CRITICAL_WITHIN = 5  # Steps from a tenfold loss.
 RAMP = 1.2  # Times the rate, at each step.
 BASE = "eager"
 SETUPS = {BASE: "eager, AdamW", "compiled": "compiled, AdamW", "muon": "compiled, Muon"}
@@ -209,11 +209,11 @@ def judge_ramp(run: Run, start: int, incidents: list[Any], losses: list[float]) 
     """Tenfold is against the median of the 25 steps before the ramp."""
     bar = 10 * statistics.median(losses[start - 25 : start])
     tenfold = next((step for step in range(start, run.steps) if not losses[step] < bar), None)
-    page = first([each for each in incidents if each["severity"] == "critical"])
-    print(f"  {run.name:<32} loss tenfold at {tenfold}; page: {shown(page)}", flush=True)
-    if page is None or tenfold is None:
+    critical = first([each for each in incidents if each["severity"] == "critical"])
+    print(f"  {run.name:<32} loss tenfold at {tenfold}; critical: {shown(critical)}", flush=True)
+    if critical is None or tenfold is None:
         return Result(False)
-    return Result(start < page["raised_step"] <= tenfold + PAGE_WITHIN)
+    return Result(start < critical["raised_step"] <= tenfold + CRITICAL_WITHIN)
 
 
 def judge(daemon: Daemon, setup: str, run: Run, seed: int, trace: Trace) -> Result:
@@ -227,7 +227,7 @@ def judge(daemon: Daemon, setup: str, run: Run, seed: int, trace: Trace) -> Resu
         return Result(not incidents)
     log = daemon.run("export", *job)
     peer = json.loads(command("replay", "-", "--json", "--learning-rate", "none", input=log).stdout)
-    page = first([each for each in peer if each["severity"] == "critical"])
+    critical = first([each for each in peer if each["severity"] == "critical"])
     ours = first([each for each in incidents if each["kind"] in run.expected])
     right = ours is not None and is_right_layer(run, seed, ours, trace.added)
     # Where the loss and the norm never tell, the lead is at least the rest of the run.
@@ -239,7 +239,7 @@ def judge(daemon: Daemon, setup: str, run: Run, seed: int, trace: Trace) -> Resu
     where = f" in {ours['origin']['tensor']}{'' if right else ' (WRONG)'}" if ours else ""
     print(
         f"  {run.name:<32} {shown(ours) + where:<44} lead {lead:>4}{' ' if peer else '+'}",
-        f"loss and norm: {shown(first(peer))}; page: {shown(page)}",
+        f"loss and norm: {shown(first(peer))}; critical: {shown(critical)}",
         flush=True,
     )
     return Result(right and (lead >= LEAD or run not in GROWING), lead)
@@ -257,7 +257,9 @@ def score(board: Scoreboard, ours: dict[Run, Result], base: dict[Run, Result] | 
     healthy = [run for run in HEALTHY + PRETRAINED if run in ours]
     board.at_most(f"of {len(healthy)} healthy runs: warned", len(healthy) - right(healthy), 1)
     board.at_least(
-        f"of 3 fast ramps: critical within {PAGE_WITHIN} steps of a tenfold loss", right(RAMPS), 3
+        f"of 3 fast ramps: critical within {CRITICAL_WITHIN} steps of a tenfold loss",
+        right(RAMPS),
+        3,
     )
     if base is not None:
         board.at_least(
