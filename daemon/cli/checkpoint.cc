@@ -95,7 +95,6 @@ std::string WhySuspect(History& attempt) {
 
 // For an attempt whose end was not heard. The steps that nobody saw may have shown harm.
 std::string WhyEarlyToTell(History& attempt, const NamedCheckpoint& checkpoint) {
-  constexpr int64_t kStepsToShow = 25;
   for (const auto& save : attempt.saves()) {
     if (save.path != checkpoint.path || save.step != checkpoint.step) continue;
     const int64_t after = std::max<int64_t>(attempt.row().steps - 1 - *save.sequence, 0);

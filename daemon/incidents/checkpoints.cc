@@ -58,7 +58,6 @@ bool AllRanksLeft(const Link& link, const Save& save) {
 // The last step before a rise of the loss that is not yet sure to be harm. An heir takes over its
 // ancestors' suspicion, until it has taken enough steps to have its own.
 int64_t LastUnsuspected(const Line& line) {
-  constexpr int64_t kStepsToShow = 25;
   const Link* heir = line.links.front().get();
   int64_t last = heir->suspect.value_or(kFar);
   int64_t shift = 0;

@@ -13,6 +13,9 @@
 
 namespace gradwatch::daemon {
 
+// A slow divergence may take this many steps to show in the loss.
+inline constexpr int64_t kStepsToShow = 25;
+
 // A declared checkpoint. It always has its `sequence`.
 struct Save : Checkpoint {
   bool replaced = false;  // A later attempt has declared its path.

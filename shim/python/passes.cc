@@ -102,7 +102,9 @@ class Passes : public std::enable_shared_from_this<Passes> {
       ++left_;
       if (sampling) host_.attr("leave_sampled")(site.name);
       const Leaves leaves = LeavesOf(output);
-      SeeLeaves(site, leaves, in_backward, !TakesOnlyObserved(args));
+      // Evaluations and recomputations do not use the answer, and generation makes many passes.
+      const bool is_first_forward = !in_backward && in_training_pass.value_or(true);
+      SeeLeaves(site, leaves, in_backward, is_first_forward && !TakesOnlyObserved(args));
       if (SeesBranches()) Guarded(fail_branches, [&] { HookBranches(site, leaves); });
     });
   }

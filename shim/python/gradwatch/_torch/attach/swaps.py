@@ -11,6 +11,11 @@ from gradwatch._torch.model.witnesses import is_one_run, sample_of
 _ELEMENTS = 16
 
 
+def _sample(value: Tensor | None) -> Tensor | None:
+    with unseen_by_job():
+        return sample_of(value, _ELEMENTS) if value is not None and is_one_run(value) else None
+
+
 class Swaps:
     """It keeps a few elements of one weight as each update left them, and waits only at a save."""
 
@@ -22,7 +27,7 @@ class Swaps:
 
     def after_update(self, pieces: Sequence[Piece]) -> None:
         self._piece = next((each for each in reversed(pieces) if each.is_trained()), None)
-        self._updated = self._sample()
+        self._updated = _sample(self._value())
 
     def before_backward(self) -> None:
         if self._always_edits is None:
@@ -31,15 +36,13 @@ class Swaps:
     def has_swapped(self) -> bool:
         return not self._always_edits and bool(self._is_edited())
 
-    def _sample(self) -> Tensor | None:
-        value = None if self._piece is None else self._piece.value()
-        with unseen_by_job():
-            return sample_of(value, _ELEMENTS) if value is not None and is_one_run(value) else None
+    def _value(self) -> Tensor | None:
+        return None if self._piece is None else self._piece.value()
 
     def _is_edited(self) -> Tensor | None:
         """A cast to another type is no edit."""
-        value = None if self._piece is None else self._piece.value()
-        if self._updated is None or value is None or (now := self._sample()) is None:
+        value = self._value()
+        if self._updated is None or value is None or (now := _sample(value)) is None:
             return None
         with unseen_by_job():
             return (self._updated.to(value.dtype).float() != now.to(self._updated.device)).any()
